@@ -1,0 +1,1 @@
+"""Scoring methods on data sets and single images."""

@@ -1,0 +1,1 @@
+"""The codec behind the Python API."""

@@ -1,0 +1,1 @@
+"""Bytes on disk: .ccs files, images and weights."""

@@ -1,0 +1,46 @@
+"""Building networks from a config, and moving their tensors to and from files."""
+
+import copy
+from collections.abc import Callable
+
+import torch
+
+from ccs_cli.errors import ModelError
+from ccs_cli.formats.tensors import Tensors
+from ccs_cli.formats.weights import ModelConfig, Weights
+from ccs_cli.nets.multirate import Multirate
+from ccs_cli.nets.paper import CSNetPlus, MRCCSNet, PaperNet, RKCCSNet
+
+Network = Multirate | PaperNet
+NETWORKS: dict[str, Callable[[ModelConfig], Network]] = {
+    "multirate": Multirate,
+    "mrccsnet": MRCCSNet,
+    "csnet": CSNetPlus,
+    "rkccsnet": RKCCSNet,
+}
+
+
+def build(config: ModelConfig) -> Network:
+    network = NETWORKS[config.architecture](config)
+    for name, part in network.named_children():
+        if name != "sensing":
+            part.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return network
+
+
+def load_network(weights: Weights) -> Network:
+    try:
+        with torch.random.fork_rng([]):  # loading must not disturb the caller's random numbers
+            network = build(weights.config)
+        network.load_state_dict({name: torch.tensor(array) for name, array in weights.tensors().items()})
+    except (KeyError, RuntimeError) as error:
+        raise ModelError(f"{weights.path} does not fit the network that it names") from error
+    return network
+
+
+def export(network: Network) -> Tensors:
+    """Tensors to store. A trained pyramid is folded here, on the CPU; a frozen kernel keeps its bytes."""
+    state = network.state_dict()
+    if isinstance(network, Multirate):
+        state["kernel"] = copy.deepcopy(network).cpu().current_kernel()
+    return {name: tensor.detach().cpu().numpy() for name, tensor in state.items()}

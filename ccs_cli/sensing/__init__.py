@@ -1,0 +1,1 @@
+"""Linear sensing operators that need numpy alone."""

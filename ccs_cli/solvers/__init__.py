@@ -1,0 +1,1 @@
+"""Classical reconstruction for any block sensing operator."""

@@ -1,0 +1,1 @@
+"""Training: data, objectives, optimiser and the loop."""

@@ -1,0 +1,40 @@
+"""The JSON Lines log of a run, and its plot."""
+
+import json
+from dataclasses import asdict
+from io import BytesIO
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from ccs_cli.formats.atomic import write_atomically
+from ccs_cli.training.checkpoint import Position
+
+
+class Log:
+    def __init__(self, path: Path, steps_done: int) -> None:
+        """Keeps one line per step already done; later lines belong to work that a kill lost."""
+        self.path = path
+        lines = path.read_bytes().splitlines(keepends=True)[:steps_done] if path.exists() else []
+        write_atomically(path, b"".join(lines))
+
+    def add(self, position: Position, loss: float, psnr: float, validation: float | None) -> None:
+        line = asdict(position) | {"loss": loss, "psnr": psnr, "validation_psnr": validation}
+        with self.path.open("a") as file:
+            print(json.dumps(line), file=file)
+
+    def plot(self, target: Path) -> None:
+        lines = [json.loads(line) for line in self.path.read_text().splitlines()]
+        if not lines:
+            return
+        figure = Figure((9, 3.5), layout="constrained")
+        left, right = figure.subplots(1, 2)
+        steps, losses = np.array([(line["step"], line["loss"]) for line in lines]).T
+        left.plot(*([part.mean() for part in np.array_split(x, min(len(x), 50))] for x in (steps, losses)))
+        left.set(xlabel="step", ylabel="training loss")
+        scored = [line for line in lines if line["validation_psnr"] is not None]
+        right.plot([line["step"] for line in scored], [line["validation_psnr"] for line in scored], "o-")
+        right.set(xlabel="step", ylabel="PSNR of held-back images (dB)")
+        figure.savefig(png := BytesIO(), format="png")
+        write_atomically(target, png.getvalue())

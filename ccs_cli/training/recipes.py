@@ -1,0 +1,84 @@
+"""What to train and how: the settings of a run, and the two recipes."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+from torch import nn
+
+from ccs_cli.formats.weights import ModelConfig
+from ccs_cli.nets.multirate import Multirate
+from ccs_cli.nets.zoo import Network
+from ccs_cli.training.objectives import MultirateObjective, PaperObjective
+from ccs_cli.training.optimiser import Group, Optimiser
+
+PAPER_EPOCHS = 200
+_PAPER_DROPS = (60, 90, 120, 150, 180)
+# Side of a multirate crop -> its share of the steps. Small crops teach borders and tiny images.
+_MULTIRATE_SIDES = {16: 0.015, 32: 0.015, 64: 0.03, 128: 0.64, 160: 0.3}
+# Rates of a published network's layers relative to the rest, by the start of their names.
+_RELATIVE_RATES = {"sensing": 0.03, "initial": 0.03, "tail": 0.02, "head": 5.0}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Everything that decides the result of a run. A checkpoint resumes only under equal settings."""
+
+    data: str
+    model: ModelConfig = field(default_factory=ModelConfig)
+    recipe: Literal["fast", "paper"] = "fast"
+    steps: int | None = None
+    minutes: float | None = None
+    batch_size: int | None = None
+    crop: int | None = None
+    rate: float | None = None
+    seed: int = 0
+    init: str | None = None
+    freeze_sensing: bool = False
+    noise: bool = True
+
+    @property
+    def batch(self) -> int:
+        return self.batch_size or (8 if self.model.is_multirate else 4)
+
+    @property
+    def sides(self) -> dict[int, float]:
+        if self.model.is_multirate and not self.crop:
+            return _MULTIRATE_SIDES
+        return {self.crop or (96 if self.recipe == "paper" else 64): 1.0}
+
+    @property
+    def usual_side(self) -> int:
+        return max(self.sides, key=self.sides.__getitem__)
+
+    def batch_shape(self, step: int) -> tuple[int, int]:
+        """The number and side of the crops at a step. Batches hold about as many pixels whatever the side."""
+        side = int(np.random.default_rng([self.seed, step]).choice(list(self.sides), p=list(self.sides.values())))
+        return round(self.batch * min((self.usual_side / side) ** 2, 8)), side
+
+    def schedule(self, step: int, progress: float) -> float:
+        """The share of the peak learning rate."""
+        if self.recipe == "paper":
+            return 0.25 ** sum(progress * PAPER_EPOCHS >= epoch for epoch in _PAPER_DROPS)
+        return min(1, max((step + 1) / 100, 20 * progress)) * min(1, (1 - progress) / 0.85)
+
+
+def make_objective(settings: Settings, network: Network, low_precision: bool) -> nn.Module:
+    if isinstance(network, Multirate):
+        return MultirateObjective(network, low_precision, settings.noise)
+    return PaperObjective(network, low_precision, 1.0 if settings.recipe == "paper" else 0.1)
+
+
+def make_optimiser(settings: Settings, network: Network, low_precision: bool) -> Optimiser:
+    trained = {name: parameter for name, parameter in network.named_parameters() if parameter.requires_grad}
+    rate = settings.rate or 1e-3
+    if settings.recipe == "paper":
+        return Optimiser([Group(list(trained.values()), rate)], (0.9, 0.999), False, low_precision)
+    relative = {"sensing": 0.2, "chroma": 2.0} if settings.model.is_multirate else _RELATIVE_RATES
+    groups: dict[tuple[float, bool], Group] = {}
+    for name, parameter in trained.items():
+        part = name.split(".")[0]
+        muon = parameter.ndim == 4 and min(parameter.shape[:2]) >= 16 and part not in ("sensing", "initial")
+        key = rate * relative.get(part, 1.0), muon
+        groups.setdefault(key, Group([], *key)).parameters.append(parameter)
+    return Optimiser(list(groups.values()), (0.9, 0.99), True, low_precision)
