@@ -1,0 +1,113 @@
+"""The context model: which frequency table codes a measurement. formats/ccs.md defines it.
+
+The expected size of a measurement is a weighted sum of those already coded: in its cell, in the four
+cells beside it, over the whole plane, and in the plane before. The weights are part of the format.
+"""
+
+from functools import cache
+from importlib.resources import files
+from typing import NamedTuple
+
+import numpy as np
+import safetensors.numpy
+
+TOKENS = 48
+_tokens = np.arange(TOKENS)
+# A magnitude is its token's base plus that token's number of raw bits.
+RAW_BITS = np.where(_tokens < 8, 0, _tokens // 2 - 2).astype(np.uint8)
+BASES = np.where(_tokens < 8, _tokens, (2 + _tokens % 2) << RAW_BITS).astype(np.int32)
+MAX_MAGNITUDE = int(BASES[-1]) + (1 << int(RAW_BITS[-1])) - 1
+SIZES = np.minimum(BASES, 255).astype(np.uint8)  # what a token counts for in later contexts
+_CELLS_AT_ONCE = 4096
+
+
+class Weights(NamedTuple):
+    """(128, 128) each, but `bias`. Row r weighs the sizes that predict row r."""
+
+    own: np.ndarray
+    beside: np.ndarray
+    overall: np.ndarray
+    guide: np.ndarray
+    bias: np.ndarray
+
+
+@cache
+def _stored() -> dict[str, np.ndarray]:
+    return safetensors.numpy.load(files(__package__).joinpath("contexts.safetensors").read_bytes())
+
+
+def frequencies() -> np.ndarray:
+    """(tables, TOKENS)."""
+    return _stored()["frequencies"].astype(np.int64)
+
+
+@cache
+def bit_costs() -> np.ndarray:
+    """Bits for a token under a table, sign and raw bits included. For encoders only."""
+    table = frequencies()
+    return np.log2(table.sum(1, keepdims=True) / table) + RAW_BITS + (_tokens > 0)
+
+
+@cache
+def _table_of_score() -> np.ndarray:
+    thresholds = _stored()["thresholds"]
+    return np.repeat(np.arange(len(thresholds) + 1, dtype=np.uint8), [*np.diff(thresholds, prepend=0), 1])
+
+
+@cache
+def _weights(plane: int) -> Weights:
+    return Weights(*(_stored()[name][plane].astype(np.int32) for name in Weights._fields))
+
+
+def tokenise(magnitudes: np.ndarray) -> np.ndarray:
+    tokens = magnitudes.astype(np.uint8)
+    large = np.flatnonzero(magnitudes > 8)
+    tokens.flat[large] = np.searchsorted(BASES, magnitudes.take(large), "right") - 1
+    return tokens
+
+
+def _add_beside(score: np.ndarray, beside: np.ndarray) -> None:
+    """Adds the four neighbours of each cell. At an edge, the cell stands in for the one it lacks."""
+    for total, part in ((score, beside), (score.swapaxes(-1, -2), beside.swapaxes(-1, -2))):
+        total[..., 1:] += part[..., :-1]
+        total[..., :-1] += part[..., 1:]
+        total[..., 0] += part[..., 0]
+        total[..., -1] += part[..., -1]
+
+
+def mean_size(sizes: np.ndarray) -> np.ndarray:
+    """Of each row, in 1/256."""
+    return sizes.sum((-2, -1), np.int64) * 256 // (sizes.shape[-2] * sizes.shape[-1])
+
+
+def tables_of_row(plane: int, earlier: np.ndarray, means: np.ndarray, guide: np.ndarray) -> np.ndarray:
+    """The decoder's form, in integers: tables for the row after `earlier`, the sizes of the rows before it."""
+    weights, row = _weights(plane), len(earlier)
+
+    def weigh(matrix: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+        used = np.flatnonzero(matrix[row, : len(sizes)])
+        return np.einsum("r,rhw->hw", matrix[row, used], sizes[used], dtype=np.int32)
+
+    score = weigh(weights.own, earlier) + weigh(weights.guide, guide)
+    score += weights.bias[row] + int(weights.overall[row, :row] @ means[:row] >> 8)
+    _add_beside(score, weigh(weights.beside, earlier))
+    return _table_of_score().take(score, mode="clip")
+
+
+def tables_of_plane(plane: int, sizes: np.ndarray, guide: np.ndarray) -> np.ndarray:
+    """The encoder's form, all rows at once. Every sum is an integer under 2**24, so float32 is exact."""
+    weights, (rows, height, width) = _weights(plane), sizes.shape
+    own_and_beside = np.concatenate([weights.own[:rows, :rows], weights.beside[:rows, :rows]]).astype(np.float32)
+    from_guide = weights.guide[:rows, : len(guide)].astype(np.float32)
+    base = (weights.bias[:rows] + (weights.overall[:rows, :rows] @ mean_size(sizes) >> 8)).astype(np.float32)
+    tables, band = np.empty_like(sizes), max(_CELLS_AT_ONCE // width, 4)
+    for top in range(0, height, band):
+        above = min(top, 1)
+        part = np.s_[:, top - above : top + band + 1]
+        score, beside = np.tensordot(own_and_beside, sizes[part].astype(np.float32), 1).reshape(2, rows, -1, width)
+        if len(guide):
+            score += np.tensordot(from_guide, guide[part].astype(np.float32), 1)
+        score += base[:, None, None]
+        _add_beside(score, beside)
+        tables[:, top : top + band] = _table_of_score().take(score[:, above : above + band].astype(np.intp), mode="clip")
+    return tables

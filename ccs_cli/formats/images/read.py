@@ -1,0 +1,69 @@
+"""Choosing a reader by a file's first bytes."""
+
+import warnings
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+from PIL import UnidentifiedImageError
+
+from ccs_cli.errors import CcsError, FormatError
+from ccs_cli.formats.images.common import read_common
+from ccs_cli.formats.limits import MAX_PIXELS
+from ccs_cli.formats.records import Picture
+
+IMAGE_SUFFIXES = frozenset(
+    ".png .jpg .jpeg .jpe .jfif .mpo .tif .tiff .webp .avif .bmp .gif .pnm .pbm .pgm .ppm".split()
+)
+
+
+def _unreadable(start: bytes) -> str:
+    if not start:
+        return "the file is empty"
+    if start.startswith(b"\x89HDF"):
+        return "this is a .ccs or other HDF5 file, not an image"
+    if start[4:11] == b"ftyphei":
+        return "HEIC is not supported; export it as JPEG or PNG"
+    return "not a PNG, JPEG, TIFF, WebP, AVIF, BMP, GIF or PNM image, or a damaged one"
+
+
+def read_pictures(stream: IO[bytes], max_pixels: int = MAX_PIXELS, page: int | None = None) -> list[Picture]:
+    """Every page of a seekable stream, or only `page`, counted from 1."""
+    stream.seek(0)
+    start = stream.read(12)
+    stream.seek(0)
+    reader = read_common
+    if start.startswith(b"\x89PNG"):
+        from ccs_cli.formats.images.png import read_png as reader
+    elif start.startswith((b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")):
+        from ccs_cli.formats.images.tiff import read_tiff as reader
+    try:
+        with warnings.catch_warnings(action="ignore"):  # about metadata that is dropped anyway
+            return reader(stream, max_pixels, page)
+    except (CcsError, MemoryError):
+        raise
+    except UnidentifiedImageError as error:
+        raise FormatError(_unreadable(start)) from error
+    except Exception as error:  # the decoders raise nearly every type on damaged data
+        raise FormatError(f"the image is cut or damaged: {error}") from error
+
+
+def read_rgb(path: Path) -> np.ndarray:
+    """The first page as 8-bit RGB, for training and scoring. Deep samples are stretched to their range."""
+    try:
+        with path.open("rb") as stream:
+            pixels = read_pictures(stream, page=1)[0].pixels
+        if not np.isfinite(pixels).all():
+            raise FormatError("the image holds NaN or infinity")
+    except CcsError as error:
+        raise type(error)(f"{path}: {error}") from error
+    if pixels.dtype != np.uint8:
+        pixels = pixels - np.float64(pixels.min())
+        pixels = np.rint(pixels * (255 / (pixels.max() or 1))).astype(np.uint8)
+    return np.dstack([pixels] * 3) if pixels.ndim == 2 else np.ascontiguousarray(pixels)
+
+
+def list_images(folder: Path, suffixes: frozenset[str] = IMAGE_SUFFIXES) -> list[Path]:
+    """All files with such a suffix in a tree, sorted. Hidden files and folders, such as `._a.png`, are left out."""
+    visible = (path for path in folder.rglob("*") if not any(p.startswith(".") for p in path.relative_to(folder).parts))
+    return sorted(path for path in visible if path.suffix.lower() in suffixes and not path.is_dir())

@@ -1,0 +1,46 @@
+"""Sections of a file: byte strings, each after its length as a LEB128 number, and some deflated."""
+
+import zlib
+from collections.abc import Iterable
+
+from ccs_cli.errors import FormatError
+
+
+def join(sections: Iterable[bytes]) -> bytes:
+    parts = []
+    for section in sections:
+        length = len(section)
+        while length > 127:
+            parts.append(bytes([length & 127 | 128]))
+            length >>= 7
+        parts += [bytes([length]), section]
+    return b"".join(parts)
+
+
+def split(data: bytes, count: int) -> list[bytes]:
+    sections, position = [], 0
+    for _ in range(count):
+        length = 0
+        for index, byte in enumerate(data[position : position + 6]):
+            length |= (byte & 127) << 7 * index
+            if byte < 128:
+                break
+        else:
+            raise FormatError("damaged: a section has no length")
+        position += index + 1 + length
+        sections.append(data[position - length : position])
+    if position != len(data):
+        raise FormatError("damaged: the sections do not add up")
+    return sections
+
+
+def inflate(data: bytes, limit: int) -> bytes:
+    """Up to `limit` + 1 bytes, so that the caller sees an overrun without paying for it."""
+    inflater = zlib.decompressobj()
+    try:
+        result = inflater.decompress(data, limit + 1)
+    except zlib.error as error:
+        raise FormatError("damaged: a compressed section is unreadable") from error
+    if len(result) <= limit and not inflater.eof:
+        raise FormatError("damaged: a compressed section ends early")
+    return result
