@@ -1,0 +1,41 @@
+"""Image compressed sensing. docs/api.md describes the names exported here."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ccs_cli.bench.methods import Outcome as Outcome
+    from ccs_cli.bench.methods import Task as Task
+    from ccs_cli.bench.registry import register_method as register_method
+    from ccs_cli.bench.run import benchmark as benchmark
+    from ccs_cli.codec.decode import Decoder as Decoder
+    from ccs_cli.codec.decode import decode as decode
+    from ccs_cli.codec.encode import encode as encode
+    from ccs_cli.codec.encode import read_image as read_image
+    from ccs_cli.codec.encode import sensing_kernel as sensing_kernel
+    from ccs_cli.codec.encoded import Encoded as Encoded
+    from ccs_cli.codec.encoded import load as load
+    from ccs_cli.errors import CcsError as CcsError
+    from ccs_cli.formats.records import Picture as Picture
+
+__version__ = "0.1.0"
+
+# Imported on first use, so that `ccs --help` loads neither numpy nor torch.
+_MODULES = {
+    "bench.methods": ("Outcome", "Task"),
+    "bench.registry": ("register_method",),
+    "bench.run": ("benchmark",),
+    "codec.decode": ("Decoder", "decode"),
+    "codec.encode": ("encode", "read_image", "sensing_kernel"),
+    "codec.encoded": ("Encoded", "load"),
+    "errors": ("CcsError",),
+    "formats.records": ("Picture",),
+}
+__all__ = [name for names in _MODULES.values() for name in names]
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(import_module(f"ccs_cli.{module}"), name)
+    raise AttributeError(f"module 'ccs_cli' has no attribute '{name}'")

@@ -11,6 +11,8 @@ from typing import NamedTuple
 import numpy as np
 import safetensors.numpy
 
+from ccs_cli.errors import LimitError
+
 TOKENS = 48
 _tokens = np.arange(TOKENS)
 # A magnitude is its token's base plus that token's number of raw bits.
@@ -18,6 +20,7 @@ RAW_BITS = np.where(_tokens < 8, 0, _tokens // 2 - 2).astype(np.uint8)
 BASES = np.where(_tokens < 8, _tokens, (2 + _tokens % 2) << RAW_BITS).astype(np.int32)
 MAX_MAGNITUDE = int(BASES[-1]) + (1 << int(RAW_BITS[-1])) - 1
 SIZES = np.minimum(BASES, 255).astype(np.uint8)  # what a token counts for in later contexts
+TOO_FINE = "the step is too fine for these measurements; use --plain"
 _CELLS_AT_ONCE = 4096
 
 
@@ -62,7 +65,10 @@ def _weights(plane: int) -> Weights:
 def tokenise(magnitudes: np.ndarray) -> np.ndarray:
     tokens = magnitudes.astype(np.uint8)
     large = np.flatnonzero(magnitudes > 8)
-    tokens.flat[large] = np.searchsorted(BASES, magnitudes.take(large), "right") - 1
+    if len(large):
+        if magnitudes.max() > MAX_MAGNITUDE:
+            raise LimitError(TOO_FINE)
+        tokens.put(large, np.searchsorted(BASES, magnitudes.take(large), "right") - 1)
     return tokens
 
 

@@ -1,38 +1,43 @@
 """Lossless coding of a page's integer measurements. formats/ccs.md defines the stream."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-from ccs_cli.errors import FormatError, LimitError
+from ccs_cli.errors import FormatError
 from ccs_cli.formats import contexts, rans, sections
-from ccs_cli.formats.contexts import BASES, MAX_MAGNITUDE, RAW_BITS, SIZES, TOKENS
+from ccs_cli.formats.contexts import BASES, RAW_BITS, SIZES, TOKENS
 
 _BYTES_PER_LANE = 1500  # a lane wastes about 4 bytes, and more lanes are faster
 _SYMBOLS_PER_LANE = 1 << 16  # at most, which bounds the time that any file can take
 
 
-class Symbols(NamedTuple):
+@dataclass
+class Symbols:
     """A plane ready to code. All three are (rows, height, width); `residuals` has the predictions taken off."""
 
-    residuals: np.ndarray
+    residuals: list[np.ndarray]
     tokens: np.ndarray
     tables: np.ndarray
 
     def codes(self, row: int) -> np.ndarray:
         return (self.tables[row] * np.uint16(TOKENS) + self.tokens[row]).ravel()
 
-    def bits(self) -> float:
+    @cached_property
+    def bits(self) -> np.ndarray:
+        """The cost of each row."""
         costs = contexts.bit_costs().ravel()
-        return float(sum(costs.take(self.codes(row)).sum() for row in range(len(self.tokens))))
+        return np.array([costs.take(self.codes(row)).sum() for row in range(len(self.tokens))])
 
 
-def _subtract_prediction(rows: np.ndarray) -> None:
+def prediction_residuals(rows: np.ndarray) -> np.ndarray:
+    """Each value less the mean of its west and north neighbours."""
     prediction = np.zeros_like(rows)
     prediction[:, 0, 1:], prediction[:, 1:, 0] = rows[:, 0, :-1], rows[:, :-1, 0]
     prediction[:, 1:, 1:] = (rows[:, 1:, :-1] + rows[:, :-1, 1:]) >> 1
-    rows -= prediction
+    return rows - prediction
 
 
 def _add_prediction(rows: np.ndarray) -> None:
@@ -53,10 +58,8 @@ def _predicted_rows(rows: int, ordered: bool) -> int:
 def analyse(planes: Sequence[np.ndarray], ordered: bool) -> list[Symbols]:
     analysed, guide = [], np.empty((0, *planes[0].shape[1:]), np.uint8)
     for index, values in enumerate(planes):
-        residuals, predicted = values.astype(np.int32), _predicted_rows(len(values), ordered)
-        _subtract_prediction(residuals[:predicted])
-        if max(residuals.max(), -int(residuals.min())) > MAX_MAGNITUDE:
-            raise LimitError("the step is too fine for these measurements; use --plain")
+        predicted = _predicted_rows(len(values), ordered)
+        residuals = [*prediction_residuals(values[:predicted]), *values[predicted:]]
         tokens = np.stack([contexts.tokenise(np.abs(row)) for row in residuals])
         sizes = np.stack([SIZES.take(row) for row in tokens])
         tables = contexts.tables_of_plane(index, sizes, guide) if ordered else np.empty_like(tokens)
@@ -74,7 +77,7 @@ def _lane_count(analysed: Sequence[Symbols], bits: float) -> int:
 
 def estimate_size(analysed: Sequence[Symbols]) -> float:
     """The length of `encode(analysed)` in bytes, nearly, without coding it."""
-    bits = sum(plane.bits() for plane in analysed)
+    bits = sum(plane.bits.sum() for plane in analysed)
     return bits / 8 + 4 * _lane_count(analysed, bits) + 6 + len(analysed)
 
 
@@ -93,7 +96,7 @@ def encode(analysed: Sequence[Symbols], ordered: bool) -> bytes:
     table = contexts.frequencies()
     starts, frequencies = (table.cumsum(1) - table).ravel(), table.ravel()
     codes = (plane.codes(row) for plane in analysed[::-1] for row in reversed(range(len(plane.tokens))))
-    lanes = _lane_count(analysed, sum(plane.bits() for plane in analysed))
+    lanes = _lane_count(analysed, sum(plane.bits.sum() for plane in analysed))
     coded = rans.encode(((starts.take(run), frequencies.take(run)) for run in codes), lanes)
     chosen = b"".join(plane.tables[: _predicted_rows(len(plane.tables), ordered), 0, 0].tobytes() for plane in analysed)
     raw = np.packbits(np.concatenate([bits for plane in analysed for bits in _raw_bits(plane)]))

@@ -37,6 +37,11 @@ class Grid(NamedTuple):
     stride: int = 16
     ordered: bool = True  # whether the first rows alone make a lower ratio
 
+    def cells(self, height: int, width: int) -> tuple[int, int]:
+        """Height and width of a row of measurements."""
+        per_block = self.block // self.stride
+        return -(-height // self.block) * per_block, -(-width // self.block) * per_block
+
 
 @dataclass(frozen=True)
 class Header:
@@ -58,9 +63,7 @@ class Header:
 
     @property
     def cells(self) -> tuple[int, int]:
-        """Height and width of a row of measurements."""
-        block, stride, _ = self.grid
-        return -(-self.height // block) * block // stride, -(-self.width // block) * block // stride
+        return self.grid.cells(self.height, self.width)
 
     @property
     def ratio(self) -> Fraction:

@@ -1,6 +1,6 @@
 """Weights files: a model's config, its tensors and the digest of its sensing operator."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from hashlib import sha256
 from pathlib import Path
 from typing import Literal
@@ -50,7 +50,8 @@ class Weights:
     path: Path
     config: ModelConfig
     operator: str
-    training: Record
+    training: Record = field(compare=False)
+    modified: int  # so that a cache notices when the file is replaced
 
     @classmethod
     def open(cls, path: Path) -> "Weights":
@@ -58,7 +59,8 @@ class Weights:
         if record.get("weights_version", VERSION) != VERSION:
             raise ModelError(f"{path} was written by a newer ccs; upgrade to use it")
         try:
-            return cls(path, ModelConfig.from_record(record["config"]), record["operator"], record["training"])
+            config = ModelConfig.from_record(record["config"])
+            return cls(path, config, record["operator"], record["training"], path.stat().st_mtime_ns)
         except (KeyError, TypeError) as error:
             raise ModelError(f"{path} holds no finished weights; if it is a checkpoint, use --resume") from error
 

@@ -1,0 +1,156 @@
+"""From measurements to pixels, tile by tile."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from os import PathLike
+from pathlib import Path
+
+import numpy as np
+
+from ccs_cli.codec.encoded import Encoded, File, load
+from ccs_cli.codec.engines import Engine, LinearEngine, TooLargeError, Window
+from ccs_cli.codec.models import Model, weights_for
+from ccs_cli.codec.sensors import sensor_for
+from ccs_cli.errors import CcsError, FormatError, OptionError
+from ccs_cli.formats.atomic import write_atomically
+from ccs_cli.formats.images import choose_format, format_of, write_pictures
+from ccs_cli.formats.records import Header, Page, Picture
+from ccs_cli.formats.weights import Weights
+from ccs_cli.sensing.tiles import Span, in_cells, tiles
+
+_SMALLEST_TILE = 128
+Progress = Callable[[float], None]
+
+
+@lru_cache(4)
+def _engine(weights: Weights, device: str, device_index: int, initial: bool, fast: bool) -> Engine:
+    if initial:
+        return LinearEngine(sensor_for(weights))
+    from ccs_cli.codec.neural import neural_engine
+
+    return neural_engine(weights, device, device_index, fast)
+
+
+def _is_eight_bit(header: Header) -> bool:
+    return header.dtype == "uint8" and header.value_range == (0, 255)
+
+
+def _to_samples(levels: np.ndarray, header: Header) -> np.ndarray:
+    low, high = header.value_range
+    samples = low + levels.astype(np.float64).clip(0, 255) / 255 * (high - low)
+    return samples if header.dtype.startswith("float") else np.rint(samples)
+
+
+def _window(page: Page, down: Span, across: Span) -> Window:
+    stride = page.header.grid.stride
+    return Window(page.header, page.measurements(in_cells(down.window, stride), in_cells(across.window, stride)))
+
+
+class Decoder:
+    """Decodes any number of files, and loads each model once.
+
+    `initial` stops at the linear image and needs no torch. `fast` takes the early exit. `noise` replaces the
+    sigma in the header. `tile` is the longest side of a tile, which bounds memory.
+    """
+
+    def __init__(
+        self,
+        model: Model | None = None,
+        *,
+        device: str = "auto",
+        initial: bool = False,
+        fast: bool = False,
+        noise: float | None = None,
+        tile: int | None = None,
+        device_index: int = 0,
+    ) -> None:
+        if initial and fast:
+            raise OptionError("--initial and --fast cannot be used together")
+        if noise is not None and not 0 <= noise <= 255:
+            raise OptionError("the noise sigma must be from 0 to 255 grey levels")
+        self.model, self.noise, self.tile = model, noise, tile
+        self._engine_options = device, device_index, initial, fast
+
+    def engine(self, encoded: Encoded) -> Engine:
+        """Raises if no model fits the file."""
+        weights = weights_for(encoded.headers[0].operator, self.model)
+        sensor = sensor_for(weights)
+        for header in encoded.headers:
+            if header.grid != sensor.grid or not (header.grid.ordered or set(header.rows) == {sensor.most_rows}):
+                raise FormatError("the header's rows or grid do not fit its sensing operator")
+        return _engine(weights, *self._engine_options)
+
+    def _fill(self, engine: Engine, jobs: list[tuple[Page, np.ndarray]], side: int, raw: bool, progress: Progress) -> None:
+        alike = defaultdict(list)
+        for page, pixels in jobs:
+            header = page.header
+            for down, across in tiles(header.height, header.width, header.grid.block, side, engine.margin):
+                shape = down.window.stop - down.window.start, across.window.stop - across.window.start
+                alike[shape, header.rows, _is_eight_bit(header) and not raw].append((page, pixels, down, across))
+        done, total = 0, sum(map(len, alike.values()))
+        for ((height, width), _, eight_bit), group in alike.items():
+            count = max(side**2 // (height * width), 1) if engine.batches else 1
+            for start in range(0, len(group), count):
+                batch = group[start : start + count]
+                decoded = engine.run([_window(page, down, across) for page, _, down, across in batch], eight_bit)
+                for (page, pixels, down, across), levels in zip(batch, decoded, strict=True):
+                    target = np.atleast_3d(pixels)[down.core, across.core]
+                    core = levels[down.core_in_window, across.core_in_window][: target.shape[0], : target.shape[1]]
+                    target[:] = core if eight_bit or raw else _to_samples(core, page.header)
+                done += len(batch)
+                progress(done / total)
+
+    def _decode(self, files: Sequence[Encoded], raw: bool, progress: Progress) -> list[list[np.ndarray]]:
+        jobs, results = defaultdict(list), []
+        for encoded in files:
+            engine, arrays = self.engine(encoded), []
+            for page in encoded.pages:
+                header = page.header
+                if self.noise is not None:
+                    page = replace(page, header=replace(header, noise=(self.noise,) * len(header.rows)))
+                shape = (header.height, header.width, 3)[: 2 + (len(header.rows) == 3)]
+                arrays.append(np.empty(shape, np.float32 if raw else header.dtype))
+                jobs[engine].append((page, arrays[-1]))
+            results.append(arrays)
+        for engine, its_jobs in jobs.items():
+            side = self.tile or engine.side
+            while True:
+                try:
+                    self._fill(engine, its_jobs, side, raw, progress)
+                    break
+                except TooLargeError:
+                    side //= 2
+                    if side < _SMALLEST_TILE:
+                        raise CcsError("the device has too little free memory; use --device cpu") from None
+                    engine.side = min(side, engine.side)
+        return results
+
+    def batch(self, files: Sequence[Encoded], progress: Progress = lambda done: None) -> list[list[Picture]]:
+        """The pages of several files. On CUDA, small images of one size run together."""
+        return [
+            [Picture(pixels, page.alpha, page.appearance) for pixels, page in zip(arrays, encoded.pages, strict=True)]
+            for arrays, encoded in zip(self._decode(files, False, progress), files, strict=True)
+        ]
+
+    def levels(self, encoded: Encoded) -> list[np.ndarray]:
+        """Each page as float32 grey levels, neither clipped nor rounded."""
+        return self._decode([encoded], True, lambda done: None)[0]
+
+    def decode(self, encoded: Encoded | File) -> np.ndarray:
+        """The image of a one-page file, as (height, width) or (height, width, channels) with any alpha last."""
+        encoded = encoded if isinstance(encoded, Encoded) else load(encoded)
+        if len(encoded.pages) > 1:
+            raise OptionError(f"the file has {len(encoded.pages)} pages; use load(..., page=n) or Decoder.batch")
+        return self.batch([encoded])[0][0].with_alpha()
+
+    def save(self, encoded: Encoded, path: str | PathLike[str]) -> None:
+        """Decodes all pages into an image file, with their metadata. The suffix picks the format."""
+        name = choose_format(encoded.pages, format_of(Path(path)))
+        write_atomically(Path(path), write_pictures(self.batch([encoded])[0], name))
+
+
+def decode(encoded: Encoded | File, model: Model | None = None, *, device: str = "auto") -> np.ndarray:
+    """Short for `Decoder(model, device=device).decode(encoded)`."""
+    return Decoder(model, device=device).decode(encoded)

@@ -1,0 +1,43 @@
+"""What turns the measurements of a tile into grey levels."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from ccs_cli.codec.sensors import Sensor
+from ccs_cli.formats.records import Header
+from ccs_cli.sensing.colour import to_rgb
+from ccs_cli.sensing.planes import MID_GREY
+
+
+class Window(NamedTuple):
+    """The measurements of one tile and its margin, for each plane."""
+
+    header: Header
+    ys: list[np.ndarray]
+
+
+class TooLargeError(Exception):
+    """The device ran out of memory; smaller tiles may fit."""
+
+
+class Engine(Protocol):
+    side: int
+    margin: int
+    batches: bool
+
+    def run(self, windows: Sequence[Window], eight_bit: bool) -> np.ndarray:
+        """(n, height, width, 1 or 3) for windows of one shape: uint8 if `eight_bit`, else raw float32."""
+
+
+class LinearEngine:
+    side, margin, batches = 512, 32, False
+
+    def __init__(self, sensor: Sensor) -> None:
+        self.sensor = sensor
+
+    def run(self, windows: Sequence[Window], eight_bit: bool) -> np.ndarray:
+        luma, *chroma = (self.sensor.expand(y) for y in windows[0].ys)
+        levels = np.dstack(to_rgb(luma + MID_GREY, *chroma) if chroma else [luma + MID_GREY])[None]
+        return np.rint(levels).clip(0, 255).astype(np.uint8) if eight_bit else levels

@@ -1,0 +1,75 @@
+"""Choosing steps and rounding measurements."""
+
+import math
+from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+
+from ccs_cli.codec.sensors import Sensor
+from ccs_cli.codec.source import Source
+from ccs_cli.errors import LimitError
+from ccs_cli.formats import contexts, entropy
+from ccs_cli.sensing.planes import MID_GREY
+
+_STEP_NOISE = 0.14  # step² x ratio over the linear error²; costs about 0.1 dB
+BIT_PRICE = 0.14  # squared error, in steps², that is worth one bit
+_ROUND_UP_FROM = 0.56
+
+
+def as_stored(step: float) -> float:
+    return float(np.float32(step))
+
+
+def default_steps(source: Source, sensor: Sensor, rows: Sequence[int]) -> list[float]:
+    """For each plane, the step whose error is small beside that of the linear image, x - Phi^T Phi x."""
+    squared = []
+    for strip in source.planes.sample():
+        height, width = strip.pixels.shape[:2]
+        pairs = zip(strip.window(slice(None), slice(None), 1), sensor.sense(strip, rows), strict=True)
+        squared.append([np.square(plane - sensor.expand(y)[:height, :width]).mean() for plane, y in pairs])
+    steps = []
+    for count, error in zip(rows, np.sqrt(np.mean(squared, 0)), strict=True):
+        error = max(error, source.sample_spacing / 4)
+        step = error * sensor.grid.stride * math.sqrt(_STEP_NOISE / count) / sensor.noise_gain
+        white = MID_GREY * sensor.grid.stride  # a whole number of steps, so that paper stays white
+        steps.append(as_stored(white / math.ceil(white / step)))
+    return steps
+
+
+def round_nearest(y: np.ndarray, step: float) -> np.ndarray:
+    """Reuses the memory of `y`."""
+    if max(y.max(), -y.min()) / step > contexts.MAX_MAGNITUDE:
+        raise LimitError(contexts.TOO_FINE)
+    values = y.view(np.int32)
+    for index, row in enumerate(y):
+        values[index] = np.rint(row / step)
+    return values
+
+
+@cache
+def _dead_zones() -> np.ndarray:
+    """For each table, the size in steps from which a 1 is worth its extra bits over a 0."""
+    costs = contexts.bit_costs()
+    return np.clip(0.5 + BIT_PRICE / 2 * (costs[:, 1] - costs[:, 0]), 0.5, 1.4).astype(np.float32)
+
+
+def round_for_size(ys: Sequence[np.ndarray], steps: Sequence[float], ordered: bool) -> list[np.ndarray]:
+    """Rounds towards zero where the context model makes that cheap enough to repay the error."""
+    planes, guide = [], np.empty((0, *ys[0].shape[1:]), np.uint8)
+    for index, (y, step) in enumerate(zip(ys, steps, strict=True)):
+        if not ordered:
+            planes.append(round_nearest(y.copy(), step))
+            continue
+        values, sizes = np.empty(y.shape, np.int32), np.empty(y.shape, np.uint8)
+        values[0] = np.rint(y[0] / step)
+        sizes[0] = np.minimum(np.abs(entropy.prediction_residuals(values[:1])), 255)
+        for row in range(1, len(y)):
+            sizes[row] = np.minimum(np.abs(y[row]) / step + 0.35, 255)
+        tables, guide = contexts.tables_of_plane(index, sizes, guide), sizes
+        for row in range(1, len(y)):
+            size = np.abs(y[row]) / step
+            kept = size >= _dead_zones().take(tables[row])
+            values[row] = np.copysign(np.maximum(size + (1 - _ROUND_UP_FROM), 1) * kept, y[row])
+        planes.append(values)
+    return planes
