@@ -66,7 +66,9 @@ class _Fitter:
     def __init__(self, sources: Sequence[Source], sensor: Sensor, budget: int) -> None:
         self.sources, self.sensor, self.budget, self.ordered = sources, sensor, budget, sensor.grid.ordered
         self.finest = min(source.sample_spacing for source in sources) / 2
-        blank = [source.page([np.zeros((1, 1, 1))] * source.planes.count, [1.0] * source.planes.count) for source in sources]
+        blank = [
+            source.page([np.zeros((1, 1, 1))] * source.planes.count, [1.0] * source.planes.count) for source in sources
+        ]
         self.room = max(budget - len(container.serialise(blank, [b""] * len(blank))) - 2 * len(blank), 1)
 
     def _survey(self, everything: bool) -> tuple[Measured, list[float]]:

@@ -82,7 +82,9 @@ class Decoder:
                 raise FormatError("the header's rows or grid do not fit its sensing operator")
         return _engine(weights, *self._engine_options)
 
-    def _fill(self, engine: Engine, jobs: list[tuple[Page, np.ndarray]], side: int, raw: bool, progress: Progress) -> None:
+    def _fill(
+        self, engine: Engine, jobs: list[tuple[Page, np.ndarray]], side: int, raw: bool, progress: Progress
+    ) -> None:
         alike = defaultdict(list)
         for page, pixels in jobs:
             header = page.header

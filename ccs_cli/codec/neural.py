@@ -110,7 +110,9 @@ class PaperEngine(_TorchEngine):
         for ys in zip(*(window.ys for window in windows), strict=True):
             y = network_units(self.network, self.lengths, self._upload(ys))
             # A plane of zeros, such as neutral chroma, stays exactly that.
-            planes.append((self.network(y, self.low_precision)[1] - 0.5) * self._upload([each.any(keepdims=True) for each in ys]))
+            planes.append(
+                (self.network(y, self.low_precision)[1] - 0.5) * self._upload([each.any(keepdims=True) for each in ys])
+            )
         return torch.cat(planes, 1)
 
 

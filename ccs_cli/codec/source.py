@@ -14,7 +14,7 @@ from ccs_cli.sensing.planes import Planes
 FINEST_STEP = 2.0**-10
 
 
-def _value_range(pixels: np.ndarray) -> tuple[float, float]:
+def find_range(pixels: np.ndarray) -> tuple[float, float]:
     if pixels.dtype == np.uint8:
         return 0, 255
     low, high = float(pixels.min()), float(pixels.max())
@@ -39,7 +39,7 @@ class Source:
     def __init__(self, picture: Picture, operator: str, grid: Grid, value_range: tuple[float, float] | None) -> None:
         if picture.pixels.dtype.name not in SAMPLE_TYPES:
             raise FormatError(f"{picture.pixels.dtype} samples are not supported")
-        found = _value_range(picture.pixels)
+        found = find_range(picture.pixels)
         self.picture, self.operator, self.grid = picture, operator, grid
         self.planes = Planes(picture.pixels, value_range or found)
 

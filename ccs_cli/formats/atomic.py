@@ -1,8 +1,9 @@
 """Writing a file so that it appears whole or not at all."""
 
 import os
+from contextlib import suppress
+from hashlib import sha256
 from pathlib import Path
-from zlib import crc32
 
 
 def write_atomically(path: Path, data: bytes) -> None:
@@ -10,9 +11,11 @@ def write_atomically(path: Path, data: bytes) -> None:
         path.write_bytes(data)
         return
     target = path.resolve()
-    draft = target.with_name(f".ccs-{crc32(os.fsencode(target.name)):08x}-{os.getpid()}.tmp")
+    # Named after its target, so that the next run clears away what a kill left.
+    draft = target.with_name(f".ccs-{sha256(os.fsencode(target.name)).hexdigest()[:16]}.tmp")
     try:
-        with draft.open("wb") as file:
+        draft.unlink(missing_ok=True)
+        with draft.open("xb") as file:
             if target.exists():
                 draft.chmod(target.stat().st_mode)
             file.write(data)
@@ -22,4 +25,5 @@ def write_atomically(path: Path, data: bytes) -> None:
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from error
     finally:
-        draft.unlink(missing_ok=True)
+        with suppress(OSError):
+            draft.unlink()

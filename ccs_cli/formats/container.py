@@ -67,3 +67,9 @@ def inspect(stream: IO[bytes], max_pixels: int = MAX_PIXELS) -> list[Header]:
         for node, header in pages:
             (plain if hdf5.is_group(node) else packed).verify(node, header)
         return [header for _, header in pages]
+
+
+def payload_size(stream: IO[bytes]) -> int:
+    """The bytes of a packed file that are not HDF5's own."""
+    with hdf5.reading(stream) as file:
+        return sum(node.nbytes for node, _ in _open_pages(file, MAX_PIXELS))

@@ -115,5 +115,7 @@ def tables_of_plane(plane: int, sizes: np.ndarray, guide: np.ndarray) -> np.ndar
             score += np.tensordot(from_guide, guide[part].astype(np.float32), 1)
         score += base[:, None, None]
         _add_beside(score, beside)
-        tables[:, top : top + band] = _table_of_score().take(score[:, above : above + band].astype(np.intp), mode="clip")
+        tables[:, top : top + band] = _table_of_score().take(
+            score[:, above : above + band].astype(np.intp), mode="clip"
+        )
     return tables

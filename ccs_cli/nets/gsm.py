@@ -1,22 +1,13 @@
 """The multirate Global Sensing Module: a pyramid to train, and one folded kernel to run."""
 
-import math
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ccs_cli.sensing.dct import dct_rows
 from ccs_cli.sensing.lapped import BLOCK, ROWS
 
 _LEAK = 0.3
-
-
-def dct_rows(size: int) -> Tensor:
-    """All block-DCT basis images as rows, lowest radial frequency first."""
-    n = torch.arange(size, dtype=torch.float64)
-    basis = F.normalize(torch.cos(math.pi * (n[None] + 0.5) * n[:, None] / size), dim=1)
-    order = (n[:, None] ** 2 + n[None] ** 2).flatten().argsort(stable=True)
-    return torch.kron(basis, basis)[order].float()
 
 
 class GlobalSensing(nn.Module):
@@ -29,7 +20,7 @@ class GlobalSensing(nn.Module):
         # Leaking higher frequencies into later rows gives the decoder aliases to recover them from.
         leak = F.normalize(torch.randn(ROWS, BLOCK**2).triu(1), dim=1) * (torch.arange(ROWS)[:, None] / ROWS).sqrt()
         rows = torch.linalg.qr((torch.eye(ROWS, BLOCK**2) + _LEAK * leak).T).Q.T
-        rows = (rows * rows.diagonal().sign()[:, None] @ dct_rows(BLOCK)).view(ROWS, 1, BLOCK, BLOCK)
+        rows = (rows * rows.diagonal().sign()[:, None] @ torch.from_numpy(dct_rows(BLOCK))).view(ROWS, 1, BLOCK, BLOCK)
         for _ in self.levels:
             rows = F.pixel_unshuffle(rows, 2)
         self.mix = nn.Parameter(rows.clone())

@@ -1,9 +1,10 @@
 """The linear halves of the published networks. Each maps (n, 1, H, W) to (n, rows, H/stride, W/stride)."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ccs_cli.nets.gsm import dct_rows
+from ccs_cli.sensing.dct import dct_rows
 
 PAPER_BLOCK = 32
 # 1 / ratio -> (stride-2 levels, measurement channels)
@@ -36,7 +37,7 @@ class BlockSensing(nn.Conv2d):
 
     def __init__(self, size: int, rows: int) -> None:
         super().__init__(1, rows, size, size, bias=False)
-        self.weight.data.copy_(dct_rows(size)[:rows].view_as(self.weight))
+        self.weight.data.copy_(torch.from_numpy(dct_rows(size)[:rows]).view_as(self.weight))
 
 
 class SequentialSensing(nn.Sequential):

@@ -28,11 +28,13 @@ def build(config: ModelConfig) -> Network:
     return network
 
 
-def load_network(weights: Weights) -> Network:
+def load_network(weights: Weights, config: ModelConfig | None = None) -> Network:
+    """`config` may add attention to the stored network; its gates start neutral."""
     try:
         with torch.random.fork_rng([]):  # loading must not disturb the caller's random numbers
-            network = build(weights.config)
-        network.load_state_dict({name: torch.tensor(array) for name, array in weights.tensors().items()})
+            network = build(config or weights.config)
+        gates = {name: tensor for name, tensor in network.state_dict().items() if ".attend." in name and config}
+        network.load_state_dict(gates | {name: torch.tensor(array) for name, array in weights.tensors().items()})
     except (KeyError, RuntimeError) as error:
         raise ModelError(f"{weights.path} does not fit the network that it names") from error
     return network

@@ -50,7 +50,7 @@ class Output:
 
 def _starting_network(settings: Settings, init: Weights | None, crops: Crops, resume: bool) -> Network:
     torch.manual_seed(settings.seed)
-    network = (load_network(init) if init else build(settings.model)).to(crops.pixels.device)
+    network = (load_network(init, settings.model) if init else build(settings.model)).to(crops.pixels.device)
     if isinstance(network, PaperNet) and settings.recipe == "fast" and not init and not resume:
         start_near_identity(network)
         fit_linear_part(network, crops, settings.usual_side, min(LINEAR_STEPS, 10 * (settings.steps or LINEAR_STEPS)))
@@ -117,7 +117,7 @@ def train(
 
     if log:
         record = asdict(settings) | asdict(position) | {"device": device_name(device), "ranks": ranks}
-        record |= {"data": Path(settings.data).name, "init": init and init.checksum()}  # no private paths
+        record |= {"data": Path(settings.data).name}  # no private paths
         write_weights(output.weights, settings.model, export(network), record, output.storage, output.shard_size)
         log.plot(output.curve)
     return network

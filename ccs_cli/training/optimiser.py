@@ -46,7 +46,9 @@ class Optimiser:
         self.state = {name: self.parameters[0].new_zeros(()) for name in ("steps", "mean_norm")}
         self.schedule = self.parameters[0].new_zeros(())
         for index, (parameters, _, muon) in enumerate(self.groups):
-            shape = (len(parameters), *_as_matrix(parameters[0]).shape) if muon else (sum(p.numel() for p in parameters),)
+            shape = (
+                (len(parameters), *_as_matrix(parameters[0]).shape) if muon else (sum(p.numel() for p in parameters),)
+            )
             for moment in ("mean",) if muon else ("mean", "square"):
                 self.state[f"{index}.{moment}"] = parameters[0].new_zeros(shape)
 
@@ -72,7 +74,9 @@ class Optimiser:
         mean = self.state[f"{index}.mean"].lerp_(gradient, 1 - first)
         square = self.state[f"{index}.square"].lerp_(gradient.square(), 1 - second)
         steps = self.state["steps"]
-        update = mean * (self.schedule * group.rate / (1 - first**steps)) / ((square / (1 - second**steps)).sqrt() + 1e-8)
+        update = (
+            mean * (self.schedule * group.rate / (1 - first**steps)) / ((square / (1 - second**steps)).sqrt() + 1e-8)
+        )
         pieces = update.split([parameter.numel() for parameter in group.parameters])
         for parameter, piece in zip(group.parameters, pieces, strict=True):
             parameter.sub_(piece.view(parameter.shape))

@@ -33,7 +33,7 @@ class Settings:
     crop: int | None = None
     rate: float | None = None
     seed: int = 0
-    init: str | None = None
+    init: str | None = None  # the checksum of the starting weights
     freeze_sensing: bool = False
     noise: bool = True
 

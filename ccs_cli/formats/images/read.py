@@ -1,5 +1,7 @@
 """Choosing a reader by a file's first bytes."""
 
+import os
+import re
 import warnings
 from pathlib import Path
 from typing import IO
@@ -13,8 +15,10 @@ from ccs_cli.formats.limits import MAX_PIXELS
 from ccs_cli.formats.records import Picture
 
 IMAGE_SUFFIXES = frozenset(
-    ".png .jpg .jpeg .jpe .jfif .mpo .tif .tiff .webp .avif .bmp .gif .pnm .pbm .pgm .ppm".split()
+    [".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".tif", ".tiff", ".webp", ".avif", ".bmp", ".gif", ".pnm", ".pbm", ".pgm", ".ppm"]
 )
+_SIGNATURES = re.compile(rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|RIFF....WEBP|....ftypavif", re.DOTALL)
+_TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
 
 def _unreadable(start: bytes) -> str:
@@ -35,7 +39,7 @@ def read_pictures(stream: IO[bytes], max_pixels: int = MAX_PIXELS, page: int | N
     reader = read_common
     if start.startswith(b"\x89PNG"):
         from ccs_cli.formats.images.png import read_png as reader
-    elif start.startswith((b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")):
+    elif start.startswith(_TIFF_SIGNATURES):
         from ccs_cli.formats.images.tiff import read_tiff as reader
     try:
         with warnings.catch_warnings(action="ignore"):  # about metadata that is dropped anyway
@@ -63,7 +67,30 @@ def read_rgb(path: Path) -> np.ndarray:
     return np.dstack([pixels] * 3) if pixels.ndim == 2 else np.ascontiguousarray(pixels)
 
 
-def list_images(folder: Path, suffixes: frozenset[str] = IMAGE_SUFFIXES) -> list[Path]:
-    """All files with such a suffix in a tree, sorted. Hidden files and folders, such as `._a.png`, are left out."""
-    visible = (path for path in folder.rglob("*") if not any(p.startswith(".") for p in path.relative_to(folder).parts))
-    return sorted(path for path in visible if path.suffix.lower() in suffixes and not path.is_dir())
+def visible_files(folder: Path) -> list[Path]:
+    """The files in a tree, sorted. Hidden files and folders, such as `._a.png`, are left out."""
+
+    def fail(error: OSError) -> None:
+        raise error
+
+    found = []
+    for parent, folders, names in os.walk(folder, onerror=fail):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        found += [Path(parent, name) for name in names if not name.startswith(".")]
+    return sorted(found)
+
+
+def _is_image(path: Path) -> bool:
+    if path.suffix.lower() in IMAGE_SUFFIXES:
+        return True
+    if not path.is_file() or not os.access(path, os.R_OK):
+        return False
+    with path.open("rb") as file:
+        start = file.read(12)
+    # Camera raw files start like TIFF, and lie beside JPEGs of the same name.
+    return bool(_SIGNATURES.match(start)) or (not path.suffix and start.startswith(_TIFF_SIGNATURES))
+
+
+def list_images(folder: Path) -> list[Path]:
+    """The visible files in a tree that are images by their suffix or by their first bytes."""
+    return list(filter(_is_image, visible_files(folder)))

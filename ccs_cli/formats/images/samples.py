@@ -35,7 +35,12 @@ def make_picture(samples: np.ndarray, appearance: Appearance, orientation: Any =
 
 def grey_if_neutral(samples: np.ndarray, icc: bytes) -> np.ndarray:
     """A palette of greys is how many programs save a grey image. An RGB profile needs RGB, though."""
-    if samples.ndim < 3 or samples.shape[2] < 3 or icc[16:20] == b"RGB " or (samples[..., :2] != samples[..., 1:3]).any():
+    if (
+        samples.ndim < 3
+        or samples.shape[2] < 3
+        or icc[16:20] == b"RGB "
+        or (samples[..., :2] != samples[..., 1:3]).any()
+    ):
         return samples
     return samples[..., 2:]
 
@@ -47,7 +52,9 @@ def from_cmyk(inks: np.ndarray, appearance: Appearance, orientation: Any) -> Pic
     image = Image.frombytes("CMYK", inks.shape[1::-1], inks[..., :4].tobytes())
     if appearance.icc[16:20] == b"CMYK":
         try:
-            rgb = ImageCms.profileToProfile(image, BytesIO(appearance.icc), ImageCms.createProfile("sRGB"), outputMode="RGB")  # type: ignore[arg-type]
+            rgb = ImageCms.profileToProfile(
+                image, BytesIO(appearance.icc), ImageCms.createProfile("sRGB"), outputMode="RGB"
+            )  # type: ignore[arg-type]
         except ImageCms.PyCMSError as error:
             raise FormatError("its CMYK profile is damaged") from error
         notice = "CMYK was converted to sRGB through its profile"

@@ -64,7 +64,7 @@ def _unassociate(samples: np.ndarray, opaque: float) -> None:
 
 def _read_page(page: Any, stream: IO[bytes]) -> Picture:
     kind, appearance, orientation = page.photometric, _appearance(page), page.tags.valueof(ORIENTATION_TAG)
-    if kind not in _COLOURS or page.imagedepth > 1:
+    if kind not in _COLOURS or page.imagedepth > 1 or (page.is_reduced and page.subifds):
         raise FormatError("this kind of TIFF (camera raw, a volume or a rare colour space) is not supported")
     extras = page.samplesperpixel - _COLOURS[kind]
     if extras not in (0, 1):

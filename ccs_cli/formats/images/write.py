@@ -55,7 +55,9 @@ def _loss(pages: Sequence[Page], target: Format) -> str | None:
         return f"{header.dtype} samples"
     if pages[0].alpha is not None and not target.alpha:
         return "alpha"
-    return f"a side over {target.longest_side} pixels" if max(header.height, header.width) > target.longest_side else None
+    return (
+        f"a side over {target.longest_side} pixels" if max(header.height, header.width) > target.longest_side else None
+    )
 
 
 def choose_format(pages: Sequence[Page], wanted: str | None = None) -> str:

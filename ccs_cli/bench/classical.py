@@ -1,0 +1,41 @@
+"""The classical solvers as methods, on a seeded block Gaussian matrix. Colour is sensed plane by plane."""
+
+from collections.abc import Callable
+from fractions import Fraction
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ccs_cli.bench.methods import Outcome, Task, timed
+from ccs_cli.errors import ModelError
+from ccs_cli.nets.device import keep_freed_memory, pick_device, synchronise
+from ccs_cli.sensing.colour import to_rgb
+from ccs_cli.sensing.planes import MID_GREY, Planes
+from ccs_cli.solvers.operator import SIDE, BlockGaussian, Operator
+
+Solver = Callable[[Operator, Tensor, float], Tensor]
+
+
+def run_classical(solver: Solver, task: Task) -> Outcome:
+    if task.ratio is None:
+        raise ModelError("the classical solvers write no file, so they take a ratio and not a size")
+    keep_freed_memory()
+    device, rows = pick_device(task.device), int(task.ratio * SIDE**2)
+    operator, generator = BlockGaussian(rows, task.seed, device), torch.Generator().manual_seed(task.seed + 1)
+
+    def sense() -> list[Tensor]:
+        planes = Planes(task.image).window(slice(None), slice(None), SIDE)
+        ys = [operator.forward(torch.from_numpy(plane).to(device)) for plane in planes]
+        synchronise(device)
+        return ys
+
+    ys, encode_seconds = timed(sense)
+    ys = [y + task.noise * torch.randn(y.shape, generator=generator).to(device) for y in ys]
+    if task.step:
+        ys = [(y / task.step).round() * task.step for y in ys]
+    sigma = (task.noise**2 + (task.step or 0) ** 2 / 12) ** 0.5
+    (luma, *chroma), decode_seconds = timed(lambda: [solver(operator, y, sigma).cpu().numpy() for y in ys])
+    image = np.dstack(to_rgb(luma + MID_GREY, *chroma)) if chroma else luma + MID_GREY
+    image = image[: task.image.shape[0], : task.image.shape[1]]
+    return Outcome(image, Fraction(rows, SIDE**2), None, encode_seconds, decode_seconds)

@@ -1,0 +1,118 @@
+"""Comparing methods on one image, or given files with the first of them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ccs_cli.bench.methods import Outcome, Task
+from ccs_cli.bench.ordinary import CODECS
+from ccs_cli.bench.protocols import as_scored
+from ccs_cli.bench.registry import find_methods
+from ccs_cli.bench.rows import Row, blank_row, score
+from ccs_cli.bench.run import warm_up
+from ccs_cli.codec.decode import Decoder
+from ccs_cli.codec.encoded import Encoded, open_seekable
+from ccs_cli.codec.source import find_range, to_grey
+from ccs_cli.errors import CcsError, LimitError, ModelError
+from ccs_cli.formats import container, hdf5
+from ccs_cli.formats.images import read_pictures
+from ccs_cli.formats.records import Picture
+
+_SOLVERS_ARE_QUICK_UP_TO = 300_000  # pixels
+
+
+class Entry(NamedTuple):
+    row: Row
+    image: np.ndarray | None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    name: str
+    reference: np.ndarray
+    entries: list[Entry]
+
+    @property
+    def rows(self) -> list[Row]:
+        return [{"image": self.name} | entry.row for entry in self.entries]
+
+
+class Given(NamedTuple):
+    """A file's picture, its size, and its ratio if it is a .ccs file."""
+
+    name: str
+    picture: Picture
+    size: int
+    ratio: float | None
+
+
+def read_given(name: str, decoder: Decoder, page: int | None, max_pixels: int) -> Given:
+    try:
+        with open_seekable(name) as stream:
+            size, ratio = stream.seek(0, 2), None
+            stream.seek(0)
+            if stream.read(8) == hdf5.SIGNATURE:
+                encoded = Encoded(container.parse(stream, max_pixels, page))
+                pictures, ratio = decoder.batch([encoded])[0], float(encoded.ratio)
+            else:
+                pictures = read_pictures(stream, max_pixels, page)
+        if len(pictures) > 1:
+            raise CcsError(f"it has {len(pictures)} pages; choose one with --page")
+        find_range(pictures[0].pixels)
+    except CcsError as error:
+        raise type(error)(f"{name}: {error}") from error
+    return Given(name, pictures[0], size, ratio)
+
+
+def _levels(pixels: np.ndarray, reference: np.ndarray) -> np.ndarray:
+    """Grey levels, in which the range of a deep reference spans 0 to 255."""
+    if pixels.dtype == reference.dtype == np.uint8:
+        return pixels
+    samples = pixels.astype(np.float64)
+    if {pixels.dtype.name, reference.dtype.name} == {"uint8", "uint16"}:
+        samples *= np.iinfo(reference.dtype).max / np.iinfo(pixels.dtype).max
+    elif pixels.dtype != reference.dtype:
+        raise CcsError(f"{pixels.dtype} samples have no common scale with {reference.dtype} ones")
+    low, high = find_range(reference)
+    return ((samples - low) / ((high - low) or 1) * 255).astype(np.float32)
+
+
+def _entry(name: str, task: Task, outcome: Outcome) -> Entry:
+    row = blank_row(name, task, "native") | score(task, outcome, interpolate=False)
+    return Entry(row, as_scored(task.image, outcome.image))
+
+
+def compare_files(files: Sequence[Given], gray: bool, device: str) -> Comparison:
+    """All are scored on RGB, or all on luma if any of them is grey."""
+    first, *others = files
+    height, width = first.picture.pixels.shape[:2]
+    for other in others:
+        its_height, its_width = other.picture.pixels.shape[:2]
+        if (its_height, its_width) != (height, width):
+            raise CcsError(f"{other.name} is {its_width}×{its_height}, but {first.name} is {width}×{height}")
+    gray = gray or any(file.picture.pixels.ndim == 2 for file in files)
+    reference, *images = ((to_grey(file.picture) if gray else file.picture).pixels for file in files)
+    task = Task(_levels(reference, reference), device=device)
+    outcomes = (Outcome(_levels(image, reference), f.ratio, f.size) for f, image in zip(others, images, strict=True))
+    return Comparison(first.name, task.image, [_entry(f.name, task, o) for f, o in zip(others, outcomes, strict=True)])
+
+
+def compare_methods(
+    given: Given, names: Sequence[str], settings: Task, gray: bool, progress: Callable[[str, float], None]
+) -> Comparison:
+    """`settings` is the task but for its image. With no `names`, the quick methods and the ordinary codecs run."""
+    pixels = (to_grey(given.picture) if gray else given.picture).pixels
+    task = replace(settings, image=_levels(pixels, pixels), as_file=True)
+    solvers = ("tv", "bcs-spl") if task.ratio and task.pixels <= _SOLVERS_ARE_QUICK_UP_TO else ()
+    methods = find_methods(names or ("multirate", "initial", *solvers, *CODECS))
+    entries: list[Entry] = []
+    for name, method in methods.items():
+        progress(name, len(entries) / len(methods))
+        warm_up(method, task)
+        try:
+            entries.append(_entry(name, task, method(task)))
+        except (ModelError, LimitError) as error:
+            entries.append(Entry(blank_row(name, task, "native") | {"absent": str(error)}, None))
+    return Comparison(given.name, task.image, entries)

@@ -1,0 +1,55 @@
+"""The one interface behind which `bench` and `compare` see every method."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import TypeVar
+
+import numpy as np
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """One image to sense and reconstruct, at a `ratio` or within `bpp`; the other is None."""
+
+    image: np.ndarray  # (H, W) or (H, W, 3) grey levels from 0 to 255, uint8 or float32
+    ratio: Fraction | None = None
+    bpp: float | None = None
+    step: float | None = None
+    noise: float = 0.0
+    seed: int = 0
+    device: str = "auto"
+    as_file: bool = False  # round at the default step even though none is given
+    payload_only: bool = False  # leave HDF5's own bytes out of all sizes
+
+    @property
+    def pixels(self) -> int:
+        return self.image.shape[0] * self.image.shape[1]
+
+
+@dataclass(frozen=True, eq=False)
+class Outcome:
+    """A reconstruction in grey levels, and whatever else the method knows."""
+
+    image: np.ndarray
+    ratio: Fraction | float | None = None
+    size: int | None = None
+    encode_seconds: float | None = None
+    decode_seconds: float | None = None
+    parameters: int | None = None
+    multiply_adds: int | None = None  # per pixel of a grey plane
+    weights: str | None = None
+    # A codec with whole-number settings cannot hit a size: the size wanted, and its next setting up.
+    above: "tuple[int, Outcome] | None" = None
+
+
+Method = Callable[[Task], Outcome]
+
+
+def timed(work: Callable[[], Result]) -> tuple[Result, float]:
+    """Work that returns its result to the host is synchronised by that."""
+    start = time.perf_counter()
+    return work(), time.perf_counter() - start

@@ -1,0 +1,56 @@
+"""How images are prepared and scored. docs/benchmarks.md defines the two protocols."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from skimage.metrics import structural_similarity
+
+from ccs_cli.formats.images import read_rgb
+from ccs_cli.sensing.colour import studio_luma
+
+PROTOCOLS = ("native", "paper")
+_SSIM_WINDOW = 11
+_SSIM_STRIP = 512
+
+
+def prepare(path: Path, dataset: str, protocol: str, colour: bool = False, scale: float = 1.0) -> np.ndarray:
+    """Grey levels: uint8 under `native`, unrounded float32 under `paper`."""
+    image = Image.fromarray(read_rgb(path))
+    if scale != 1:
+        image = image.resize(
+            (max(int(image.width * scale), 1), max(int(image.height * scale), 1)), Image.Resampling.LANCZOS
+        )
+    if protocol == "native":
+        return np.asarray(image if colour else image.convert("L"))
+    if dataset == "bsds100":
+        image = image.crop((0, 0, image.width - 1, image.height - 1))
+        left, top = (image.width - 320) // 2, (image.height - 480) // 2
+        image = image.crop((left, top, left + 320, top + 480))
+    else:
+        image = image.resize((256, 256), Image.Resampling.BILINEAR)
+    return (255 * studio_luma(np.asarray(image) / 255)).astype(np.float32)
+
+
+def as_scored(reference: np.ndarray, image: np.ndarray) -> np.ndarray:
+    """An 8-bit reference is compared with an 8-bit result."""
+    return np.rint(image).clip(0, 255).astype(np.uint8) if reference.dtype == np.uint8 else image
+
+
+def psnr(reference: np.ndarray, image: np.ndarray) -> float:
+    error = np.square(np.subtract(reference, image, dtype=np.float32)).mean(dtype=np.float64)
+    return 10 * math.log10(255**2 / error) if error else math.inf
+
+
+def ssim(reference: np.ndarray, image: np.ndarray) -> float | None:
+    """None for an image smaller than the window. Taken in strips, which bounds the memory."""
+    if min(reference.shape[:2]) < _SSIM_WINDOW:
+        return None
+    overlap, scores, heights = _SSIM_WINDOW - 1, [], []
+    for top in range(0, len(reference) - overlap, _SSIM_STRIP):
+        a, b = (np.atleast_3d(x[top : top + _SSIM_STRIP + overlap]).astype(np.float64) for x in (reference, image))
+        options = {"gaussian_weights": True, "sigma": 1.5, "use_sample_covariance": False}
+        scores.append(structural_similarity(a, b, data_range=255, channel_axis=2, **options))
+        heights.append(len(a) - overlap)
+    return float(np.average(scores, weights=heights))

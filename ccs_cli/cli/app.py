@@ -1,0 +1,48 @@
+"""The `ccs` program. Commands import the library only when they run, which keeps the start quick."""
+
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from ccs_cli import __version__
+from ccs_cli.cli import bench, compare, decode, encode, files, train
+from ccs_cli.cli.console import FAILURES, describe, say
+from ccs_cli.errors import OptionError
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (encode.encode, decode.decode, files.info, files.trim, train.train, bench.bench, compare.compare):
+    app.command()(command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"ccs {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _ccs(
+    version: Annotated[bool, typer.Option("--version", "-V", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Image compressed sensing: a very cheap linear encoder and a neural decoder."""
+
+
+def main() -> None:
+    if sys.platform != "win32":
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # a closed pipe ends the program silently
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # so that drafts are cleared away
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        app(prog_name="ccs")
+    except FAILURES as error:
+        say(f"ccs: {describe(error)}")
+        sys.exit(2 if isinstance(error, OptionError) else 1)

@@ -1,0 +1,69 @@
+"""ccs compare."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from ccs_cli.cli import options
+from ccs_cli.cli.console import progress_bar
+from ccs_cli.cli.rows import check_outputs, print_rows, save_rows
+from ccs_cli.errors import OptionError
+from ccs_cli.formats.atomic import write_atomically
+from ccs_cli.formats.limits import MAX_PIXELS
+
+
+def compare(
+    inputs: Annotated[list[str], Argument(help="One image; or an original, then images or .ccs files to score.")],
+    ratio: Annotated[str | None, Option(help="As 0.0625, 1/16 or 6.25%.  [default: 1/16]")] = None,
+    bpp: Annotated[float | None, Option(help="A file size in bits per pixel, in place of a ratio.")] = None,
+    method: Annotated[list[str] | None, Option(help="Methods, weights files, or all.  [default: quick ones]")] = None,
+    step: options.Step = None,
+    gray: options.Gray = False,
+    model: Annotated[str | None, Option(help="The weights for given .ccs files, if they are not bundled.")] = None,
+    page: options.Page = None,
+    table_format: options.TableFormat = "table",
+    as_json: options.Json = False,
+    output: Annotated[
+        list[Path] | None, Option("--output", "-o", help="A sheet (.png), a page (.html), or rows as in bench.")
+    ] = None,
+    seed: options.Seed = 0,
+    device: options.Device = "auto",
+    max_pixels: options.MaxPixels = MAX_PIXELS,
+    force: options.Force = False,
+    quiet: options.Quiet = False,
+) -> None:
+    """Compare methods on one image, or score files against the first."""
+    import numpy as np
+
+    from ccs_cli.bench.compare import compare_files, compare_methods, read_given
+    from ccs_cli.bench.methods import Task
+    from ccs_cli.bench.report import write_report
+    from ccs_cli.bench.sheet import SHEET_SUFFIXES, draw_sheet
+    from ccs_cli.bench.tables import SUFFIXES
+    from ccs_cli.codec.decode import Decoder
+    from ccs_cli.codec.encode import check_options
+    from ccs_cli.codec.ratio import DEFAULT_RATIO, parse_ratio
+
+    check_options(ratio, step, False, bpp, None)
+    if (len(inputs) > 1 and any((ratio, bpp, method, step))) or (len(inputs) == 1 and model):
+        raise OptionError("--ratio, --bpp, --step and --method are for one image, and --model is for given files")
+    if {path.resolve() for path in output or []} & {Path(name).resolve() for name in inputs}:
+        raise OptionError("an output would overwrite an input")
+    check_outputs(output or [], [*SHEET_SUFFIXES, ".html", *SUFFIXES], force)
+    settings = Task(
+        np.empty(0), None if bpp else parse_ratio(ratio or DEFAULT_RATIO), bpp, step, seed=seed, device=device
+    )
+    with progress_bar(not quiet) as progress:
+        given = [read_given(name, Decoder(model, device=device), page, max_pixels) for name in inputs]
+        if len(given) > 1:
+            comparison = compare_files(given, gray, device)
+        else:
+            comparison = compare_methods(given[0], options.split_list(method), settings, gray, progress)
+    print_rows(comparison.rows, "json" if as_json else table_format)
+    for path in output or []:
+        suffix = path.suffix.lower()
+        if suffix in SUFFIXES:
+            save_rows(comparison.rows, path)
+        else:
+            write_atomically(path, write_report(comparison) if suffix == ".html" else draw_sheet(comparison, suffix))

@@ -1,0 +1,91 @@
+"""ccs encode."""
+
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from ccs_cli.cli import options
+from ccs_cli.cli.console import FAILURES, progress_bar
+from ccs_cli.cli.jobs import Job, check_free, check_source, deliver, plan
+from ccs_cli.cli.tally import Result, Tally
+from ccs_cli.formats.limits import MAX_PIXELS
+
+if TYPE_CHECKING:
+    from ccs_cli.formats.records import Header
+
+
+def summarise(headers: "list[Header]", size: int) -> tuple[str, dict[str, Any]]:
+    """A .ccs file's real ratio, bytes and bits per pixel, in words and as data."""
+    from ccs_cli.codec.encoded import overall_ratio, pixel_count
+
+    ratio, bpp = overall_ratio(headers), 8 * size / pixel_count(headers)
+    facts = {"ratio": float(ratio), "bytes": size, "bpp": bpp}
+    return f"ratio {float(ratio):.4g} ({ratio}), {size:,} bytes, {bpp:.3f} bits per pixel", facts
+
+
+def _encode_one(settings: dict[str, Any], page: int | None, force: bool, skip_existing: bool, job: Job) -> Result:
+    from ccs_cli.codec.encode import encode
+    from ccs_cli.codec.encoded import open_seekable
+    from ccs_cli.formats.images import read_pictures
+
+    try:
+        if skip_existing and job.target and job.target.is_file():
+            return Result(job, "skipped")
+        check_source(job)
+        check_free(job.target, force)
+        with open_seekable(job.source) as stream:
+            source_size = stream.seek(0, 2)
+            pictures = read_pictures(stream, settings["max_pixels"], page)
+        encoded = encode(pictures, **settings)
+        data = encoded.to_bytes()
+        deliver(job, data, force)
+    except FAILURES as error:
+        return Result.failure(job, error)
+    notices = list(dict.fromkeys(picture.notice for picture in pictures if picture.notice))
+    if len(data) > source_size:
+        notices.append(f"the .ccs file is larger than its source, which has {source_size:,} bytes")
+    return Result(job, "done", *summarise(encoded.headers, len(data)), notices)
+
+
+def encode(
+    inputs: Annotated[list[str] | None, Argument(help="Images, folders with -r, or - for stdin.")] = None,
+    output: options.Output = None,
+    ratio: Annotated[str | None, Option(help="As 0.0625, 1/16 or 6.25%; from 1/256 to 1/2.  [default: 1/16]")] = None,
+    step: options.Step = None,
+    plain: Annotated[bool, Option("--plain", help="Store unrounded float32 arrays.")] = False,
+    bpp: Annotated[float | None, Option(help="Fit the file into this many bits per pixel.")] = None,
+    size: Annotated[str | None, Option(help="Fit the file into this many bytes, as 40000 or 40k.")] = None,
+    gray: options.Gray = False,
+    model: Annotated[str, Option(help="multirate, mrccsnet, csnet, rkccsnet, or a weights file.")] = "multirate",
+    page: options.Page = None,
+    recursive: options.Recursive = False,
+    skip_existing: options.SkipExisting = False,
+    workers: Annotated[int, Option("--jobs", "-j", min=0, help="Files to encode at once; 0 is one per core.")] = 1,
+    max_pixels: options.MaxPixels = MAX_PIXELS,
+    as_json: options.JsonLines = False,
+    force: options.Force = False,
+    quiet: options.Quiet = False,
+) -> None:
+    """Sense images into .ccs files."""
+    from ccs_cli.codec.encode import check_options
+    from ccs_cli.codec.models import find_weights
+    from ccs_cli.codec.ratio import parse_ratio
+    from ccs_cli.formats.images import list_images
+
+    wanted, budget = None if ratio is None else parse_ratio(ratio), options.parse_size(size)
+    check_options(wanted, step, plain, bpp, budget)
+    settings = {"ratio": wanted, "step": step, "plain": plain, "bpp": bpp, "size": budget, "gray": gray}
+    settings |= {"model": find_weights(model, wanted), "max_pixels": max_pixels}
+    jobs = plan(inputs, output, ".ccs", list_images if recursive else None, as_json)
+    work = partial(_encode_one, settings, page, force, skip_existing)
+    results: Any = map(work, jobs)
+    if workers != 1 and len(jobs) > 1:
+        from ccs_cli.cli.workers import in_parallel
+
+        results = in_parallel(work, jobs, workers)
+    with progress_bar(not quiet and len(jobs) > 1) as progress:
+        tally = Tally(len(jobs), quiet, as_json, progress)
+        for result in results:
+            tally.add(result)
+    tally.finish()

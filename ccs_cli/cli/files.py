@@ -1,0 +1,90 @@
+"""ccs info and ccs trim, which work on .ccs files without decoding an image."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Exit, Option
+
+from ccs_cli.cli import options
+from ccs_cli.cli.console import FAILURES, describe, printable, progress_bar, say
+from ccs_cli.cli.encode import summarise
+from ccs_cli.cli.jobs import check_free, check_source, deliver, given_inputs, plan
+from ccs_cli.cli.tally import Result, Tally
+from ccs_cli.formats.limits import MAX_PIXELS
+
+Inputs = Annotated[list[str] | None, Argument(help=".ccs files, or - for stdin.")]
+
+
+def list_encoded(folder: Path) -> list[Path]:
+    from ccs_cli.formats.images import visible_files
+
+    return [path for path in visible_files(folder) if path.suffix.lower() == ".ccs"]
+
+
+def _inspect(name: str, max_pixels: int) -> tuple[list[str], dict[str, Any]]:
+    from ccs_cli.codec.encoded import open_seekable
+    from ccs_cli.codec.models import bundled
+    from ccs_cli.formats.container import inspect
+    from ccs_cli.formats.header import VERSION
+
+    with open_seekable(name) as stream:
+        headers, size = inspect(stream, max_pixels), stream.seek(0, 2)
+    first = headers[0]
+    model = next((name for name, weights in bundled().items() if weights.operator == first.operator), None)
+    text, facts = summarise(headers, size)
+    layout = "plain" if first.plain else "packed"
+    lines = [f"{name}: {text}", f"  format {VERSION}, {layout}; operator {first.operator} ({model or 'not bundled'})"]
+    for number, header in enumerate(headers, 1):
+        low, high = header.value_range
+        lines.append(f"  page {number}: {header.width}×{header.height}, {header.dtype} from {low:g} to {high:g}")
+        for plane, rows, step, noise in zip(("Y", "Cb", "Cr"), header.rows, header.steps, header.noise, strict=False):
+            lines.append(f"    {plane:2} {rows:3} rows, step {step:.4g}, noise {noise:g}")
+    pages = [asdict(header) | {"grid": header.grid._asdict()} for header in headers]
+    about = {"file": name, "version": VERSION, "layout": layout, "model": model, "operator": first.operator}
+    return lines, about | {"width": first.width, "height": first.height} | facts | {"pages": pages}
+
+
+def info(inputs: Inputs = None, max_pixels: options.MaxPixels = MAX_PIXELS, as_json: options.JsonLines = False) -> None:
+    """Check .ccs files and show their headers."""
+    failed = False
+    for name in given_inputs(inputs):
+        try:
+            lines, facts = _inspect(name, max_pixels)
+        except FAILURES as error:
+            say(f"ccs: {describe(error, name)}")
+            failed = True
+        else:
+            print(json.dumps(facts) if as_json else "\n".join(map(printable, lines)), flush=True)
+    raise Exit(int(failed))
+
+
+def trim(
+    ratio: Annotated[str, Option(help="The lower ratio, as 1/64, 0.015625 or 1.5625%.")],
+    inputs: Inputs = None,
+    output: options.Output = None,
+    recursive: options.Recursive = False,
+    max_pixels: options.MaxPixels = MAX_PIXELS,
+    as_json: options.JsonLines = False,
+    force: options.Force = False,
+    quiet: options.Quiet = False,
+) -> None:
+    """Lower the ratio of .ccs files without their source images."""
+    from ccs_cli.codec.encoded import load
+    from ccs_cli.codec.ratio import parse_ratio
+
+    wanted = parse_ratio(ratio)
+    jobs = plan(inputs, output, ".trimmed.ccs", list_encoded if recursive else None, as_json)
+    with progress_bar(not quiet and len(jobs) > 1) as progress:
+        tally = Tally(len(jobs), quiet, as_json, progress)
+        for job in jobs:
+            try:
+                check_source(job)
+                check_free(job.target, force)
+                trimmed = load(job.source, max_pixels=max_pixels).trim(wanted)
+                deliver(job, trimmed.to_bytes(), force)
+                tally.add(Result(job, "done", *summarise(trimmed.headers, len(trimmed.to_bytes()))))
+            except FAILURES as error:
+                tally.add(Result.failure(job, error))
+    tally.finish()

@@ -1,0 +1,42 @@
+"""Options that several commands share, and parsers for their values."""
+
+import re
+from typing import Annotated, Literal
+
+from typer import Option
+
+from ccs_cli.errors import OptionError
+
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
+
+Output = Annotated[str | None, Option("--output", "-o", metavar="PATH", help="A file, a folder, or - for stdout.")]
+Force = Annotated[bool, Option("--force", "-f", help="Overwrite existing files.")]
+Quiet = Annotated[bool, Option("--quiet", "-q", help="Print only errors.")]
+Recursive = Annotated[bool, Option("--recursive", "-r", help="Take whole folders; -o mirrors their tree.")]
+SkipExisting = Annotated[bool, Option("--skip-existing", help="Leave out inputs whose output exists.")]
+JsonLines = Annotated[bool, Option("--json", help="Print one line of JSON per file.")]
+Page = Annotated[int | None, Option(min=1, help="Take only this page or frame, counted from 1.")]
+MaxPixels = Annotated[int, Option(min=1, help="Refuse input with more pixels, all pages together.")]
+Device = Annotated[Literal["auto", "cpu", "cuda"], Option(help="auto prefers CUDA.")]
+Step = Annotated[float | None, Option(help="Round measurements to this many grey levels.")]
+Gray = Annotated[bool, Option("--gray", help="Use luma only.")]
+Seed = Annotated[int, Option(min=0, max=2**32, help="Seeds everything random.")]
+Json = Annotated[bool, Option("--json", help="Short for --format json.")]
+TableFormat = Annotated[
+    Literal["table", "json", "csv", "markdown", "latex"], Option("--format", help="How to print the rows.")
+]
+
+
+def parse_size(text: str | None) -> int | None:
+    """Takes 40000, 40k, 1.5MB or 16MiB."""
+    if text is None:
+        return None
+    match = re.fullmatch(r"(\d{1,15}(?:\.\d*)?|\.\d+) ?([kmg]i?|)b?", text.strip().lower())
+    if not match:
+        raise OptionError(f"'{text}' is not a size; write 40000, 40k or 1.5M")
+    return int(round(float(match[1]) * _UNITS[match[2]], 3))
+
+
+def split_list(values: list[str] | None) -> list[str]:
+    """An option may be repeated, or hold several values with commas between them."""
+    return [part.strip() for value in values or [] for part in value.split(",") if part.strip()]

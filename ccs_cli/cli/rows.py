@@ -1,0 +1,49 @@
+"""Printing and saving result rows."""
+
+import sys
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+from ccs_cli.cli.console import printable, say
+from ccs_cli.cli.jobs import check_writable
+from ccs_cli.errors import OptionError
+from ccs_cli.formats.atomic import write_atomically
+
+
+def check_outputs(paths: Sequence[Path], suffixes: Collection[str], force: bool) -> None:
+    for path in paths:
+        if path.suffix.lower() not in suffixes:
+            raise OptionError(f"{path} must end in one of {', '.join(suffixes)}")
+        check_writable(path, force)
+
+
+def save_rows(rows: Sequence[dict[str, Any]], path: Path) -> None:
+    from ccs_cli.bench.tables import SUFFIXES, WRITERS
+
+    write_atomically(path, WRITERS[SUFFIXES[path.suffix.lower()]](rows).encode(errors="backslashreplace"))
+
+
+def print_rows(rows: Sequence[dict[str, Any]], table_format: str) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+
+    from ccs_cli.bench.tables import WRITERS, caption, cells
+
+    if table_format in WRITERS:
+        print(WRITERS[table_format](rows), end="", flush=True)
+        return
+    head, *body = cells(rows)
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True, padding=(0, 0, 0, 1))
+    for index, heading in enumerate(head):
+        is_text = heading in ("data set", "image", "method", "stage", "peer")
+        widest = max(len(text) for text in [*heading.split(), *(line[index] for line in body)])
+        table.add_column(heading, justify="left" if is_text else "right", overflow="fold", max_width=widest)
+    for line in body:
+        table.add_row(*map(printable, line))
+    console = Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 1000)
+    console.print(table)
+    console.print(caption(rows), style="dim")
+    for reason in dict.fromkeys(row["absent"] for row in rows if row.get("absent")):
+        say(f"absent: {reason}")
