@@ -58,5 +58,5 @@ def run_learned(model: str, initial: bool, task: Task) -> Outcome:
     image, decode_seconds = timed(lambda: decoder.levels(load(data))[0])
     header = encoded.headers[0]
     size = None if header.plain else counted_size(task, data)
-    cost = (None, 9 * header.rows[0]) if initial else decoder_cost(weights.config, header.rows[0])
-    return Outcome(image, encoded.ratio, size, encode_seconds, decode_seconds, *cost, _checksum(weights))
+    parameters, work = (None, 9 * header.rows[0]) if initial else decoder_cost(weights.config, header.rows[0])
+    return Outcome(image, encoded.ratio, size, encode_seconds, decode_seconds, parameters, work, _checksum(weights))

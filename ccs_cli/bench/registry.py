@@ -36,7 +36,7 @@ def find_methods(names: Sequence[str]) -> dict[str, Method]:
     """Each name is a method, a weights file, or "all"."""
     plugins = entry_points(group="ccs.methods")
     known, found = [*_METHODS, *sorted(plugins.names)], {}
-    for name in (each for name in names for each in (known if name == "all" else [name])):
+    for name in (each for given in names for each in (known if given == "all" else [given])):
         if name in _METHODS:
             found[name] = _METHODS[name]
         elif name in plugins.names:

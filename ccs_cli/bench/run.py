@@ -76,7 +76,8 @@ def benchmark(
         raise OptionError("the protocol must be native or paper, and paper scores luma only")
     if not 0 <= noise <= 255 or not 0 < scale <= 1 or (noise and bpps):
         raise OptionError("--noise must be from 0 to 255 and needs a ratio; --scale must be above 0 and at most 1")
-    for bpp in bpps or [None]:
+    check_options(None, step, False, None, None)
+    for bpp in bpps:
         check_options(ratios[0] if ratios else None, step, False, bpp, None)
     blank = np.empty((0, 0, 3) if colour else (0, 0))
     common = Task(blank, step=step, noise=noise, seed=seed, device=device, payload_only=payload_only)

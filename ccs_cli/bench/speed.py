@@ -22,7 +22,7 @@ from ccs_cli.codec.encoded import Encoded, load
 from ccs_cli.codec.models import find_weights
 from ccs_cli.formats.weights import ModelConfig
 from ccs_cli.nets.cost import decoder_cost
-from ccs_cli.nets.device import device_name, has_bfloat16, keep_freed_memory, pick_device, synchronise
+from ccs_cli.nets.device import device_name, has_bfloat16, keep_freed_memory, pick_device
 from ccs_cli.nets.paper import MRCCSNet
 
 Work = Callable[[], object]
@@ -49,7 +49,7 @@ def matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
     """Multiply-adds per second of a large square matrix product."""
     side = 8192 if device.type == "cuda" else 2048
     matrix = torch.randn(side, side, device=device, dtype=dtype)
-    return side**3 / _best(lambda: (matrix @ matrix, synchronise(device)), 8)
+    return side**3 / _best(lambda: (matrix @ matrix)[0, 0].item(), 8)
 
 
 def _processes() -> Iterator[Row]:

@@ -25,7 +25,7 @@ _COLUMNS = {
     "encode_seconds": ("encode s", ".3f"),
     "decode_seconds": ("decode s", ".3f"),
     "parameters": ("parameters", ","),
-    "multiply_adds": ("mult-adds/px", ","),
+    "multiply_adds": ("mult-adds per px", ","),
     "stage": ("stage", ""),
     "seconds": ("seconds", ".3f"),
     "peer": ("peer", ""),

@@ -75,7 +75,7 @@ def encode(
 
     wanted, budget = None if ratio is None else parse_ratio(ratio), options.parse_size(size)
     check_options(wanted, step, plain, bpp, budget)
-    settings = {"ratio": wanted, "step": step, "plain": plain, "bpp": bpp, "size": budget, "gray": gray}
+    settings: dict[str, Any] = {"ratio": wanted, "step": step, "plain": plain, "bpp": bpp, "size": budget, "gray": gray}
     settings |= {"model": find_weights(model, wanted), "max_pixels": max_pixels}
     jobs = plan(inputs, output, ".ccs", list_images if recursive else None, as_json)
     work = partial(_encode_one, settings, page, force, skip_existing)

@@ -34,16 +34,20 @@ def print_rows(rows: Sequence[dict[str, Any]], table_format: str) -> None:
     if table_format in WRITERS:
         print(WRITERS[table_format](rows), end="", flush=True)
         return
+    console = Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 1000)
     head, *body = cells(rows)
+    head = [heading.replace(" ", "\n", 1) for heading in head]
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True, padding=(0, 0, 0, 1))
-    for index, heading in enumerate(head):
-        is_text = heading in ("data set", "image", "method", "stage", "peer")
-        widest = max(len(text) for text in [*heading.split(), *(line[index] for line in body)])
-        table.add_column(heading, justify="left" if is_text else "right", overflow="fold", max_width=widest)
+    for heading in head:
+        is_text = heading in ("data\nset", "image", "method", "stage", "peer")
+        table.add_column(heading, justify="left" if is_text else "right", overflow="fold", no_wrap=not is_text)
     for line in body:
         table.add_row(*map(printable, line))
-    console = Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 1000)
+    note = caption(rows)
+    while len(table.columns) > 7 and console.measure(table, options=console.options.update_width(1000))[1] > console.width:
+        table.columns.pop()
+        note = f"{caption(rows)}; a wider terminal or --format shows more columns"
     console.print(table)
-    console.print(caption(rows), style="dim")
+    console.print(note, style="dim")
     for reason in dict.fromkeys(row["absent"] for row in rows if row.get("absent")):
         say(f"absent: {reason}")

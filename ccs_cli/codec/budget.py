@@ -15,7 +15,6 @@ from ccs_cli.formats import container, entropy
 from ccs_cli.formats.records import Page
 
 _COARSEST = 512.0
-_CHROMA_STEP = 0.85  # relative to luma's
 _BYTES_PER_STEP = -0.9  # the usual slope of log(bytes) against log(step)
 
 Measured = list[list[np.ndarray]]  # pages, planes
@@ -24,15 +23,15 @@ Measured = list[list[np.ndarray]]  # pages, planes
 class Trial(NamedTuple):
     """One page rounded at one step."""
 
-    steps: list[float]
+    step: float
     values: list[np.ndarray]
     symbols: list[entropy.Symbols]
 
 
 def _round(ys: list[np.ndarray], step: float, ordered: bool) -> Trial:
-    steps = [as_stored(step * share) for share in (1, _CHROMA_STEP, _CHROMA_STEP)[: len(ys)]]
-    values = round_for_size(ys, steps, ordered)
-    return Trial(steps, values, entropy.analyse(values, ordered))
+    """All planes share the step: an error in Y, Cb or Cr costs about the same in RGB."""
+    values = round_for_size(ys, as_stored(step), ordered)
+    return Trial(as_stored(step), values, entropy.analyse(values, ordered))
 
 
 def _useful_rows(ys: list[np.ndarray], step: float, ordered: bool) -> list[int]:
@@ -40,8 +39,8 @@ def _useful_rows(ys: list[np.ndarray], step: float, ordered: bool) -> list[int]:
     if not ordered:
         return [len(y) for y in ys]
     rows = []
-    for y, own_step, values, symbols in zip(ys, *_round(ys, step, ordered), strict=True):
-        gains = [(kept * (2 * row / own_step - kept)).sum() for row, kept in zip(y, values, strict=True)]
+    for y, values, symbols in zip(ys, *_round(ys, step, ordered)[1:], strict=True):
+        gains = [(kept * (2 * row / step - kept)).sum() for row, kept in zip(y, values, strict=True)]
         rows.append(int(np.cumsum(gains - BIT_PRICE / 2 * symbols.bits).argmax()) + 1)
     return rows
 
@@ -97,7 +96,7 @@ class _Fitter:
         return measured, step
 
     def _file(self, trials: list[Trial]) -> tuple[list[Page], bytes]:
-        pages = [source.page(trial.values, trial.steps) for source, trial in zip(self.sources, trials, strict=True)]
+        pages = [source.page(trial.values, [trial.step] * len(trial.values)) for source, trial in zip(self.sources, trials, strict=True)]
         return pages, container.serialise(pages, [entropy.encode(trial.symbols, self.ordered) for trial in trials])
 
     def fit(self, everything: bool = False) -> tuple[list[Page], bytes]:

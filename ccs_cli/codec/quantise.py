@@ -13,7 +13,7 @@ from ccs_cli.formats import contexts, entropy
 from ccs_cli.sensing.planes import MID_GREY
 
 _STEP_NOISE = 0.14  # step² x ratio over the linear error²; costs about 0.1 dB
-BIT_PRICE = 0.14  # squared error, in steps², that is worth one bit
+BIT_PRICE = 0.12  # squared error, in steps², that is worth one bit
 _ROUND_UP_FROM = 0.56
 
 
@@ -54,10 +54,10 @@ def _dead_zones() -> np.ndarray:
     return np.clip(0.5 + BIT_PRICE / 2 * (costs[:, 1] - costs[:, 0]), 0.5, 1.4).astype(np.float32)
 
 
-def round_for_size(ys: Sequence[np.ndarray], steps: Sequence[float], ordered: bool) -> list[np.ndarray]:
+def round_for_size(ys: Sequence[np.ndarray], step: float, ordered: bool) -> list[np.ndarray]:
     """Rounds towards zero where the context model makes that cheap enough to repay the error."""
     planes, guide = [], np.empty((0, *ys[0].shape[1:]), np.uint8)
-    for index, (y, step) in enumerate(zip(ys, steps, strict=True)):
+    for index, y in enumerate(ys):
         if not ordered:
             planes.append(round_nearest(y.copy(), step))
             continue

@@ -53,7 +53,7 @@ class Header:
     rows: tuple[int, ...]
     steps: tuple[float, ...]  # all 0 in a plain file
     noise: tuple[float, ...]
-    grid: Grid = Grid()
+    grid: Grid = field(default_factory=Grid)
     dtype: str = "uint8"
     value_range: tuple[float, float] = (0, 255)  # the sample values that grey levels 0 and 255 stand for
 

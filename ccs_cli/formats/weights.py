@@ -1,6 +1,6 @@
 """Weights files: a model's config, its tensors and the digest of its sensing operator."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from hashlib import sha256
 from pathlib import Path
 from typing import Literal
@@ -40,7 +40,7 @@ class ModelConfig:
 
     @classmethod
     def from_record(cls, fields: Record) -> "ModelConfig":
-        return cls(**fields | {"widths": tuple(fields["widths"])})
+        return replace(cls(**fields), widths=tuple(fields["widths"]))
 
 
 @dataclass(frozen=True)

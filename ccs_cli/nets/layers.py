@@ -1,11 +1,12 @@
 """Parts shared by the multirate luma and chroma decoders."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple, TypeVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ccs_cli.nets.fused import add_conv, modulated_silu
 from ccs_cli.sensing.lapped import BLOCK
 
 CONDITION = 64
@@ -43,8 +44,8 @@ def embedding(inputs: int) -> nn.Sequential:
     return nn.Sequential(nn.Linear(inputs, CONDITION), nn.SiLU(), nn.Linear(CONDITION, CONDITION), nn.SiLU())
 
 
-def bfloat16_if(enabled: bool, like: Tensor) -> torch.autocast:
-    return torch.autocast(like.device.type, torch.bfloat16, enabled=enabled, cache_enabled=False)
+def bfloat16_if(enabled: bool, like: Tensor) -> AbstractContextManager:
+    return torch.autocast(like.device.type, torch.bfloat16, cache_enabled=False) if enabled else nullcontext()
 
 
 class Refinement(nn.Module):
@@ -57,5 +58,5 @@ class Refinement(nn.Module):
         self.conv2 = zeroed(nn.Conv2d(width, width, 3, padding=1, bias=False))
 
     def forward(self, features: Tensor, condition: Tensor) -> Tensor:
-        gain, bias = self.film(condition)[:, :, None, None].chunk(2, 1)
-        return features + self.conv2(F.silu(torch.addcmul(bias, self.conv1(features), 1 + gain)))
+        gain, bias = self.film(condition).chunk(2, 1)
+        return add_conv(features, self.conv2, modulated_silu(self.conv1, features, 1 + gain, bias))

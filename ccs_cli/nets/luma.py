@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ccs_cli.nets.fused import add_conv
 from ccs_cli.nets.gsm import adjoint, sense, to_depth
 from ccs_cli.nets.layers import CONDITION, Quality, Refinement, bfloat16_if, embedding, zeroed
 from ccs_cli.sensing.lapped import ROWS
@@ -42,10 +43,9 @@ class Fusion(Refinement):
         self.attend = zeroed(nn.Conv2d(width, width, 1, bias=False)) if attention else None
 
     def take(self, features: Tensor, measured: Tensor) -> Tensor:
-        matched = self.inject(measured)
-        if self.attend is not None:
-            matched = matched * 2 * torch.sigmoid(self.attend(features))
-        return features + matched
+        if self.attend is None:
+            return add_conv(features, self.inject, measured)
+        return features + self.inject(measured) * 2 * torch.sigmoid(self.attend(features))
 
 
 class Doubt(nn.Module):
@@ -82,11 +82,11 @@ class ReuseBlock(nn.Module):
         unexplained = adjoint(self.doubt(residual, given), given.phi)
         measured = (unexplained * (4 / given.scale)).to(at2.dtype)
         at2 = self.at2.take(at2, to_depth(torch.cat([measured, (correction / given.scale).to(at2.dtype)], 1), 2))
-        at4 = self.at4.take(at4.add(self.down4(at2), alpha=0.5), to_depth(measured, 4))
-        at8 = self.at8.take(at8.add(self.down8(at4), alpha=0.5), to_depth(measured, 8))
+        at4 = self.at4.take(add_conv(at4, self.down4, at2, 0.5), to_depth(measured, 4))
+        at8 = self.at8.take(add_conv(at8, self.down8, at4, 0.5), to_depth(measured, 8))
         at8 = self.at8(at8, given.condition)
-        at4 = self.at4(at4.add(self.up4(at8), alpha=0.5), given.condition)
-        at2 = self.at2(at2.add(self.up2(at4), alpha=0.5), given.condition)
+        at4 = self.at4(add_conv(at4, self.up4, at8, 0.5), given.condition)
+        at2 = self.at2(add_conv(at2, self.up2, at4, 0.5), given.condition)
         detail, local_trust = F.pixel_shuffle(self.out(at2), 2).float().chunk(2, 1)
         trust = 2 * torch.sigmoid(self.trust(given.condition)[:, :, None, None].float() + local_trust)
         update = trust * unexplained + 0.5 * given.scale * detail

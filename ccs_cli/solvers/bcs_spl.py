@@ -14,7 +14,7 @@ from ccs_cli.sensing.dct import dct_rows
 from ccs_cli.solvers.operator import Operator, project, rms
 
 _PATCH, _STRIDE = 8, 4
-_LAMBDA, _DECAY, _STAGES = 6.0, 0.6, 5  # the threshold's factor falls each time the iteration settles
+_LAMBDA, _DECAY, _STAGES = 14.0, 0.6, 5  # the threshold's factor falls each time the iteration settles
 _TOLERANCE = 0.02
 _MOST_ITERATIONS = 200
 

@@ -14,9 +14,7 @@ from ccs_cli.formats.images.common import read_common
 from ccs_cli.formats.limits import MAX_PIXELS
 from ccs_cli.formats.records import Picture
 
-IMAGE_SUFFIXES = frozenset(
-    [".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".tif", ".tiff", ".webp", ".avif", ".bmp", ".gif", ".pnm", ".pbm", ".pgm", ".ppm"]
-)
+_SUFFIXES = re.compile(r"\.(png|jpe?g|jpe|jfif|mpo|tiff?|webp|avif|bmp|gif|p[nbgp]m|hei[cf])", re.IGNORECASE)
 _SIGNATURES = re.compile(rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|RIFF....WEBP|....ftypavif", re.DOTALL)
 _TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
@@ -81,7 +79,7 @@ def visible_files(folder: Path) -> list[Path]:
 
 
 def _is_image(path: Path) -> bool:
-    if path.suffix.lower() in IMAGE_SUFFIXES:
+    if _SUFFIXES.fullmatch(path.suffix):
         return True
     if not path.is_file() or not os.access(path, os.R_OK):
         return False
