@@ -44,7 +44,9 @@ def _check_collisions(jobs: Sequence[Job]) -> None:
         if job.target is not None:
             place = os.path.realpath(job.target)
             if place in taken:
-                raise CcsError(f"{taken[place].label} and {job.label} would both be written to {job.target}")
+                raise CcsError(
+                    f"{taken[place].label} and {job.label} would both be written to {job.target}; rename one"
+                )
             if place in sources:
                 raise CcsError(f"{job.target} is an input, and would be overwritten; name another output with -o")
             taken[place] = job

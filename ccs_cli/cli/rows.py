@@ -44,7 +44,9 @@ def print_rows(rows: Sequence[dict[str, Any]], table_format: str) -> None:
     for line in body:
         table.add_row(*map(printable, line))
     note = caption(rows)
-    while len(table.columns) > 7 and console.measure(table, options=console.options.update_width(1000))[1] > console.width:
+    while (
+        len(table.columns) > 7 and console.measure(table, options=console.options.update_width(1000))[1] > console.width
+    ):
         table.columns.pop()
         note = f"{caption(rows)}; a wider terminal or --format shows more columns"
     console.print(table)

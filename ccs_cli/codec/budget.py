@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +13,10 @@ from ccs_cli.errors import LimitError
 from ccs_cli.formats import container, entropy
 from ccs_cli.formats.records import Page
 
-_COARSEST = 512.0
+_USUAL_STEP, _COARSEST = 32.0, 512.0
+_LARGE = 0.9  # steps; a lone measurement below this is not worth its bits
+_BITS_PER_ZERO = 0.006
+_SAMPLE_CELLS = 4000
 _BYTES_PER_STEP = -0.9  # the usual slope of log(bytes) against log(step)
 
 Measured = list[list[np.ndarray]]  # pages, planes
@@ -28,21 +30,20 @@ class Trial(NamedTuple):
     symbols: list[entropy.Symbols]
 
 
+def _useful_rows(y: np.ndarray, step: float) -> int:
+    """The number of rows past which the few large measurements do not repay coding all the zeros."""
+    gains = []
+    for row in y:
+        large = row[np.abs(row) > _LARGE * step] / step
+        gains.append((large**2 - _LARGE**2).sum() - BIT_PRICE * _BITS_PER_ZERO * row.size)
+    return int(np.cumsum(gains).argmax()) + 1
+
+
 def _round(ys: list[np.ndarray], step: float, ordered: bool) -> Trial:
     """All planes share the step: an error in Y, Cb or Cr costs about the same in RGB."""
-    values = round_for_size(ys, as_stored(step), ordered)
-    return Trial(as_stored(step), values, entropy.analyse(values, ordered))
-
-
-def _useful_rows(ys: list[np.ndarray], step: float, ordered: bool) -> list[int]:
-    """For each plane, the number of rows past which the bits buy too little."""
-    if not ordered:
-        return [len(y) for y in ys]
-    rows = []
-    for y, values, symbols in zip(ys, *_round(ys, step, ordered)[1:], strict=True):
-        gains = [(kept * (2 * row / step - kept)).sum() for row, kept in zip(y, values, strict=True)]
-        rows.append(int(np.cumsum(gains - BIT_PRICE / 2 * symbols.bits).argmax()) + 1)
-    return rows
+    step = as_stored(step)
+    values = round_for_size([y[: _useful_rows(y, step)] for y in ys] if ordered else ys, step, ordered)
+    return Trial(step, values, entropy.analyse(values, ordered))
 
 
 def _search(size_at: Callable[[float], float], target: float, step: float, finest: float, slack: float) -> float:
@@ -61,75 +62,61 @@ def _search(size_at: Callable[[float], float], target: float, step: float, fines
     return min(fitting, _COARSEST)
 
 
-class _Fitter:
-    def __init__(self, sources: Sequence[Source], sensor: Sensor, budget: int) -> None:
-        self.sources, self.sensor, self.budget, self.ordered = sources, sensor, budget, sensor.grid.ordered
-        self.finest = min(source.sample_spacing for source in sources) / 2
-        blank = [
-            source.page([np.zeros((1, 1, 1))] * source.planes.count, [1.0] * source.planes.count) for source in sources
-        ]
-        self.room = max(budget - len(container.serialise(blank, [b""] * len(blank))) - 2 * len(blank), 1)
+def _first_guess(measured: Measured, ordered: bool, room: float, finest: float) -> float:
+    """The step that fits evenly spread bands of the pages into their share of the room."""
+    cells = sum(ys[0][0].size for ys in measured)
+    if cells < 2 * _SAMPLE_CELLS:
+        return _USUAL_STEP
+    period = 4 * (cells // _SAMPLE_CELLS)
+    bands = [[y.compress(np.arange(y.shape[1]) % period < 4, 1) for y in ys] for ys in measured]
+    share = sum(ys[0][0].size for ys in bands) / cells
 
-    def _survey(self, everything: bool) -> tuple[Measured, list[float]]:
-        """All rows of a sample of each page, and how many times larger each page is than its sample."""
-        samples, factors = [], []
-        for source in self.sources:
-            strips = [source.planes] if everything else source.planes.sample()
-            sensed = [self.sensor.sense(strip, [self.sensor.most_rows] * strip.count) for strip in strips]
-            samples.append([np.concatenate(parts, 1) for parts in zip(*sensed, strict=True)])
-            factors.append(self.sensor.grid.cells(*source.planes.pixels.shape[:2])[0] / samples[-1][0].shape[1])
-        return samples, factors
+    def size_at(step: float) -> float:
+        return sum(entropy.estimate_size(_round(ys, step, ordered).symbols) for ys in bands)
 
-    def _choose_rows(self, everything: bool) -> tuple[Measured, float]:
-        """The measurements worth keeping, and a first guess at the step."""
-        samples, factors = self._survey(everything)
+    return _search(size_at, room * share, _USUAL_STEP, finest, 0.02)
 
-        def size_at(step: float) -> float:
-            sizes = [entropy.estimate_size(_round(ys, step, self.ordered).symbols) for ys in samples]
-            return float(np.dot(sizes, factors))
 
-        step, measured = _search(size_at, self.room, 32.0, self.finest, 0.1), []
-        for source, ys, factor in zip(self.sources, samples, factors, strict=True):
-            rows = _useful_rows(ys, step, self.ordered)
-            kept = [y[:count] for y, count in zip(ys, rows, strict=True)]
-            measured.append(kept if factor == 1 else self.sensor.sense(source.planes, rows))
-        return measured, step
+def _file(sources: Sequence[Source], trials: Sequence[Trial]) -> tuple[list[Page], bytes]:
+    pages = [s.page(trial.values, [trial.step] * len(trial.values)) for s, trial in zip(sources, trials, strict=True)]
+    return pages, container.serialise(
+        pages, [entropy.encode(trial.symbols, sources[0].grid.ordered) for trial in trials]
+    )
 
-    def _file(self, trials: list[Trial]) -> tuple[list[Page], bytes]:
-        pages = [source.page(trial.values, [trial.step] * len(trial.values)) for source, trial in zip(self.sources, trials, strict=True)]
-        return pages, container.serialise(pages, [entropy.encode(trial.symbols, self.ordered) for trial in trials])
 
-    def fit(self, everything: bool = False) -> tuple[list[Page], bytes]:
-        measured, guess = self._choose_rows(everything)
-
-        @lru_cache(1)
-        def trials(step: float) -> list[Trial]:
-            return [_round(ys, step, self.ordered) for ys in measured]
-
-        def size_at(step: float) -> float:
-            return sum(entropy.estimate_size(trial.symbols) for trial in trials(step))
-
-        # Another pass over a large image costs more than its last per cent is worth.
-        slack = 0.02 if sum(source.planes.pixels.size for source in self.sources) > 6e6 else 0.003
-        target, step = float(self.room), guess
-        while True:
-            step = _search(size_at, target, step, self.finest, slack)
-            if step < 0.6 * guess and not everything:  # the sample misled, so its choice of rows may be wrong too
-                return self.fit(everything=True)
-            pages, data = self._file(trials(step))
-            if len(data) <= self.budget:
-                return pages, data
-            if step >= _COARSEST:
-                break
-            target = max(size_at(step) - (len(data) - self.budget), 1)
-        least = [[y[:1] if self.ordered else y for y in ys] for ys in measured]
-        pages, data = self._file([_round(ys, _COARSEST, self.ordered) for ys in least])
-        if len(data) > self.budget:
-            bpp = math.ceil(8e4 * len(data) / sum(page.header.height * page.header.width for page in pages)) / 1e4
-            raise LimitError(f"{self.budget} bytes is too few; the minimum for this image is {len(data)} ({bpp} bpp)")
-        return pages, data
+def _overhead(sources: Sequence[Source]) -> int:
+    """The bytes that are not measurements: HDF5, alpha and profiles."""
+    blank = [s.page([np.zeros((1, 1, 1))] * s.planes.count, [1.0] * s.planes.count) for s in sources]
+    return len(container.serialise(blank, [b""] * len(blank))) + 2 * len(blank)
 
 
 def fit_budget(sources: Sequence[Source], sensor: Sensor, budget: int) -> tuple[list[Page], bytes]:
     """The pages, and a file of at most `budget` bytes that holds them."""
-    return _Fitter(sources, sensor, budget).fit()
+    ordered, finest = sensor.grid.ordered, min(source.sample_spacing for source in sources) / 2
+    measured = [sensor.sense(source.planes, [sensor.most_rows] * source.planes.count) for source in sources]
+    latest: dict[float, list[Trial]] = {}
+
+    def trials(step: float) -> list[Trial]:
+        if step not in latest:
+            latest.clear()  # first, so that two roundings of a large image are never held at once
+            latest[step] = [_round(ys, step, ordered) for ys in measured]
+        return latest[step]
+
+    def size_at(step: float) -> float:
+        return sum(entropy.estimate_size(trial.symbols) for trial in trials(step))
+
+    pixels = sum(math.prod(source.planes.pixels.shape[:2]) for source in sources)
+    slack = 0.02 if pixels > 2e6 else 0.003  # another pass over a large image costs more than that is worth
+    room = max(budget - _overhead(sources), 1.0)
+    step = _first_guess(measured, ordered, room * (1 - slack / 4), finest)
+    while step < _COARSEST or not latest:
+        step = _search(size_at, room, step, finest, slack)
+        pages, data = _file(sources, trials(step))
+        if len(data) <= budget:
+            return pages, data
+        room = max(size_at(step) - (len(data) - budget), 1)
+    pages, data = _file(sources, [_round([y[:1] if ordered else y for y in ys], _COARSEST, ordered) for ys in measured])
+    if len(data) > budget:
+        bpp = math.ceil(8e4 * len(data) / pixels) / 1e4
+        raise LimitError(f"{budget} bytes is too few; the minimum for this image is {len(data)} ({bpp} bpp)")
+    return pages, data

@@ -12,7 +12,7 @@ from ccs_cli.errors import LimitError
 from ccs_cli.formats import contexts, entropy
 from ccs_cli.sensing.planes import MID_GREY
 
-_STEP_NOISE = 0.14  # step² x ratio over the linear error²; costs about 0.1 dB
+_STEP_NOISE = 0.11  # step² x ratio over the linear error²; costs about 0.1 dB
 BIT_PRICE = 0.12  # squared error, in steps², that is worth one bit
 _ROUND_UP_FROM = 0.56
 

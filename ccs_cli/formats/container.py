@@ -27,6 +27,8 @@ def serialise(pages: Sequence[Page], coded: Sequence[bytes] = ()) -> bytes:
             write_header(node, page.header, len(pages))
             if page.appearance.dpi:
                 node.attrs["dpi"] = np.array(page.appearance.dpi, "<f4")
+            if page.appearance.white:
+                node.attrs["white"] = np.uint16(page.appearance.white)
             if page.appearance.min_is_white:
                 node.attrs["min_is_white"] = np.uint8(1)
     return stream.getvalue()
@@ -51,7 +53,9 @@ def _read_page(node: hdf5.Node, header: Header) -> Page:
     across, down = hdf5.numbers(node, "dpi", (2,), [0, 0])
     min_is_white = any(hdf5.numbers(node, "min_is_white", (1,), [0]))
     dpi = (across, down) if 0 < min(across, down) <= max(across, down) < 1e8 else None
-    return replace(page, appearance=replace(page.appearance, dpi=dpi, min_is_white=min_is_white))
+    white = int(hdf5.numbers(node, "white", (1,), [0])[0])
+    white = white if header.dtype == "uint16" and max(header.value_range[1], 256) <= white < 65535 else 0
+    return replace(page, appearance=replace(page.appearance, dpi=dpi, white=white, min_is_white=min_is_white))
 
 
 def parse(stream: IO[bytes], max_pixels: int = MAX_PIXELS, page: int | None = None) -> list[Page]:

@@ -14,6 +14,7 @@ class Appearance:
     icc: bytes = field(default=b"", repr=False)
     png_colour: bytes = b""  # whole gAMA, cHRM, sRGB and cICP chunks
     dpi: tuple[float, float] | None = None
+    white: int = 0  # of uint16 samples that use fewer than 16 bits, such as 4095; else 0
     min_is_white: bool = False  # only for signed and float samples; others are inverted on reading
 
 

@@ -45,6 +45,8 @@ def add_conv(total: Tensor, layer: nn.Conv2d | nn.ConvTranspose2d, x: Tensor, ga
 def modulated_silu(layer: nn.Conv2d, x: Tensor, gain: Tensor, bias: Tensor) -> Tensor:
     """silu(gain x layer(x) + bias), with a gain and a bias of shape (n, channels)."""
     if len(x) > 1 or not _can_fuse(x):
-        return F.silu(torch.addcmul(bias[:, :, None, None], layer(x), gain[:, :, None, None]), inplace=not torch.is_grad_enabled())
+        return F.silu(
+            torch.addcmul(bias[:, :, None, None], layer(x), gain[:, :, None, None]), inplace=not torch.is_grad_enabled()
+        )
     weight = (layer.weight * gain[0, :, None, None, None]).to(x.dtype)
     return torch.ops.mkldnn._convolution_pointwise(x, weight, bias[0].to(x.dtype), *_geometry(layer), "swish", [], None)

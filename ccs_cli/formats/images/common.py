@@ -1,6 +1,7 @@
 """JPEG, WebP, AVIF, BMP, GIF, PNM and animations: Pillow, and other decoders where it would misread."""
 
 import re
+from dataclasses import replace
 from typing import IO
 
 import numpy as np
@@ -16,6 +17,14 @@ _FORMATS = ("JPEG", "PNG", "GIF", "BMP", "PPM", "WEBP", "AVIF")
 _JPEG_DAMAGE = re.compile("premature end|bad huffman|bad arithmetic|instead of RST", re.IGNORECASE)
 
 
+def _pnm_white(image: Image.Image) -> int:
+    """A PNM header's maximum value, which Pillow keeps among its decoder's arguments; 0 for any other file."""
+    if image.format != "PPM" or image.mode == "F" or not getattr(image, "tile", None):
+        return 0
+    arguments = image.tile[0][3]  # type: ignore[attr-defined]
+    return 65535 if arguments == "I;16B" else arguments[-1] if isinstance(arguments, tuple) and arguments[-1] else 0
+
+
 def _appearance(image: Image.Image) -> Appearance:
     dpi = image.info.get("dpi")
     if image.format in ("JPEG", "MPO") and image.info.get("jfif_unit") not in (1, 2) and 282 not in image.getexif():
@@ -26,6 +35,8 @@ def _appearance(image: Image.Image) -> Appearance:
 def from_pillow(image: Image.Image, samples: np.ndarray | None = None) -> Picture:
     """`samples` replaces the pixels that Pillow would decode."""
     appearance = _appearance(image)
+    if samples is not None and 255 < _pnm_white(image) < 65535:
+        appearance = replace(appearance, white=max(_pnm_white(image), int(samples.max())))
     if samples is None:
         image.load()  # Pillow turns a TIFF here, and then drops its orientation tag
     orientation = image.getexif().get(ORIENTATION_TAG)
@@ -55,11 +66,9 @@ def _jpeg_samples(image: Image.Image, data: bytes) -> np.ndarray | None:
 
 def _deep_pnm_samples(image: Image.Image, data: bytes) -> np.ndarray | None:
     """Pillow rescales or truncates samples of more than 8 bits."""
-    if data[:2] not in (b"P2", b"P3", b"P5", b"P6"):
+    if _pnm_white(image) < 256:
         return None
     start, shape = image.tile[0][2], (image.height, image.width, len(image.getbands()))  # type: ignore[attr-defined]
-    if int(re.sub(rb"#[^\r\n]*", b"", data[:start]).split()[3]) < 256:
-        return None
     if data[:2] in (b"P2", b"P3"):
         return np.array(re.sub(rb"#[^\r\n]*", b"", data[start:]).split(), np.uint16).reshape(shape)
     return np.frombuffer(data, ">u2", int(np.prod(shape)), start).reshape(shape)

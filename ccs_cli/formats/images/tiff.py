@@ -94,6 +94,8 @@ def _read_page(page: Any, stream: IO[bytes]) -> Picture:
         samples[..., 0] = white - samples[..., 0]
     elif kind == PHOTOMETRIC.MINISWHITE:
         appearance = replace(appearance, min_is_white=True)
+    if samples.dtype == np.uint16 and white < 65535:
+        appearance = replace(appearance, white=white)
     notice = "an unnamed extra channel is kept as alpha" if EXTRASAMPLE.UNSPECIFIED in page.extrasamples else ""
     return make_picture(samples, appearance, orientation, notice)
 
@@ -123,7 +125,8 @@ def write_tiff(pictures: Sequence[Picture]) -> bytes:
                 photometric="rgb" if picture.pixels.ndim == 3 else grey,
                 planarconfig="contig" if picture.pixels.ndim == 3 or picture.alpha is not None else None,
                 extrasamples=None if picture.alpha is None else ["unassalpha"],
-                compression="zlib",
+                bitspersample=appearance.white.bit_length() or None,
+                compression=None if appearance.white else "zlib",  # tifffile does not compress packed samples
                 iccprofile=appearance.icc or None,
                 resolution=appearance.dpi,
                 resolutionunit="inch" if appearance.dpi else None,

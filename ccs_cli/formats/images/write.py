@@ -62,7 +62,8 @@ def _loss(pages: Sequence[Page], target: Format) -> str | None:
 
 def choose_format(pages: Sequence[Page], wanted: str | None = None) -> str:
     """`wanted` if it loses no depth, alpha or pages; by default PNG where that holds everything, else TIFF."""
-    best = "tiff" if _loss(pages, FORMATS["png"]) else "png"
+    # A PNG would keep the values of 12-bit samples, but show them 16 times too dark.
+    best = "tiff" if _loss(pages, FORMATS["png"]) or pages[0].appearance.white else "png"
     if wanted and (loss := _loss(pages, FORMATS[wanted])):
         raise FormatError(f"{wanted.upper()} cannot hold {loss}; use {best.upper()}")
     return wanted or best
@@ -81,7 +82,9 @@ def write_pictures(pictures: Sequence[Picture], name: str) -> bytes:
 
         return write_png(picture)
     if name == "pnm":
-        head = f"P{pixels.ndim + 3} {pixels.shape[1]} {pixels.shape[0]} {256**pixels.itemsize - 1}\n"
+        head = (
+            f"P{pixels.ndim + 3} {pixels.shape[1]} {pixels.shape[0]} {appearance.white or 256**pixels.itemsize - 1}\n"
+        )
         return head.encode() + pixels.astype(pixels.dtype.newbyteorder(">")).tobytes()
     options = _PILLOW_OPTIONS[name] | ({"dpi": appearance.dpi} if appearance.dpi else {})
     Image.fromarray(picture.with_alpha()).save(stream := BytesIO(), name, icc_profile=appearance.icc, **options)

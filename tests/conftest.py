@@ -1,0 +1,45 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import settings
+from PIL import Image
+
+ROOT = Path(__file__).parent.parent
+
+settings.register_profile("ccs", derandomize=True, deadline=None, max_examples=30, database=None)
+settings.load_profile("ccs")
+
+
+def psnr(a, b, peak=255):
+    return 10 * np.log10(peak**2 / max(np.mean((np.asarray(a, float) - np.asarray(b, float)) ** 2), 1e-12))
+
+
+@pytest.fixture(scope="session")
+def photo():
+    return np.asarray(Image.open(ROOT / "docs/coffee.png"))
+
+
+@pytest.fixture
+def small(photo):
+    """Neither side is a multiple of a block."""
+    return photo[60:135, 200:290].copy()
+
+
+@pytest.fixture
+def ccs(tmp_path, monkeypatch, small):
+    """Runs the program in a fresh folder that holds photo.png, and checks its exit status."""
+    monkeypatch.chdir(tmp_path)
+    Image.fromarray(small).save("photo.png")
+
+    def run(*arguments, status=0, stdin=b"", **options):
+        command = [sys.executable, "-m", "ccs_cli", *map(str, arguments)]
+        result = subprocess.run(command, input=stdin, capture_output=True, timeout=200, **options)
+        result.error = result.stderr.decode()
+        assert result.returncode == status, result.error
+        assert "Traceback" not in result.error
+        return result
+
+    return run
