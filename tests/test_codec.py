@@ -209,3 +209,9 @@ def test_bundled_weights_keep_to_their_budgets():
 def test_bad_arguments_raise_our_errors(image, options, error):
     with pytest.raises(error):
         ccs_cli.encode(image, **options)
+
+
+def test_fine_colour_detail_in_a_large_image_gets_its_rows():
+    image = np.full((1500, 1500, 3), 128, np.uint8)
+    image[:64, :256, 2] = np.random.default_rng(0).integers(0, 256, (64, 256))
+    assert encode(image, size=12000).headers[0].rows[1] > 100

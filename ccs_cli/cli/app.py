@@ -1,5 +1,7 @@
 """The `ccs` program. Commands import the library only when they run, which keeps the start quick."""
 
+import atexit
+import gc
 import signal
 import sys
 from typing import Annotated
@@ -36,6 +38,9 @@ def _ccs(
 
 
 def main() -> None:
+    # Collecting garbage among freshly imported modules, and again at exit, is a fifth of a short command's time.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
     if sys.platform != "win32":
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # a closed pipe ends the program silently
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # so that drafts are cleared away

@@ -16,7 +16,9 @@ from ccs_cli.formats.records import Page
 _USUAL_STEP, _COARSEST = 32.0, 512.0
 _LARGE = 0.9  # steps; a lone measurement below this is not worth its bits
 _BITS_PER_ZERO = 0.006
-_SAMPLE_CELLS = 4000
+_SAMPLE_CELLS = 3000
+_USUAL_CHROMA_ROWS = 48
+_LARGE_IMAGE = 2_000_000  # pixels
 _BYTES_PER_STEP = -0.9  # the usual slope of log(bytes) against log(step)
 
 Measured = list[list[np.ndarray]]  # pages, planes
@@ -90,10 +92,20 @@ def _overhead(sources: Sequence[Source]) -> int:
     return len(container.serialise(blank, [b""] * len(blank))) + 2 * len(blank)
 
 
-def fit_budget(sources: Sequence[Source], sensor: Sensor, budget: int) -> tuple[list[Page], bytes]:
-    """The pages, and a file of at most `budget` bytes that holds them."""
+def _pixels(sources: Sequence[Source]) -> int:
+    return sum(math.prod(source.planes.pixels.shape[:2]) for source in sources)
+
+
+def _needs_more_rows(page: Page) -> bool:
+    """Whether the last chroma rows that were sensed still hold more than a trace of the page's non-zero values."""
+    last = sum(np.count_nonzero(plane[_USUAL_CHROMA_ROWS - 4 :]) for plane in page.values[1:])
+    return last > 0.002 * sum(np.count_nonzero(plane) for plane in page.values)
+
+
+def _fit(sources: Sequence[Source], sensor: Sensor, budget: int, chroma_rows: int) -> tuple[list[Page], bytes]:
     ordered, finest = sensor.grid.ordered, min(source.sample_spacing for source in sources) / 2
-    measured = [sensor.sense(source.planes, [sensor.most_rows] * source.planes.count) for source in sources]
+    rows = [sensor.most_rows] + [chroma_rows if ordered else sensor.most_rows] * 2
+    measured = [sensor.sense(source.planes, rows[: source.planes.count]) for source in sources]
     latest: dict[float, list[Trial]] = {}
 
     def trials(step: float) -> list[Trial]:
@@ -105,8 +117,8 @@ def fit_budget(sources: Sequence[Source], sensor: Sensor, budget: int) -> tuple[
     def size_at(step: float) -> float:
         return sum(entropy.estimate_size(trial.symbols) for trial in trials(step))
 
-    pixels = sum(math.prod(source.planes.pixels.shape[:2]) for source in sources)
-    slack = 0.02 if pixels > 2e6 else 0.003  # another pass over a large image costs more than that is worth
+    pixels = _pixels(sources)
+    slack = 0.02 if pixels > _LARGE_IMAGE else 0.003  # another pass over a large image costs more than that is worth
     room = max(budget - _overhead(sources), 1.0)
     step = _first_guess(measured, ordered, room * (1 - slack / 4), finest)
     while step < _COARSEST or not latest:
@@ -120,3 +132,14 @@ def fit_budget(sources: Sequence[Source], sensor: Sensor, budget: int) -> tuple[
         bpp = math.ceil(8e4 * len(data) / pixels) / 1e4
         raise LimitError(f"{budget} bytes is too few; the minimum for this image is {len(data)} ({bpp} bpp)")
     return pages, data
+
+
+def fit_budget(sources: Sequence[Source], sensor: Sensor, budget: int) -> tuple[list[Page], bytes]:
+    """The pages, and a file of at most `budget` bytes that holds them."""
+    if sensor.grid.ordered and _pixels(sources) > _LARGE_IMAGE:
+        # Sensing is the largest cost, and the chroma of a large photo seldom needs its later rows.
+        pages, data = _fit(sources, sensor, budget, _USUAL_CHROMA_ROWS)
+        if not any(_needs_more_rows(page) for page in pages):
+            return pages, data
+        del pages
+    return _fit(sources, sensor, budget, sensor.most_rows)

@@ -10,7 +10,8 @@ from ccs_cli.errors import FormatError
 from ccs_cli.formats import contexts, rans, sections
 from ccs_cli.formats.contexts import BASES, RAW_BITS, SIZES, TOKENS
 
-_BYTES_PER_LANE = 1500  # a lane wastes about 4 bytes, and more lanes are faster
+# Bytes per lane. A lane wastes about 4 bytes, and more lanes are faster.
+COMPACT, QUICK = 1500, 400
 _SYMBOLS_PER_LANE = 1 << 16  # at most, which bounds the time that any file can take
 
 
@@ -70,15 +71,15 @@ def analyse(planes: Sequence[np.ndarray], ordered: bool) -> list[Symbols]:
     return analysed
 
 
-def _lane_count(analysed: Sequence[Symbols], bits: float) -> int:
+def _lane_count(analysed: Sequence[Symbols], bits: float, bytes_per_lane: int) -> int:
     needed = -(-sum(plane.tokens.size for plane in analysed) // _SYMBOLS_PER_LANE)
-    return min(max(needed, int(bits / 8 / _BYTES_PER_LANE)), analysed[0].tokens[0].size, 0xFFFF)
+    return min(max(needed, int(bits / 8 / bytes_per_lane)), analysed[0].tokens[0].size, 0xFFFF)
 
 
 def estimate_size(analysed: Sequence[Symbols]) -> float:
     """The length of `encode(analysed)` in bytes, nearly, without coding it."""
     bits = sum(plane.bits.sum() for plane in analysed)
-    return bits / 8 + 4 * _lane_count(analysed, bits) + 6 + len(analysed)
+    return bits / 8 + 4 * _lane_count(analysed, bits, COMPACT) + 6 + len(analysed)
 
 
 def _raw_bits(plane: Symbols) -> Iterator[np.ndarray]:
@@ -92,11 +93,11 @@ def _raw_bits(plane: Symbols) -> Iterator[np.ndarray]:
             rest = rest[rest >= 8] >> 1
 
 
-def encode(analysed: Sequence[Symbols], ordered: bool) -> bytes:
+def encode(analysed: Sequence[Symbols], ordered: bool, bytes_per_lane: int = COMPACT) -> bytes:
     table = contexts.frequencies()
     starts, frequencies = (table.cumsum(1) - table).ravel(), table.ravel()
     codes = (plane.codes(row) for plane in analysed[::-1] for row in reversed(range(len(plane.tokens))))
-    lanes = _lane_count(analysed, sum(plane.bits.sum() for plane in analysed))
+    lanes = _lane_count(analysed, sum(plane.bits.sum() for plane in analysed), bytes_per_lane)
     coded = rans.encode(((starts.take(run), frequencies.take(run)) for run in codes), lanes)
     chosen = b"".join(plane.tables[: _predicted_rows(len(plane.tables), ordered), 0, 0].tobytes() for plane in analysed)
     raw = np.packbits(np.concatenate([bits for plane in analysed for bits in _raw_bits(plane)]))

@@ -32,7 +32,7 @@ def write(file: hdf5.Node, name: str, page: Page, coded: bytes | None = None) ->
     """`coded` spares the entropy coding of measurements that the caller has coded already."""
     if coded is None:
         ordered = page.header.grid.ordered
-        coded = entropy.encode(entropy.analyse(page.values, ordered), ordered)
+        coded = entropy.encode(entropy.analyse(page.values, ordered), ordered, entropy.QUICK)
     icc, alpha = page.appearance.icc, b"" if page.alpha is None else _pack_alpha(page.alpha)
     body = sections.join([coded, alpha, icc and zlib.compress(icc, 9), page.appearance.png_colour])
     return hdf5.create_array(file, name, np.frombuffer(body + zlib.crc32(body).to_bytes(4, "little"), np.uint8))
