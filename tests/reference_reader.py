@@ -31,12 +31,9 @@ def base(token):
 
 def table_for(plane, sizes, guide, cell, height, width):
     row, (i, j) = len(sizes), cell
-    own, beside, overall, weights, bias = (
-        MODEL[name][plane][row] for name in ("own", "beside", "overall", "guide", "bias")
-    )
+    own, beside, weights, bias = (MODEL[name][plane][row] for name in ("own", "beside", "guide", "bias"))
     around = [(max(i - 1, 0), j), (min(i + 1, height - 1), j), (i, max(j - 1, 0)), (i, min(j + 1, width - 1))]
-    score = bias + sum(overall[r] * (256 * sum(s.values()) // len(s)) for r, s in enumerate(sizes) if overall[r]) // 256
-    score += sum(own[r] * s[cell] + beside[r] * sum(s[other] for other in around) for r, s in enumerate(sizes))
+    score = bias + sum(own[r] * s[cell] + beside[r] * sum(s[other] for other in around) for r, s in enumerate(sizes))
     score += sum(weights[r] * s[cell] for r, s in enumerate(guide))
     return bisect_right(MODEL["thresholds"], score)
 

@@ -47,9 +47,9 @@ def test_a_plane_of_many_bands_and_lanes_round_trips_at_its_estimated_size():
 
 def test_context_sums_stay_exact_in_float32():
     for plane in range(3):
-        own, beside, overall, guide, bias = contexts._weights(plane)
-        assert (255 * (own + 4 * beside + overall + guide).sum(1, np.int64) + bias).max() < 2**24
-        assert not np.triu(own + beside + overall).any()
+        own, beside, guide, bias = contexts._weights(plane)
+        assert (255 * (own + 4 * beside + guide).sum(1, np.int64) + bias).max() < 2**24
+        assert not np.triu(own + beside).any()
 
 
 def test_a_value_past_the_last_token_is_refused():

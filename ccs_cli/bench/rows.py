@@ -27,6 +27,7 @@ def blank_row(method: str, task: Task, protocol: str) -> Row:
         "protocol": protocol,
         "planes": "RGB" if task.image.ndim == 3 else "luma",
         "step": task.step,
+        "as_file": task.as_file,
         "noise": task.noise,
         "payload_only": task.payload_only,
         "seed": task.seed,

@@ -33,7 +33,11 @@ def _published(row: Row) -> Row:
     figures = json.loads(files(__package__).joinpath("published.json").read_bytes())
     for key in ("protocol", "dataset", "method", "target"):
         figures = figures.get(row[key], {})
-    same = row["planes"] == "luma" and row["scale"] == 1 and not (row["step"] or row["noise"] or row["image"])
+    same = (
+        row["planes"] == "luma"
+        and row["scale"] == 1
+        and not any(row[key] for key in ("step", "as_file", "noise", "image"))
+    )
     return dict(zip(("published_psnr", "published_ssim"), figures if figures and same else (None, None), strict=True))
 
 
@@ -65,6 +69,7 @@ def benchmark(
     scale: float = 1.0,
     step: float | None = None,
     noise: float = 0.0,
+    as_file: bool = False,
     payload_only: bool = False,
     per_image: bool = False,
     seed: int = 0,
@@ -76,11 +81,13 @@ def benchmark(
         raise OptionError("the protocol must be native or paper, and paper scores luma only")
     if not 0 <= noise <= 255 or not 0 < scale <= 1 or (noise and bpps):
         raise OptionError("--noise must be from 0 to 255 and needs a ratio; --scale must be above 0 and at most 1")
+    if noise and as_file:
+        raise OptionError("to round noisy measurements, give --step in place of --as-file")
     check_options(None, step, False, None, None)
     for bpp in bpps:
         check_options(ratios[0] if ratios else None, step, False, bpp, None)
     blank = np.empty((0, 0, 3) if colour else (0, 0))
-    common = Task(blank, step=step, noise=noise, seed=seed, device=device, payload_only=payload_only)
+    common = Task(blank, step=step, noise=noise, seed=seed, device=device, as_file=as_file, payload_only=payload_only)
     tasks = [replace(common, bpp=bpp) for bpp in bpps]
     tasks = tasks or [replace(common, ratio=parse_ratio(ratio)) for ratio in ratios or [DEFAULT_RATIO]]
     found = find_methods(methods)

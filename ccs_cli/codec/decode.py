@@ -66,8 +66,8 @@ class Decoder:
         tile: int | None = None,
         device_index: int = 0,
     ) -> None:
-        if initial and fast:
-            raise OptionError("--initial and --fast cannot be used together")
+        if initial and (fast or device == "cuda"):
+            raise OptionError("--initial runs no network, so it takes neither --fast nor --device cuda")
         if noise is not None and not 0 <= noise <= 255:
             raise OptionError("the noise sigma must be from 0 to 255 grey levels")
         self.model, self.noise, self.tile = model, noise, tile

@@ -1,7 +1,7 @@
 """The context model: which frequency table codes a measurement. formats/ccs.md defines it.
 
 The expected size of a measurement is a weighted sum of those already coded: in its cell, in the four
-cells beside it, over the whole plane, and in the plane before. The weights are part of the format.
+cells beside it, and in the plane before. The weights are part of the format.
 """
 
 from functools import cache
@@ -29,7 +29,6 @@ class Weights(NamedTuple):
 
     own: np.ndarray
     beside: np.ndarray
-    overall: np.ndarray
     guide: np.ndarray
     bias: np.ndarray
 
@@ -81,12 +80,7 @@ def _add_beside(score: np.ndarray, beside: np.ndarray) -> None:
         total[..., -1] += part[..., -1]
 
 
-def mean_size(sizes: np.ndarray) -> np.ndarray:
-    """Of each row, in 1/256."""
-    return sizes.sum((-2, -1), np.int64) * 256 // (sizes.shape[-2] * sizes.shape[-1])
-
-
-def tables_of_row(plane: int, earlier: np.ndarray, means: np.ndarray, guide: np.ndarray) -> np.ndarray:
+def tables_of_row(plane: int, earlier: np.ndarray, guide: np.ndarray) -> np.ndarray:
     """The decoder's form, in integers: tables for the row after `earlier`, the sizes of the rows before it."""
     weights, row = _weights(plane), len(earlier)
 
@@ -94,8 +88,7 @@ def tables_of_row(plane: int, earlier: np.ndarray, means: np.ndarray, guide: np.
         used = np.flatnonzero(matrix[row, : len(sizes)])
         return np.einsum("r,rhw->hw", matrix[row, used], sizes[used], dtype=np.int32)
 
-    score = weigh(weights.own, earlier) + weigh(weights.guide, guide)
-    score += weights.bias[row] + int(weights.overall[row, :row] @ means[:row] >> 8)
+    score = weigh(weights.own, earlier) + weigh(weights.guide, guide) + weights.bias[row]
     _add_beside(score, weigh(weights.beside, earlier))
     return _table_of_score().take(score, mode="clip")
 
@@ -105,7 +98,6 @@ def tables_of_plane(plane: int, sizes: np.ndarray, guide: np.ndarray) -> np.ndar
     weights, (rows, height, width) = _weights(plane), sizes.shape
     own_and_beside = np.concatenate([weights.own[:rows, :rows], weights.beside[:rows, :rows]]).astype(np.float32)
     from_guide = weights.guide[:rows, : len(guide)].astype(np.float32)
-    base = (weights.bias[:rows] + (weights.overall[:rows, :rows] @ mean_size(sizes) >> 8)).astype(np.float32)
     tables, band = np.empty_like(sizes), max(_CELLS_AT_ONCE // width, 4)
     for top in range(0, height, band):
         above = min(top, 1)
@@ -113,7 +105,7 @@ def tables_of_plane(plane: int, sizes: np.ndarray, guide: np.ndarray) -> np.ndar
         score, beside = np.tensordot(own_and_beside, sizes[part].astype(np.float32), 1).reshape(2, rows, -1, width)
         if len(guide):
             score += np.tensordot(from_guide, guide[part].astype(np.float32), 1)
-        score += base[:, None, None]
+        score += weights.bias[:rows, None, None].astype(np.float32)
         _add_beside(score, beside)
         tables[:, top : top + band] = _table_of_score().take(
             score[:, above : above + band].astype(np.intp), mode="clip"

@@ -138,15 +138,14 @@ def decode(data: bytes, rows: Sequence[int], cells: tuple[int, int], ordered: bo
     planes, guide = [], np.empty((0, *cells), np.uint8)
     for index, length in enumerate(rows):
         values, sizes = np.empty((length, *cells), np.int32), np.empty((length, *cells), np.uint8)
-        predicted, means = _predicted_rows(length, ordered), np.zeros(length, np.int64)
+        predicted = _predicted_rows(length, ordered)
         for row in range(length):
             if row < predicted:
                 tables = np.full(count, next(chosen))
             else:
-                tables = contexts.tables_of_row(index, sizes[:row], means, guide).ravel()
+                tables = contexts.tables_of_row(index, sizes[:row], guide).ravel()
             tokens = decoder.read(tables)
             values[row], sizes[row] = raw.values(tokens).reshape(cells), SIZES[tokens].reshape(cells)
-            means[row] = contexts.mean_size(sizes[row])
         _add_prediction(values[:predicted])
         planes.append(values)
         guide = sizes

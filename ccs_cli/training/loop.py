@@ -87,6 +87,7 @@ def train(
     keep_freed_memory()
     torch.set_flush_denormal(True)
     torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.allow_tf32 = settings.recipe == "paper"  # elsewhere float32 is used only where it is needed
     training_paths, held_back = hold_back(paths)
     crops = Crops(training_paths, max(settings.sides), settings.recipe == "fast", settings.seed, device)
     crops.prepare(position.step)

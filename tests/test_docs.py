@@ -1,0 +1,65 @@
+import os
+import re
+import runpy
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+from conftest import ROOT
+from PIL import Image
+
+PAGES = [
+    ROOT / "README.md",
+    *(page for folder in ("docs", "formats", "weights") for page in ROOT.glob(f"{folder}/*.md")),
+]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text("utf-8"), re.S)
+
+
+@pytest.fixture
+def workspace(tmp_path, monkeypatch, photo):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    for name in ("photo.png", "photos/a.png", "docs/coffee.png"):
+        Path(name).parent.mkdir(exist_ok=True)
+        Image.fromarray(photo[:128, 200:360]).save(name)
+
+
+@pytest.mark.parametrize(
+    ("pages", "made"),
+    [(["README.md"], "coffee.decoded.png"), (["docs/codec.md", "docs/benchmarks.md"], "decoded/a.decoded.png")],
+)
+def test_shell_examples_run(workspace, pages, made):
+    script = "".join(block for page in pages for block in blocks(page, "sh") if "pytest" not in block)
+    subprocess.run(["bash", "-eo", "pipefail", "-c", script.replace("pip install . && ", "")], check=True, timeout=280)
+    assert Image.open(made).size == (160, 128)
+
+
+def test_python_examples_run(workspace):
+    script = "\n".join(blocks("docs/api.md", "python"))
+    assert b"bicubic" in subprocess.run([sys.executable, "-c", script], check=True, capture_output=True).stdout
+
+
+def test_the_tables_are_those_of_the_result_files():
+    page = (ROOT / "docs/results.md").read_text("utf-8")
+    assert runpy.run_path(ROOT / "docs/tables.py")["rewritten"](page) == page
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        path = page.parent / (target or page.name)
+        assert path.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_every_package_is_listed_for_the_wheel():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    found = {".".join(path.parent.relative_to(ROOT).parts) for path in ROOT.glob("ccs_cli/**/__init__.py")}
+    assert set(listed) == found | {"ccs_cli.weights"}
