@@ -62,10 +62,11 @@ def test_every_output_format_holds_the_image(small, name):
 def test_a_damaged_jpeg_is_refused_and_an_untidy_one_is_not(small, progressive):
     data = saved(small, "jpeg", progressive=progressive)
     most = len(data) * 4 // 5
-    for damaged in (data[:most] + b"\xff\xd9", data[:most] + bytes(len(data) - most)):
+    repeated = data[:-2] + data[-150:]
+    for damaged in (data[:most] + b"\xff\xd9", data[:most] + bytes(len(data) - most), repeated):
         with pytest.raises(FormatError, match="damaged"):
             read_image(damaged)
-    for untidy in (data + b"trailer", data[:20] + bytes(3) + data[20:], data[:-2] + bytes(30) + data[-2:]):
+    for untidy in (data + b"trailer", data[:20] + bytes(3) + data[20:], data[:-2] + bytes(300) + data[-2:]):
         assert psnr(pixels(untidy), pixels(data)) > 50
 
 

@@ -80,6 +80,8 @@ def train(
     check_writable(out, force)
     if output.checkpoint.exists() and not (resume or force):
         raise CcsError(f"{output.checkpoint} exists; continue it with --resume, or start again with -f")
+    for path in (output.log, output.curve):
+        check_writable(path, force or resume)
     budget = {"steps": steps, "minutes": minutes, "batch_size": batch_size, "crop": crop, "rate": rate, "seed": seed}
     fields = {
         "recipe": recipe,

@@ -29,7 +29,7 @@ def share_rows(ratio: Fraction, planes: int) -> tuple[int, ...]:
     total = int(ratio * planes * BLOCK**2 + Fraction(1, 10**9))  # a float such as 49 / 768 may fall just short
     if planes == 1:
         return (total,)
-    cb, cr = max((total + 4) // 8, 1), max(total // 8, 1)
+    cb, cr = max((total + 6) // 12, 1), max(total // 12, 1)
     if total - cb - cr <= ROWS:
         return total - cb - cr, cb, cr
     return ROWS, (total - ROWS + 1) // 2, (total - ROWS) // 2

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from ccs_cli.errors import FormatError
-from ccs_cli.formats.header import SAMPLE_TYPES
+from ccs_cli.errors import FormatError, OptionError
+from ccs_cli.formats.header import SAMPLE_TYPES, range_fits
 from ccs_cli.formats.records import Grid, Header, Page, Picture
 from ccs_cli.sensing.colour import to_ycbcr
 from ccs_cli.sensing.planes import Planes
@@ -39,7 +39,9 @@ class Source:
     def __init__(self, picture: Picture, operator: str, grid: Grid, value_range: tuple[float, float] | None) -> None:
         if picture.pixels.dtype.name not in SAMPLE_TYPES:
             raise FormatError(f"{picture.pixels.dtype} samples are not supported")
-        found = find_range(picture.pixels)
+        found, dtype = find_range(picture.pixels), picture.pixels.dtype
+        if value_range and not (range_fits(dtype.name, *value_range) and value_range[0] < value_range[1]):
+            raise OptionError(f"value_range must be two rising {dtype} values")
         self.picture, self.operator, self.grid = picture, operator, grid
         self.planes = Planes(picture.pixels, value_range or found)
 

@@ -64,14 +64,18 @@ def _read_grid(node: Node) -> Grid:
     return Grid(block, stride, ordered=False)
 
 
+def range_fits(dtype: str, low: float, high: float) -> bool:
+    bounds = np.finfo(dtype) if dtype.startswith("float") else np.iinfo(dtype)
+    return float(bounds.min) <= low <= high <= float(bounds.max) and high - low < np.inf
+
+
 def _read_samples(node: Node) -> tuple[str, tuple[float, float]]:
     kind, bits = _whole(node, "sample", (2,), 64) if "sample" in node.attrs else (1, 8)
     dtype = {1: "uint", 2: "int", 3: "float"}.get(kind, "") + str(bits)
     if dtype not in SAMPLE_TYPES:
         raise FormatError("the attribute 'sample' has an impossible value")
     low, high = numbers(node, "range", (2,), [0, 255])
-    bounds = np.finfo(dtype) if kind == 3 else np.iinfo(dtype)
-    if not float(bounds.min) <= low <= high <= float(bounds.max) or not np.isfinite(float(high - low)):
+    if not range_fits(dtype, low, high):
         raise FormatError("the attribute 'range' does not fit the sample type")
     return dtype, (low, high)
 

@@ -5,6 +5,7 @@ The transform is the 8x8 DCT at four shifts, a redundant frame that leaves no bl
 """
 
 import math
+from itertools import product
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +14,7 @@ from torch import Tensor
 from ccs_cli.sensing.dct import dct_rows
 from ccs_cli.solvers.operator import Operator, project, rms
 
-_PATCH, _STRIDE = 8, 4
+_PATCH, _SHIFT = 8, 4
 _LAMBDA, _DECAY, _STAGES = 14.0, 0.6, 5  # the threshold's factor falls each time the iteration settles
 _TOLERANCE = 0.02
 _MOST_ITERATIONS = 200
@@ -30,17 +31,21 @@ def _wiener(plane: Tensor) -> Tensor:
 
 
 def _threshold(plane: Tensor, basis: Tensor, factor: float) -> Tensor:
-    padded = F.pad(plane[None, None], (_STRIDE,) * 4, mode="reflect")
-    coefficients = F.conv2d(padded, basis, stride=_STRIDE)
-    sigma = coefficients[:, -(_PATCH**2) // 4 :].abs().median() / 0.6745  # from the finest frequencies
-    kept = coefficients.abs() > factor * sigma * math.sqrt(2 * math.log(plane.numel()))
-    kept[:, 0] = True
-    summed = F.conv_transpose2d(coefficients * kept, basis, stride=_STRIDE)
-    return summed[0, 0, _STRIDE:-_STRIDE, _STRIDE:-_STRIDE] * (_STRIDE / _PATCH) ** 2
+    padded = F.pad(plane[None], (_SHIFT,) * 4, mode="reflect")[0]
+    total, factor = torch.zeros_like(padded), factor * math.sqrt(2 * math.log(plane.numel()))
+    threshold = None
+    for part in product((slice(_SHIFT, -_SHIFT), slice(None)), repeat=2):
+        blocks = padded[part].unfold(0, _PATCH, _PATCH).unfold(1, _PATCH, _PATCH)
+        coefficients = blocks.flatten(2) @ basis.T
+        if threshold is None:  # the noise level comes from the finest frequencies
+            threshold = factor * coefficients[..., -(_PATCH**2) // 4 :].abs().median().item() / 0.6745
+        coefficients[..., 1:] = F.hardshrink(coefficients[..., 1:], threshold)
+        total[part] += (coefficients @ basis).view(blocks.shape).transpose(1, 2).reshape(len(blocks) * _PATCH, -1)
+    return total[_SHIFT:-_SHIFT, _SHIFT:-_SHIFT] / 4
 
 
 def solve_bcs_spl(operator: Operator, y: Tensor, noise: float = 0.0) -> Tensor:
-    basis = torch.from_numpy(dct_rows(_PATCH)).view(-1, 1, _PATCH, _PATCH).to(y.device)
+    basis = torch.from_numpy(dct_rows(_PATCH)).to(y.device)
     plane = operator.adjoint(y)
     for stage in range(_STAGES):
         for _ in range(_MOST_ITERATIONS):

@@ -35,17 +35,20 @@ class Output:
     storage: Storage = "float16"
     shard_size: int | None = None
 
+    def _beside(self, ending: str) -> Path:
+        return self.weights.with_name(self.weights.name.removesuffix(".safetensors") + ending)
+
     @property
     def checkpoint(self) -> Path:
-        return self.weights.with_suffix(".checkpoint.safetensors")
+        return self._beside(".checkpoint.safetensors")
 
     @property
     def log(self) -> Path:
-        return self.weights.with_suffix(".log.jsonl")
+        return self._beside(".log.jsonl")
 
     @property
     def curve(self) -> Path:
-        return self.weights.with_suffix(".curve.png")
+        return self._beside(".curve.png")
 
 
 def _starting_network(settings: Settings, init: Weights | None, crops: Crops, resume: bool) -> Network:

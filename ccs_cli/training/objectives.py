@@ -39,14 +39,9 @@ def _degrade(y: Tensor, quality: Quality, budget: Tensor) -> Tensor:
     with torch.no_grad():
         size = y.abs() / quality.step.clamp(min=1e-9)
         # As in the encoder, a lone small measurement is dropped more readily than one in a busy block.
-        quiet = (
-            torch.exp(-4 * F.avg_pool3d(size.round()[:, None], (17, 1, 1), 1, (8, 0, 0))[:, 0])
-            if len(y[0]) >= 17
-            else 0
-        )
-        threshold = torch.where(
-            budget, 0.57 + torch.where(size < 1, 0.3 * quiet * torch.rand_like(budget.float()), 0.0), 0.5
-        )
+        quiet = torch.exp(-4 * F.avg_pool3d(size.round()[:, None], (17, 1, 1), 1, (8, 0, 0))[:, 0])
+        dead_zone = 0.3 * quiet * torch.rand_like(quality.step) * (size < 1)
+        threshold = torch.where(budget, 0.57 + dead_zone, 0.5)
         threshold[:, 0] = 0.5
         rounded = y.sign() * (size + 1 - threshold).floor() * quality.step
     # Written so that a rounded zero stays exactly zero while gradients pass straight through.

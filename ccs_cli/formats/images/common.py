@@ -59,7 +59,9 @@ def _jpeg_samples(image: Image.Image, data: bytes) -> np.ndarray | None:
     try:
         return simplejpeg.decode_jpeg(data, {"L": "GRAY"}.get(image.mode, image.mode), strict=True)
     except ValueError as error:
-        if _JPEG_DAMAGE.search(str(error)):
+        # Many bytes left over after the last pixel, unless they are zeros, mean that decoding lost its place.
+        stray = re.search(r"(\d+) extraneous bytes before marker 0xd[0-79]", str(error))
+        if _JPEG_DAMAGE.search(str(error)) or (stray and int(stray[1]) > 32 and bytes(16) + b"\xff\xd9" not in data):
             raise FormatError(f"the image is cut or damaged: {error}") from error
         return None  # a harmless oddity, such as padding between segments
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from io import BytesIO
 from itertools import islice
@@ -103,7 +103,8 @@ def _read_page(page: Any, stream: IO[bytes]) -> Picture:
 def read_tiff(stream: IO[bytes], max_pixels: int, page: int | None) -> list[Picture]:
     with _refusing_damage(), tifffile.TiffFile(stream, name="image") as file:
         if page is None:
-            check_page_count(len(file.pages))
+            with suppress(IndexError):  # seeks no further than the limit, and parses no page before it
+                check_page_count(file.pages[MAX_PAGES].index + 1)
         everything: list[Any] = list(islice(file.pages, max(MAX_PAGES, 2 * (page or 0))))
         if file.is_imagej and (file.imagej_metadata or {}).get("images", 1) > len(file.pages):
             raise FormatError("this ImageJ stack lists fewer pages than it holds; save it as an ordinary TIFF")
