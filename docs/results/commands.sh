@@ -3,8 +3,9 @@
 set -e
 
 ccs bench -fo paper-multirate.json --protocol paper --dataset set5,set14,bsds100 --ratio all
-ccs bench -fo paper-networks.json --protocol paper --dataset set5,set14,bsds100 --ratio all --method mrccsnet,csnet,rkccsnet
-ccs bench -fo paper-tv.json --protocol paper --dataset set5,set14 --ratio all --method tv
+ccs bench -fo paper-networks.json --protocol paper --dataset set5,set14 --ratio all --method mrccsnet,csnet,rkccsnet
+ccs bench -fo paper-networks-bsds100.json --protocol paper --dataset bsds100 --ratio all --method mrccsnet
+ccs bench -fo paper-tv.json --protocol paper --dataset set5 --ratio all --method tv
 ccs bench -fo paper-bcs-spl.json --protocol paper --dataset set5 --ratio all --method bcs-spl
 ccs bench -fo paper-gsr.json --protocol paper --dataset set5 --ratio 1/16 --method gsr
 
