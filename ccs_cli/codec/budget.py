@@ -99,7 +99,7 @@ def _pixels(sources: Sequence[Source]) -> int:
 def _needs_more_rows(page: Page) -> bool:
     """Whether the last chroma rows that were sensed still hold more than a trace of the page's non-zero values."""
     last = sum(np.count_nonzero(plane[_USUAL_CHROMA_ROWS - 4 :]) for plane in page.values[1:])
-    return last > 0.002 * sum(np.count_nonzero(plane) for plane in page.values)
+    return bool(last > 0.002 * sum(np.count_nonzero(plane) for plane in page.values))
 
 
 def _fit(sources: Sequence[Source], sensor: Sensor, budget: int, chroma_rows: int) -> tuple[list[Page], bytes]:
