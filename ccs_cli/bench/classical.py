@@ -10,8 +10,7 @@ from torch import Tensor
 from ccs_cli.bench.methods import Outcome, Task, timed
 from ccs_cli.errors import ModelError
 from ccs_cli.nets.device import keep_freed_memory, pick_device, synchronise
-from ccs_cli.sensing.colour import to_rgb
-from ccs_cli.sensing.planes import MID_GREY, Planes
+from ccs_cli.sensing.planes import Planes, to_channels
 from ccs_cli.solvers.operator import SIDE, BlockGaussian, Operator
 
 Solver = Callable[[Operator, Tensor, float], Tensor]
@@ -35,7 +34,6 @@ def run_classical(solver: Solver, task: Task) -> Outcome:
     if task.step:
         ys = [(y / task.step).round() * task.step for y in ys]
     sigma = (task.noise**2 + (task.step or 0) ** 2 / 12) ** 0.5
-    (luma, *chroma), decode_seconds = timed(lambda: [solver(operator, y, sigma).cpu().numpy() for y in ys])
-    image = np.dstack(to_rgb(luma + MID_GREY, *chroma)) if chroma else luma + MID_GREY
-    image = image[: task.image.shape[0], : task.image.shape[1]]
+    planes, decode_seconds = timed(lambda: [solver(operator, y, sigma).cpu().numpy() for y in ys])
+    image = np.dstack(to_channels(*planes))[: task.image.shape[0], : task.image.shape[1]].reshape(task.image.shape)
     return Outcome(image, Fraction(rows, SIDE**2), None, encode_seconds, decode_seconds)

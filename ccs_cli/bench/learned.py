@@ -54,8 +54,10 @@ def run_learned(model: str, initial: bool, task: Task) -> Outcome:
     if divisor and task.ratio and divisor != paper_divisor(task.ratio):
         raise ModelError(f"{model} senses at 1/{divisor} only")
     data, encode_seconds = timed(lambda: make_file(task, weights))
-    decoder, encoded = Decoder(weights, device=task.device, initial=initial), load(data)
-    image, decode_seconds = timed(lambda: decoder.levels(load(data))[0])
+    decoder = Decoder(weights, device=task.device, initial=initial)
+    encoded, load_seconds = timed(lambda: load(data))
+    image, decode_seconds = timed(lambda: decoder.levels(encoded)[0])
+    decode_seconds += load_seconds
     header = encoded.headers[0]
     size = None if header.plain else counted_size(task, data)
     parameters, work = (None, 9 * header.rows[0]) if initial else decoder_cost(weights.config, header.rows[0])

@@ -9,6 +9,7 @@ from skimage.metrics import structural_similarity
 
 from ccs_cli.formats.images import read_rgb
 from ccs_cli.sensing.colour import studio_luma
+from ccs_cli.sensing.planes import to_eight_bit
 
 PROTOCOLS = ("native", "paper")
 _SSIM_WINDOW = 11
@@ -35,7 +36,7 @@ def prepare(path: Path, dataset: str, protocol: str, colour: bool = False, scale
 
 def as_scored(reference: np.ndarray, image: np.ndarray) -> np.ndarray:
     """An 8-bit reference is compared with an 8-bit result."""
-    return np.rint(image).clip(0, 255).astype(np.uint8) if reference.dtype == np.uint8 else image
+    return to_eight_bit(image) if reference.dtype == np.uint8 else image
 
 
 def psnr(reference: np.ndarray, image: np.ndarray) -> float:

@@ -11,6 +11,7 @@ from PIL import Image
 from ccs_cli.bench.compare import Comparison
 from ccs_cli.bench.rows import Row
 from ccs_cli.bench.tables import caption
+from ccs_cli.sensing.planes import to_eight_bit
 
 SHEET_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".pdf")
 _FULL_ERROR = 40
@@ -18,7 +19,7 @@ _COLUMNS = 4
 
 
 def as_pillow(levels: np.ndarray) -> Image.Image:
-    return Image.fromarray(np.rint(levels).clip(0, 255).astype(np.uint8))
+    return Image.fromarray(to_eight_bit(levels))
 
 
 def summary(row: Row) -> str:

@@ -104,7 +104,7 @@ def _needs_more_rows(page: Page) -> bool:
 
 def _fit(sources: Sequence[Source], sensor: Sensor, budget: int, chroma_rows: int) -> tuple[list[Page], bytes]:
     ordered, finest = sensor.grid.ordered, min(source.sample_spacing for source in sources) / 2
-    rows = [sensor.most_rows] + [chroma_rows if ordered else sensor.most_rows] * 2
+    rows = [sensor.most_rows, chroma_rows, chroma_rows]
     measured = [sensor.sense(source.planes, rows[: source.planes.count]) for source in sources]
     latest: dict[float, list[Trial]] = {}
 

@@ -7,8 +7,7 @@ import numpy as np
 
 from ccs_cli.codec.sensors import Sensor
 from ccs_cli.formats.records import Header
-from ccs_cli.sensing.colour import to_rgb
-from ccs_cli.sensing.planes import MID_GREY
+from ccs_cli.sensing.planes import to_channels, to_eight_bit
 
 
 class Window(NamedTuple):
@@ -38,6 +37,5 @@ class LinearEngine:
         self.sensor = sensor
 
     def run(self, windows: Sequence[Window], eight_bit: bool) -> np.ndarray:
-        luma, *chroma = (self.sensor.expand(y) for y in windows[0].ys)
-        levels = np.dstack(to_rgb(luma + MID_GREY, *chroma) if chroma else [luma + MID_GREY])[None]
-        return np.rint(levels).clip(0, 255).astype(np.uint8) if eight_bit else levels
+        levels = np.dstack(to_channels(*map(self.sensor.expand, windows[0].ys)))[None]
+        return to_eight_bit(levels) if eight_bit else levels

@@ -19,8 +19,8 @@ from ccs_cli.nets.luma import EARLY_EXIT
 from ccs_cli.nets.multirate import Multirate
 from ccs_cli.nets.paper import PaperNet
 from ccs_cli.nets.zoo import load_network
-from ccs_cli.sensing.colour import to_rgb
 from ccs_cli.sensing.lapped import BLOCK
+from ccs_cli.sensing.planes import to_channels
 
 # The networks are told no more than they were trained for.
 _MOST_STEP, _MOST_NOISE = 160.0, 32.0
@@ -47,8 +47,8 @@ class _TorchEngine:
         try:
             # TF32 would keep only 10 bits of the initial image.
             with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-                luma, *chroma = (self._planes(windows) * 255).unbind(1)
-            levels = torch.stack(to_rgb(luma + 127.5, *chroma) if chroma else [luma + 127.5], 3)
+                planes = (self._planes(windows) * 255).unbind(1)
+            levels = torch.stack(to_channels(*planes), 3)
             levels = levels.round_().clamp_(0, 255).byte() if eight_bit else levels
         except torch.OutOfMemoryError as error:
             raise TooLargeError from error

@@ -43,7 +43,7 @@ class MultirateSensor:
     def sense(self, planes: Planes, rows: Sequence[int]) -> list[np.ndarray]:
         height, width = planes.pixels.shape[:2]
         operators = [LappedOperator(self.kernel[:count]) for count in rows]
-        ys = [np.empty((count, -(-height // BLOCK), -(-width // BLOCK)), np.float32) for count in rows]
+        ys = [np.empty((count, *self.grid.cells(height, width)), np.float32) for count in rows]
         for tile in tiles(height, width, BLOCK, _TILE, BLOCK):
             down, across = tile
             mirror = [(BLOCK * (s.window.start == s.core.start), BLOCK * (s.window.stop == s.core.stop)) for s in tile]

@@ -27,10 +27,9 @@ class Symbols:
         return (self.tables[row] * np.uint16(TOKENS) + self.tokens[row]).ravel()
 
     @cached_property
-    def bits(self) -> np.ndarray:
-        """The cost of each row."""
+    def bits(self) -> float:
         costs = contexts.bit_costs().ravel()
-        return np.array([costs.take(self.codes(row)).sum() for row in range(len(self.tokens))])
+        return float(np.sum([costs.take(self.codes(row)).sum() for row in range(len(self.tokens))]))
 
 
 def prediction_residuals(rows: np.ndarray) -> np.ndarray:
@@ -78,7 +77,7 @@ def _lane_count(analysed: Sequence[Symbols], bits: float, bytes_per_lane: int) -
 
 def estimate_size(analysed: Sequence[Symbols]) -> float:
     """The length of `encode(analysed)` in bytes, nearly, without coding it."""
-    bits = sum(plane.bits.sum() for plane in analysed)
+    bits = sum(plane.bits for plane in analysed)
     return bits / 8 + 4 * _lane_count(analysed, bits, COMPACT) + 6 + len(analysed)
 
 
@@ -97,7 +96,7 @@ def encode(analysed: Sequence[Symbols], ordered: bool, bytes_per_lane: int = COM
     table = contexts.frequencies()
     starts, frequencies = (table.cumsum(1) - table).ravel(), table.ravel()
     codes = (plane.codes(row) for plane in analysed[::-1] for row in reversed(range(len(plane.tokens))))
-    lanes = _lane_count(analysed, sum(plane.bits.sum() for plane in analysed), bytes_per_lane)
+    lanes = _lane_count(analysed, sum(plane.bits for plane in analysed), bytes_per_lane)
     coded = rans.encode(((starts.take(run), frequencies.take(run)) for run in codes), lanes)
     chosen = b"".join(plane.tables[: _predicted_rows(len(plane.tables), ordered), 0, 0].tobytes() for plane in analysed)
     raw = np.packbits(np.concatenate([bits for plane in analysed for bits in _raw_bits(plane)]))

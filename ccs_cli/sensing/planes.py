@@ -1,14 +1,24 @@
 """The centred float planes that operators sense, made from an image one window at a time."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from ccs_cli.sensing.colour import to_ycbcr
+from ccs_cli.sensing.colour import to_rgb, to_ycbcr
 
 MID_GREY = 127.5
 _SAMPLE_PIXELS = 600_000
 _STRIP = 64
+
+
+def to_channels(luma: Any, *chroma: Any) -> tuple[Any, ...]:
+    """Centred planes, as arrays or tensors, back to grey or to R, G and B in grey levels."""
+    return to_rgb(luma + MID_GREY, *chroma) if chroma else (luma + MID_GREY,)
+
+
+def to_eight_bit(levels: np.ndarray) -> np.ndarray:
+    return np.rint(levels).clip(0, 255).astype(np.uint8)
 
 
 @dataclass(frozen=True, eq=False)

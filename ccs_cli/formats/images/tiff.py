@@ -52,8 +52,8 @@ def _appearance(page: Any) -> Appearance:
     return Appearance(page.iccprofile or b"", dpi=inch and tuple(inch * dots for dots in page.resolution))  # type: ignore[arg-type]
 
 
-def _rescale(samples: np.ndarray, white: float, new_white: int = 255) -> np.ndarray:
-    return np.rint(samples * np.float32(new_white / white)).astype(np.uint8)
+def _rescale(samples: np.ndarray, white: float) -> np.ndarray:
+    return np.rint(samples * np.float32(255 / white)).astype(np.uint8)
 
 
 def _unassociate(samples: np.ndarray, opaque: float) -> None:
