@@ -13,7 +13,6 @@ from ccs_cli.container.header import Header
 from ccs_cli.container.page import Page
 from ccs_cli.errors import FormatError
 from ccs_cli.images.aside import Aside
-from ccs_cli.images.levels import needs_integers
 from ccs_cli.images.no_data import clean_marker_text
 from ccs_cli.images.picture import MAX_DPI, Appearance
 from ccs_cli.images.png_chunks import check_colour_chunks
@@ -23,11 +22,11 @@ from ccs_cli.limits import inflate
 _LONGEST_TEXT = 4096
 
 
-def has_extras(page: Page) -> bool:
-    """Whether the page holds anything of this module's that format version 1 lacks."""
+def lowest_version(page: Page) -> int:
+    """The oldest format version that holds what this module stores of the page."""
     appearance = page.appearance
     described = appearance.no_data or appearance.stack or appearance.extra_channel
-    return bool(described or page.aside is not None or needs_integers(page.header.value_range))
+    return 2 if described or page.aside is not None else 1
 
 
 def sample_count(header: Header) -> int:

@@ -15,10 +15,7 @@ from ccs_cli.limits import MAX_PIXELS, check_page_count, check_sizes, pick_page
 
 def lowest_version(page: Page) -> int:
     """The oldest format version that holds the page, so that an older ccs refuses only what it would misread."""
-    header = page.header
-    if header.selection or header.matrix or header.outgrows_version_1 or extras.has_extras(page):
-        return 2
-    return 1
+    return max(page.header.lowest_version, extras.lowest_version(page))
 
 
 def serialise(pages: Sequence[Page], coded: Sequence[bytes] = ()) -> bytes:

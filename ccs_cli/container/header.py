@@ -14,7 +14,7 @@ from ccs_cli.errors import FormatError
 from ccs_cli.images.levels import needs_integers
 from ccs_cli.images.picture import SAMPLE_TYPES
 
-FORMAT_VERSION = 2  # the newest that ccs reads; file.py chooses the one that a file carries
+FORMAT_VERSION = 3  # the newest that ccs reads; file.py chooses the one that a file carries
 MAX_LEVELS = 1e6  # no step, sigma or measurement in grey levels comes near this
 LARGEST_BLOCK = 128  # its side
 # One attribute in place of five, which spares a small file 270 bytes: size, operator, rows, step and taken.
@@ -63,6 +63,12 @@ class Header:
     def outgrows_version_1(self) -> bool:
         """Whether an unordered page has a block that does not divide 32, or a ratio above 1/2."""
         return not self.grid.ordered and bool(32 % self.grid.block or 2 * max(self.rows) > self.grid.stride**2)
+
+    @property
+    def lowest_version(self) -> int:
+        """The oldest format version that holds the header."""
+        is_new = self.selection or self.matrix or self.outgrows_version_1 or needs_integers(self.value_range)
+        return 2 if is_new else 1
 
     @property
     def plain(self) -> bool:

@@ -121,7 +121,7 @@ def put_nan(file):
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        (set_attribute("ccs", [3, 1]), FormatError, "newer"),
+        (set_attribute("ccs", [9, 1]), FormatError, "newer"),
         (set_attribute("ccs", [1, 2]), FormatError, "2 pages"),
         (set_attribute("ccs", [1, 50000]), LimitError, "pages"),
         (set_attribute("size", [100000, 100000]), LimitError, "--max-pixels"),
