@@ -1,15 +1,15 @@
 """HEIC through libheif, and AVIF, which has the same container, through libavif."""
 
 import struct
-from contextlib import suppress
+from collections.abc import Iterator
 from functools import partial
 from io import BytesIO
 from typing import IO, Any
 
 import numpy as np
-import pillow_heif
 from PIL import Image
 
+from ccs_cli.errors import FormatError
 from ccs_cli.images.listing import Listing, Pending, read_at, size_of
 from ccs_cli.images.picture import Appearance, Picture
 from ccs_cli.images.pillow import from_pillow, list_frames
@@ -18,6 +18,7 @@ from ccs_cli.images.samples import make_picture, unassociate, widen
 
 _TO_THE_END, _LONG_BOX = 0, 1  # special lengths of a box
 _HIGH_BIT_DEPTH, _TWELVE_BITS = 0x40, 0x20  # flags of AV1's configuration box
+_VERSION_AND_FLAGS = 4  # bytes at the start of some boxes
 
 
 def _file_length(stream: IO[bytes]) -> int:
@@ -52,15 +53,67 @@ def _read_heic(image: Any) -> Picture:
 
 def list_heic(stream: IO[bytes], most: int) -> Listing:
     """Every image of a HEIC file. Thumbnails, depth maps and gain maps are not among them."""
+    try:
+        import pillow_heif  # an extra, as its wheels hold x265, which is under the GPL
+    except ModuleNotFoundError as error:
+        raise FormatError(
+            "HEIC needs the extra `heic`; run `pip install '.[heic]'` in the clone, or `pip install pillow-heif`"
+        ) from error
     length = _file_length(stream)
     file = pillow_heif.open_heif(read_at(stream, 0, length), convert_hdr_to_8bit=False, hdr_to_16bit=False)
     return Listing([Pending(image.size[1], image.size[0], partial(_read_heic, image)) for image in file][:most], length)
 
 
+def _boxes(data: bytes) -> Iterator[tuple[bytes, bytes]]:
+    """The kind and the body of each box in a row."""
+    position = 0
+    while position + 8 <= len(data):
+        length, kind = struct.unpack_from(">I4s", data, position)
+        start = position + 8
+        if length == _LONG_BOX:
+            length = int.from_bytes(data[start : start + 8])
+            start += 8
+        position = len(data) if length == _TO_THE_END else max(position + length, start)
+        yield kind, data[start:position]
+
+
+def _body(data: bytes, kind: bytes) -> bytes:
+    return next((body for found, body in _boxes(data) if found == kind), b"")
+
+
+def _property_numbers(associations: bytes, item: int) -> list[int]:
+    """The properties that an `ipma` box gives to an item, counted from 1."""
+    version, flags = associations[0], associations[3]
+    item_bytes = 4 if version else 2
+    number_bytes = 2 if flags & 1 else 1
+    mask = 0x7FFF if flags & 1 else 0x7F  # the top bit marks a property as essential
+    entries = BytesIO(associations[_VERSION_AND_FLAGS + 4 :])
+    while owner := entries.read(item_bytes):
+        count = int.from_bytes(entries.read(1))
+        numbers = [int.from_bytes(entries.read(number_bytes)) & mask for _ in range(count)]
+        if int.from_bytes(owner) == item:
+            return numbers
+    return []
+
+
+def _avif_colour_chunk(data: bytes) -> bytes:
+    """The colour tags of the primary image, which Pillow does not report. A gain map has tags of its own."""
+    meta = _body(data, b"meta")[_VERSION_AND_FLAGS:]
+    properties = _body(meta, b"iprp")
+    associations = _body(properties, b"ipma")
+    if not associations:  # an animation need not have a still image
+        return b""
+    primary = int.from_bytes(_body(meta, b"pitm")[_VERSION_AND_FLAGS:])
+    numbers = _property_numbers(associations, primary)
+    boxes = enumerate(_boxes(_body(properties, b"ipco")), start=1)
+    colours = {body[:4]: body[4:] for number, (kind, body) in boxes if kind == b"colr" and number in numbers}
+    if set(colours) != {b"nclx"}:  # an ICC profile overrides the tags
+        return b""
+    return tags_as_chunk(Tags(*struct.unpack_from(">HH", colours[b"nclx"])))
+
+
 def _read_avif(data: bytes, image: Image.Image) -> Picture:
-    colour = b""
-    with suppress(ValueError, EOFError, RuntimeError):  # an animation need not have a still image, which has the tags
-        colour = _colour_chunk(pillow_heif.open_heif(data).info)
+    colour = _avif_colour_chunk(data)
     flags = data[data.index(b"av1C") + 6]
     if not flags & _HIGH_BIT_DEPTH:
         return from_pillow(image, png_colour=colour)
