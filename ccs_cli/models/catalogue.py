@@ -30,6 +30,8 @@ def find_weights(model: ModelChoice, ratio: Fraction | None = None) -> Weights:
             return min(fitting, key=lambda weights: weights.config.divisor) if ratio else fitting[0]
         name = find_model(model).bundled_name(ratio)
         if name not in bundled():
+            if name != model:  # as in mrccsnet-32: `train` takes only that ratio, not those that round down to it
+                ratio = Fraction(1, int(name.removeprefix(f"{model}-")))
             at_ratio = f" --ratio {ratio}" if ratio else ""
             raise ModelError(
                 f"no {name} weights are bundled; make them with: ccs train --data bsds400 "
