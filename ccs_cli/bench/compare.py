@@ -19,10 +19,10 @@ from ccs_cli.codec.streams import open_seekable
 from ccs_cli.container import file as container
 from ccs_cli.container import hdf5
 from ccs_cli.errors import CcsError, LimitError, ModelError
+from ccs_cli.images.convert import to_grey
 from ccs_cli.images.density import draw_density
-from ccs_cli.images.grey import to_grey
-from ccs_cli.images.levels import find_range
 from ccs_cli.images.picture import Picture
+from ccs_cli.images.planes import find_range
 from ccs_cli.images.read import read_pictures
 from ccs_cli.models.base import DEFAULT_RATIO
 from ccs_cli.models.table import BENCH_MODELS

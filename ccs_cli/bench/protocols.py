@@ -8,10 +8,9 @@ from PIL import Image
 from skimage.metrics import structural_similarity
 
 from ccs_cli.errors import CcsError
-from ccs_cli.images.colour import studio_luma, to_ycbcr
-from ccs_cli.images.planes import to_eight_bit
+from ccs_cli.images.convert import as_rgb
+from ccs_cli.images.planes import studio_luma, to_eight_bit, to_ycbcr
 from ccs_cli.images.read import read_pictures
-from ccs_cli.images.rgb import as_rgb
 
 PROTOCOLS = ("native", "paper")
 _PAPER_SIZE = (256, 256)

@@ -17,6 +17,7 @@ from ccs_cli.limits import MAX_PIXELS
 
 if TYPE_CHECKING:
     from ccs_cli.container.header import Header
+    from ccs_cli.images.ranges import Aside
 
 
 def _matrix_in_words(header: "Header") -> str | None:
@@ -26,36 +27,49 @@ def _matrix_in_words(header: "Header") -> str | None:
     return f"a matrix for blocks of {header.grid.block}{seeded}"
 
 
-def _as_data(header: "Header") -> dict[str, Any]:
+def _aside_in_words(aside: "Aside") -> str:
+    import numpy as np
+
+    finite = aside.values[np.isfinite(aside.values)]
+    ends = f", from {finite.min():g} to {finite.max():g}" if finite.size else ""
+    return f"{aside.samples:,} samples stored aside, not sensed: outliers or no-data{ends}"
+
+
+def _as_data(header: "Header", aside: "Aside | None") -> dict[str, Any]:
     note = header.matrix and {
         "kind": header.matrix.kind,
         "seed": header.matrix.seed,
         "imported": bool(header.matrix.origin),
     }
     chosen = header.selection and header.selection._asdict()
-    return asdict(header) | {"grid": header.grid._asdict(), "matrix": note, "selection": chosen}
+    nested = {"grid": header.grid._asdict(), "matrix": note, "selection": chosen}
+    return asdict(header) | nested | {"samples_aside": aside.samples if aside else 0}
 
 
 def _inspect(name: str, stream: IO[bytes], max_pixels: int) -> tuple[list[str], dict[str, Any]]:
-    from ccs_cli.container.file import inspect, stored_version
+    from ccs_cli.container.file import inspect, parse, stored_version
     from ccs_cli.models.catalogue import bundled
 
     headers, size = inspect(stream, max_pixels), stream.seek(0, 2)
     version = stored_version(stream)
+    # Version 1 stores nothing aside, and so is spared the entropy decoding.
+    asides = [page.aside for page in parse(stream, max_pixels)] if version > 1 else [None] * len(headers)
     first = headers[0]
     model = next((name for name, weights in bundled().items() if weights.operator == first.operator), None)
     text, facts = summarise(headers, size)
     layout = "plain" if first.plain else "packed"
     sensor = model or _matrix_in_words(first) or "not bundled"
     lines = [f"{name}: {text}", f"  format {version}, {layout}; operator {first.operator} ({sensor})"]
-    for number, header in enumerate(headers, 1):
+    for number, (header, aside) in enumerate(zip(headers, asides, strict=True), 1):
         low, high = header.value_range
         lines.append(f"  page {number}: {header.width}×{header.height}, {header.dtype} from {low:g} to {high:g}")
+        if aside is not None:
+            lines.append(f"    {_aside_in_words(aside)}")
         if header.sensing == "adaptive":
             lines.append(f"    {header.taken:,} measurements, at a threshold of about {header.threshold:.3g}")
         for plane, rows, step, noise in zip(("Y", "Cb", "Cr"), header.rows, header.steps, header.noise, strict=False):
             lines.append(f"    {plane:2} {rows:3} rows, step {step:.4g}, noise {noise:g}")
-    pages = list(map(_as_data, headers))
+    pages = list(map(_as_data, headers, asides))
     about = {"file": name, "version": version, "layout": layout, "model": model, "operator": first.operator}
     return lines, about | {"width": first.width, "height": first.height} | facts | {"pages": pages}
 

@@ -21,7 +21,7 @@ from ccs_cli.container.header import Header
 from ccs_cli.container.page import Page, Window
 from ccs_cli.errors import CcsError, FormatError, ModelError, OptionError
 from ccs_cli.images.picture import Picture
-from ccs_cli.images.tiles import Span, in_cells, tiles
+from ccs_cli.images.planes import Span, in_cells, tiles
 from ccs_cli.images.write import choose_format, format_of, write_pictures
 from ccs_cli.models.catalogue import ModelChoice, sensor_for, weights_for
 from ccs_cli.models.matrix.sensor import sensor_of

@@ -1,6 +1,8 @@
 """From an image to measurements. With the default model, nothing here imports torch."""
 
 import math
+from collections.abc import Sequence
+from contextlib import suppress
 from fractions import Fraction
 from typing import TYPE_CHECKING
 
@@ -9,8 +11,12 @@ import numpy as np
 from ccs_cli.codec.encoded import Encoded
 from ccs_cli.codec.inputs import Images, as_pictures
 from ccs_cli.codec.ratio import Ratio, make_rate, parse_ratio
-from ccs_cli.codec.source import prepare_sources
-from ccs_cli.errors import ModelError, OptionError
+from ccs_cli.codec.source import Source, checked_range
+from ccs_cli.container.extras import pack_aside
+from ccs_cli.errors import LimitError, ModelError, OptionError
+from ccs_cli.images.convert import to_grey
+from ccs_cli.images.picture import Picture
+from ccs_cli.images.ranges import EXACT, Part, hidden_samples, separate
 from ccs_cli.limits import MAX_PIXELS
 from ccs_cli.models.base import Sensor
 from ccs_cli.models.catalogue import ModelChoice, find_weights, sensor_for
@@ -19,6 +25,9 @@ from ccs_cli.operators.base import Operator
 
 if TYPE_CHECKING:
     from ccs_cli.codec.matrices import MatrixChoice
+
+_SMALL_SHARE = 1 / 8  # of a budget; samples stored aside that take no more are not worth a second thought
+_OUTLIER_BITS = (EXACT, 8, 5)
 
 
 def _choose_sensor(model: ModelChoice, matrix: "MatrixChoice | None", ratio: Fraction | None) -> Sensor:
@@ -31,6 +40,16 @@ def _choose_sensor(model: ModelChoice, matrix: "MatrixChoice | None", ratio: Fra
     from ccs_cli.models.matrix.sensor import sensor_of
 
     return sensor_of(sensing_matrix(matrix, ratio))
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def _squared_error(pictures: Sequence[Picture], decoded: Sequence[Picture]) -> float:
+    """Over the samples that count."""
+    total = 0.0
+    for picture, back in zip(pictures, decoded, strict=True):
+        errors = np.subtract(picture.pixels, back.pixels, dtype=np.float64)
+        total += np.nansum(np.square(errors), where=~hidden_samples(picture))
+    return total
 
 
 def encode(
@@ -53,14 +72,39 @@ def encode(
     Give a `ratio`, optionally with a `step` or `plain`; a `quality`; or a budget, `bpp` or `size` in bytes. With none,
     the model chooses: a quality of 75 if it is adaptive, and else a ratio.
     A block `matrix` senses in place of a model; `sensing_matrix` has more options for it.
-    `value_range` fixes the values that count as black and white; docs/images.md says how else they are found.
+    `value_range` fixes the values that count as black and white; docs/ranges.md says how else they are found.
     """
     sensor = _choose_sensor(model, matrix, make_rate(ratio, step, plain, bpp, size, quality).ratio)
     pictures = as_pictures(image, max_pixels)
     pixels = sum(math.prod(picture.pixels.shape[:2]) for picture in pictures)
     rate = make_rate(ratio, step, plain, bpp, size, quality, pixels)
-    sources = prepare_sources(pictures, sensor.operator.digest, sensor.operator.grid, gray, value_range, rate)
-    return Encoded(*sensor.encode(sources, rate))
+    if gray:
+        pictures = [to_grey(picture) for picture in pictures]
+    value_range = None if value_range is None else checked_range(value_range, pictures)
+
+    def parts_with(outlier_bits: int) -> list[Part]:
+        return separate(pictures, value_range, outlier_bits, one_scale=rate.size is not None)
+
+    def sense(parts: list[Part]) -> Encoded:
+        sources = [Source(part, sensor.operator.digest, sensor.operator.grid) for part in parts]
+        return Encoded(*sensor.encode(sources, rate))
+
+    # Unrounded measurements by a matrix stand for a real sensor's, and that sees every sample.
+    parts = parts_with(0 if plain and matrix is not None else EXACT)
+    aside_sizes = (len(pack_aside(part.aside)) for part in parts if part.aside)
+    if rate.size is None or sum(aside_sizes) <= _SMALL_SHARE * rate.size:
+        return sense(parts)
+
+    # Outliers compete with measurements for the budget. Try sensing them, and storing them as exactly as fits.
+    from ccs_cli.codec.decode import Decoder
+
+    files = [sense(parts_with(0))]
+    for bits in _OUTLIER_BITS:
+        with suppress(LimitError):
+            files.append(sense(parts_with(bits)))
+            break
+    linear = Decoder(model if matrix is None else None, initial=True, matrix=matrix)
+    return min(files, key=lambda file: _squared_error(pictures, linear.batch([file])[0]))
 
 
 def operator(model: ModelChoice = DEFAULT_MODEL, ratio: Ratio | None = None) -> Operator:

@@ -39,7 +39,15 @@ def export_measurements(encoded: Encoded, matrix: MatrixChoice | None = None) ->
     """
     if len(encoded.pages) > 1:
         raise OptionError(f"the file has {len(encoded.pages)} pages; pick one with --page")
-    header = encoded.headers[0]
+    page = encoded.pages[0]
+    if page.aside is not None:
+        raise OptionError(
+            f"{page.aside.samples:,} samples are stored aside as outliers or no-data, and a smooth fill was sensed in "
+            "their place, so these are not measurements of the image; --matrix with --plain senses outliers too"
+        )
+    if page.alpha is not None and not page.appearance.extra_channel and not page.alpha.all():
+        raise OptionError("a smooth fill was sensed under alpha 0, so these are not measurements of the image")
+    header = page.header
     planes = [plane.reshape(len(plane), -1) for plane in encoded.measurements()]
     if header.matrix:
         planes = _in_own_units(planes, header, matrix)

@@ -5,10 +5,9 @@ import numpy as np
 from ccs_cli.codec.imported import is_imported
 from ccs_cli.container.header import Header
 from ccs_cli.container.page import Page
-from ccs_cli.images.aside import put_back
-from ccs_cli.images.levels import EIGHT_BIT, from_levels
-from ccs_cli.images.no_data import marker_value, step_off_marker
 from ccs_cli.images.picture import Picture
+from ccs_cli.images.planes import EIGHT_BIT, from_levels
+from ccs_cli.images.ranges import marker_value, put_back, step_off_marker
 
 
 def is_eight_bit(header: Header) -> bool:

@@ -4,24 +4,20 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ccs_cli.container.extras import pack_aside
 from ccs_cli.container.header import Grid, Header, range_fits
 from ccs_cli.container.page import Page
 from ccs_cli.errors import OptionError
-from ccs_cli.images.grey import to_grey
-from ccs_cli.images.levels import Range
 from ccs_cli.images.picture import Picture
-from ccs_cli.images.planes import Planes
-from ccs_cli.images.separate import Budget, Separated, separate
-from ccs_cli.models.base import Rate
+from ccs_cli.images.planes import Planes, Range
+from ccs_cli.images.ranges import Part
 
 
 class Source:
     """`planes` is what gets sensed; `page` adds all that is stored beside the measurements."""
 
-    def __init__(self, picture: Picture, separated: Separated, operator: str, grid: Grid) -> None:
-        self.picture, self.operator, self.grid = picture, operator, grid
-        self.planes, self.aside = Planes(separated.pixels, separated.value_range), separated.aside
+    def __init__(self, part: Part, operator: str, grid: Grid) -> None:
+        self.picture, self.operator, self.grid = part.picture, operator, grid
+        self.planes, self.aside = Planes(part.pixels, part.value_range), part.aside
 
     @property
     def sample_spacing(self) -> float:
@@ -38,25 +34,10 @@ class Source:
         return Page(header, tuple(values), self.picture.alpha, self.picture.appearance, aside=self.aside)
 
 
-def _checked_range(value_range: Range, pictures: Sequence[Picture]) -> Range:
+def checked_range(value_range: Range, pictures: Sequence[Picture]) -> Range:
+    """A user's range as Python numbers, if it fits every page."""
     low, high = (end.item() if isinstance(end, np.generic) else end for end in value_range)
     for dtype in {picture.pixels.dtype.name for picture in pictures}:
         if not (range_fits(dtype, low, high) and low < high):
             raise OptionError(f"value_range must be two rising {dtype} values")
     return low, high
-
-
-def prepare_sources(
-    pictures: Sequence[Picture],
-    operator: str,
-    grid: Grid,
-    gray: bool,
-    value_range: Range | None,
-    rate: Rate,
-) -> list[Source]:
-    """A source for each page of one file."""
-    pictures = [to_grey(picture) if gray else picture for picture in pictures]
-    value_range = None if value_range is None else _checked_range(value_range, pictures)
-    budget = None if rate.size is None else Budget(rate.size, lambda aside: len(pack_aside(aside)))
-    parts = separate(pictures, value_range, budget)
-    return [Source(picture, separated, operator, grid) for picture, separated in zip(pictures, parts, strict=True)]

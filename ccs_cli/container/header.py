@@ -11,8 +11,8 @@ import numpy as np
 from ccs_cli.container.hdf5 import Node, numbers
 from ccs_cli.container.matrix_note import MatrixNote, read_note, write_note
 from ccs_cli.errors import FormatError
-from ccs_cli.images.levels import needs_integers
 from ccs_cli.images.picture import SAMPLE_TYPES
+from ccs_cli.images.planes import needs_integers
 
 FORMAT_VERSION = 3  # the newest that ccs reads; file.py chooses the one that a file carries
 MAX_LEVELS = 1e6  # no step, sigma or measurement in grey levels comes near this

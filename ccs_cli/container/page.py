@@ -8,8 +8,8 @@ import numpy as np
 
 from ccs_cli.container.by_stages.values import StagedValues
 from ccs_cli.container.header import Header
-from ccs_cli.images.aside import Aside
 from ccs_cli.images.picture import Appearance, Outline
+from ccs_cli.images.ranges import Aside
 
 
 class Window(NamedTuple):

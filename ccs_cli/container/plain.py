@@ -9,8 +9,8 @@ from ccs_cli.container import extras, hdf5
 from ccs_cli.container.header import MAX_LEVELS, Header
 from ccs_cli.container.page import Page
 from ccs_cli.errors import FormatError
-from ccs_cli.images.aside import Aside
 from ccs_cli.images.picture import Appearance
+from ccs_cli.images.ranges import Aside
 from ccs_cli.limits import check_profile_size
 
 _ASIDE = ("aside_gaps", "aside_lengths", "aside_values")

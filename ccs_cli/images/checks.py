@@ -6,9 +6,9 @@ from numbers import Integral, Real
 import numpy as np
 
 from ccs_cli.errors import FormatError
-from ccs_cli.images.no_data import clean_marker_text
 from ccs_cli.images.picture import MAX_DPI, SAMPLE_TYPES, Appearance, Picture
 from ccs_cli.images.png_chunks import check_colour_chunks
+from ccs_cli.images.ranges import clean_marker_text
 from ccs_cli.images.samples import in_native_order
 from ccs_cli.images.stack import Stack
 from ccs_cli.limits import check_profile_size

@@ -3,8 +3,7 @@
 import numpy as np
 from PIL import Image
 
-from ccs_cli.images.levels import Range, from_levels, to_levels
-from ccs_cli.images.tiles import in_cells, tiles
+from ccs_cli.images.planes import Range, channels_of, from_levels, in_cells, tiles, to_levels
 
 _CELL = 16  # pixels; holes are filled over the whole image at this coarseness, and in tiles from there on
 _TILE, _MARGIN = 512, 2 * _CELL
@@ -20,7 +19,7 @@ def _double(plane: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     return np.array(Image.fromarray(plane).resize((width, height), Image.Resampling.BILINEAR, box))
 
 
-def _spread(weighted: np.ndarray, weights: np.ndarray, coarsest: np.ndarray | None = None) -> np.ndarray:
+def _push_pull(weighted: np.ndarray, weights: np.ndarray, coarsest: np.ndarray | None = None) -> np.ndarray:
     """Push-pull interpolation of float32 planes: where the weight is 0, the value comes from half the resolution."""
     if coarsest is not None and coarsest.shape == weights.shape:
         return coarsest
@@ -29,7 +28,7 @@ def _spread(weighted: np.ndarray, weights: np.ndarray, coarsest: np.ndarray | No
         return weighted / weights
     if known.size == 1:
         return weighted
-    values = _double(_spread(_shrink(weighted, 2), _shrink(weights, 2), coarsest), weights.shape)
+    values = _double(_push_pull(_shrink(weighted, 2), _shrink(weights, 2), coarsest), weights.shape)
     return np.divide(weighted, weights, out=values, where=known)
 
 
@@ -49,20 +48,19 @@ def _fill_plane(plane: np.ndarray, holes: np.ndarray, value_range: Range) -> Non
         core = down.core, across.core
         parts = _weighted(plane[core], holes[core], value_range)
         sums[:, in_cells(down.core, _CELL), in_cells(across.core, _CELL)] = [_shrink(part, _CELL) for part in parts]
-    coarse = _spread(*sums)
+    coarse = _push_pull(*sums)
     for down, across in layout:
         core, window = (down.core, across.core), (down.window, across.window)
         if holes[core].any():
             coarsest = coarse[in_cells(down.window, _CELL), in_cells(across.window, _CELL)]
-            levels = _spread(*_weighted(plane[window], holes[window], value_range), coarsest)
-            missing = holes[core]
-            levels = levels[down.core_in_window, across.core_in_window][missing]
-            plane[core][missing] = from_levels(levels, value_range, plane.dtype)
+            filled = _push_pull(*_weighted(plane[window], holes[window], value_range), coarsest)
+            levels = filled[down.core_in_window, across.core_in_window][holes[core]]
+            plane[core][holes[core]] = from_levels(levels, value_range, plane.dtype)
 
 
 def fill_holes(pixels: np.ndarray, holes: np.ndarray, value_range: Range) -> np.ndarray:
     """A copy of the pixels that depends on no sample where `holes`, of the same shape, is true."""
     filled = pixels.copy()
-    for channel in range(1 if pixels.ndim == 2 else pixels.shape[2]):
-        _fill_plane(np.atleast_3d(filled)[..., channel], np.atleast_3d(holes)[..., channel], value_range)
+    for plane, its_holes in zip(channels_of(filled), channels_of(holes), strict=True):
+        _fill_plane(plane, its_holes, value_range)
     return filled

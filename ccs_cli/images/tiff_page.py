@@ -7,9 +7,9 @@ import numpy as np
 from tifffile import EXTRASAMPLE, PHOTOMETRIC
 
 from ccs_cli.errors import FormatError
-from ccs_cli.images.no_data import NO_DATA_TAG, clean_marker_text, marker_value
 from ccs_cli.images.picture import Appearance, Picture
 from ccs_cli.images.pillow import UNITS_PER_INCH, from_pillow
+from ccs_cli.images.ranges import NO_DATA_TAG, clean_marker_text, marker_value
 from ccs_cli.images.samples import ORIENTATION_TAG, from_cmyk, grey_if_neutral, make_picture, unassociate
 from ccs_cli.images.stack import Stack
 from ccs_cli.images.tiff_segments import check_segments

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import tifffile
 
-from ccs_cli.images.no_data import NO_DATA_TAG
 from ccs_cli.images.picture import Picture
+from ccs_cli.images.ranges import NO_DATA_TAG
 from ccs_cli.images.stack import RESOLUTIONS, Stack
 
 _BIGTIFF_FROM = 1 << 31  # bytes

@@ -7,8 +7,7 @@ import numpy as np
 
 from ccs_cli.container.header import Grid
 from ccs_cli.errors import OptionError
-from ccs_cli.images.planes import Planes
-from ccs_cli.images.tiles import Span, in_cells, tiles
+from ccs_cli.images.planes import Planes, Span, in_cells, tiles
 from ccs_cli.operators.arrays import Array
 
 _TILE = 448  # small enough to stay in the cache

@@ -6,7 +6,7 @@ from itertools import product
 import numpy as np
 
 from ccs_cli.container.header import Grid
-from ccs_cli.images.tiles import Span
+from ccs_cli.images.planes import Span
 from ccs_cli.operators.arrays import Array, from_cells, library, like, mirror, rows_first, rows_last, to_cells
 from ccs_cli.operators.base import Operator
 

@@ -7,7 +7,7 @@ import numpy as np
 import safetensors.numpy
 
 from ccs_cli.container.header import Grid
-from ccs_cli.images.tiles import Span
+from ccs_cli.images.planes import Span
 from ccs_cli.operators.arrays import Array, from_cells, mirror, rows_first, rows_last, times, to_cells
 from ccs_cli.operators.base import Operator
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from ccs_cli.errors import CcsError
+from ccs_cli.images.convert import as_rgb
 from ccs_cli.images.read import read_pictures
-from ccs_cli.images.rgb import as_rgb
 from ccs_cli.limits import MAX_PIXELS
 
 

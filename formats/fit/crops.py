@@ -5,9 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ccs_cli.images.colour import to_ycbcr
 from ccs_cli.images.datasets import dataset_images
-from ccs_cli.images.planes import MID_GREY
+from ccs_cli.images.planes import MID_GREY, to_ycbcr
 from ccs_cli.training.data import Crops
 
 PATHS = dataset_images("bsds400", lambda done: None)

@@ -15,9 +15,8 @@ from ccs_cli import Picture, encode, read_image
 from ccs_cli.container.extras import pack_aside, unpack_aside
 from ccs_cli.container.file import stored_version
 from ccs_cli.container.header import Header
-from ccs_cli.images.aside import put_back, set_aside
 from ccs_cli.images.picture import SAMPLE_TYPES, Appearance
-from ccs_cli.images.separate import separate
+from ccs_cli.images.ranges import put_back, separate, set_aside
 
 DOWN, ACROSS = np.mgrid[:75, :90]
 CORNER = DOWN + ACROSS < 50

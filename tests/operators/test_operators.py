@@ -7,8 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ccs_cli
-from ccs_cli.images.colour import to_rgb, to_ycbcr
-from ccs_cli.images.tiles import tiles
+from ccs_cli.images.planes import MID_GREY, tiles, to_channels, to_ycbcr
 from ccs_cli.models.catalogue import find_weights
 from ccs_cli.models.multirate import gsm
 from ccs_cli.models.networks import load_network
@@ -71,5 +70,6 @@ def test_tile_cores_cover_every_pixel_once(height, width, block, side):
 
 
 def test_colour_conversion_inverts_and_keeps_grey_neutral(small):
-    np.testing.assert_allclose(np.dstack(to_rgb(*to_ycbcr(small.astype(np.float32)))), small, atol=1e-3)
+    luma, *chroma = to_ycbcr(small.astype(np.float32))
+    np.testing.assert_allclose(np.dstack(to_channels(luma - MID_GREY, *chroma)), small, atol=1e-3)
     assert not np.any(to_ycbcr(np.dstack([small[..., 0]] * 3).astype(np.float32))[1:])

@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 
 from ccs_cli.container.by_stages.stages import ROWS
-from ccs_cli.images.colour import to_ycbcr
-from ccs_cli.images.planes import MID_GREY
+from ccs_cli.images.planes import MID_GREY, to_ycbcr
 from ccs_cli.models.adaptive.doubt import Conditions, Measured, threshold_like
 from ccs_cli.models.adaptive.network import AdaptiveNetwork
 from ccs_cli.models.adaptive.rules import GROUP_THRESHOLDS

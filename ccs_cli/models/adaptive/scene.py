@@ -14,8 +14,7 @@ from ccs_cli.container.by_stages.values import StagedValues
 from ccs_cli.container.header import Selection
 from ccs_cli.container.page import Page
 from ccs_cli.cores import map_on_cores
-from ccs_cli.images.planes import Planes
-from ccs_cli.images.tiles import in_cells, spans
+from ccs_cli.images.planes import Planes, in_cells, spans
 from ccs_cli.models.adaptive.survey import Survey, sample_measurements, sample_pixels
 from ccs_cli.operators.lattice import CELL, Lattice
 

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from ccs_cli.errors import OptionError
-from ccs_cli.images.colour import to_ycbcr
+from ccs_cli.images.planes import to_ycbcr
 from ccs_cli.models.custom.network import CustomNetwork
 from ccs_cli.models.network import Objective, mean_psnr, rmse
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ccs_cli.errors import OptionError
-from ccs_cli.images.colour import to_ycbcr
+from ccs_cli.images.planes import to_ycbcr
 from ccs_cli.models.matrix_mrb.network import MatrixNetwork
 from ccs_cli.models.network import Network, Objective, ObjectiveOptions, mean_psnr, rmse
 

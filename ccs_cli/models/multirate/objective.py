@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ccs_cli.images.colour import to_ycbcr
+from ccs_cli.images.planes import to_ycbcr
 from ccs_cli.models.mrb.layers import Quality
 from ccs_cli.models.mrb.luma import EARLY_EXIT
 from ccs_cli.models.multirate.gsm import frame_error

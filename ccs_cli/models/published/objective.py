@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from ccs_cli.images.colour import studio_luma
+from ccs_cli.images.planes import studio_luma
 from ccs_cli.models.network import CropSource, Objective, mean_psnr
 from ccs_cli.models.published.network import PaperNet
 from ccs_cli.models.published.warm_start import LINEAR_STEPS, fit_linear_part, start_near_identity

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from ccs_cli.images.colour import studio_luma
+from ccs_cli.images.planes import studio_luma
 from ccs_cli.models.mrb.layers import zeroed
 from ccs_cli.models.network import CropSource
 from ccs_cli.models.published.network import WIDTH, PaperNet

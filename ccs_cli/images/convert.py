@@ -1,13 +1,13 @@
-"""A colour picture as a grey one."""
+"""A picture as grey, or as 8-bit RGB."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from ccs_cli.images.colour import to_ycbcr
-from ccs_cli.images.levels import add_offsets
-from ccs_cli.images.no_data import marker_value, step_off_marker
 from ccs_cli.images.picture import Picture
+from ccs_cli.images.planes import add_offsets, to_eight_bit, to_levels, to_ycbcr
+from ccs_cli.images.ranges import marker_value, separate, step_off_marker
 
 _STRIP = 64  # lines
 
@@ -39,3 +39,15 @@ def to_grey(picture: Picture) -> Picture:
         grey[(pixels == marker).all(2) if pixels.dtype == np.uint8 else (pixels == marker).any(2)] = marker
     # An RGB profile is not valid on a grey image.
     return replace(picture, pixels=grey, appearance=replace(picture.appearance, icc=b""))
+
+
+def as_rgb(pictures: Sequence[Picture]) -> list[np.ndarray]:
+    """A read-only uint8 (H, W, 3) array for each page of a file, for training and scoring.
+
+    Deep pages are what the encoder would sense of them. They share a scale, so a dark one stays dark.
+    """
+    pages = [picture.pixels for picture in pictures]
+    if any(page.dtype != np.uint8 for page in pages):
+        parts = separate(pictures, one_scale=True)
+        pages = [to_eight_bit(to_levels(part.pixels, part.value_range)) for part in parts]
+    return [np.broadcast_to(np.atleast_3d(page), (*page.shape[:2], 3)) for page in pages]
