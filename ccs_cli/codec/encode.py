@@ -16,7 +16,7 @@ from ccs_cli.container.extras import pack_aside
 from ccs_cli.errors import LimitError, ModelError, OptionError
 from ccs_cli.images.convert import to_grey
 from ccs_cli.images.picture import Picture
-from ccs_cli.images.ranges import EXACT, Part, hidden_samples, separate
+from ccs_cli.images.ranges import EXACT, Part, separate
 from ccs_cli.limits import MAX_PIXELS
 from ccs_cli.models.base import Sensor
 from ccs_cli.models.catalogue import ModelChoice, find_weights, sensor_for
@@ -43,12 +43,12 @@ def _choose_sensor(model: ModelChoice, matrix: "MatrixChoice | None", ratio: Fra
 
 
 @np.errstate(over="ignore", invalid="ignore")
-def _squared_error(pictures: Sequence[Picture], decoded: Sequence[Picture]) -> float:
-    """Over the samples that count."""
+def _squared_error(parts: Sequence[Part], decoded: Sequence[Picture]) -> float:
+    """Over the samples that were sensed."""
     total = 0.0
-    for picture, back in zip(pictures, decoded, strict=True):
-        errors = np.subtract(picture.pixels, back.pixels, dtype=np.float64)
-        total += np.nansum(np.square(errors), where=~hidden_samples(picture))
+    for part, picture in zip(parts, decoded, strict=True):
+        errors = np.subtract(part.pixels, picture.pixels, dtype=np.float64)
+        total += np.square(errors).sum(where=~part.holes)
     return total
 
 
@@ -98,13 +98,19 @@ def encode(
     # Outliers compete with measurements for the budget. Try sensing them, and storing them as exactly as fits.
     from ccs_cli.codec.decode import Decoder
 
-    files = [sense(parts_with(0))]
+    linear = Decoder(model if matrix is None else None, initial=True, matrix=matrix)
+
+    def attempt(outlier_bits: int) -> tuple[float, Encoded]:
+        encoded = sense(parts := parts_with(outlier_bits))
+        return _squared_error(parts, linear.batch([encoded])[0]), encoded
+
+    error_if_sensed, all_sensed = attempt(0)
     for bits in _OUTLIER_BITS:
         with suppress(LimitError):
-            files.append(sense(parts_with(bits)))
-            break
-    linear = Decoder(model if matrix is None else None, initial=True, matrix=matrix)
-    return min(files, key=lambda file: _squared_error(pictures, linear.batch([file])[0]))
+            error, encoded = attempt(bits)
+            if error <= error_if_sensed:
+                return encoded
+    return all_sensed
 
 
 def operator(model: ModelChoice = DEFAULT_MODEL, ratio: Ratio | None = None) -> Operator:

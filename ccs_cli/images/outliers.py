@@ -11,9 +11,13 @@ from ccs_cli.images.planes import Range
 _DRAWN = 1 << 14  # samples that stand for a plane
 _CANDIDATES = 48  # of each kind, for an end of the range
 _BITS_PER_OCTAVE = 1 / 8  # what half the error is worth, for each sample: about the share of measurements above 0
-_FLAT_WORTH = 1 / 64  # of that, for a sample that repeats a neighbour: a flat area has little to resolve
+_FLAT_WORTH = 1 / 32  # of that, for a sample that repeats a neighbour: a flat area has little to resolve
+_JUMP_BITS = 1.5  # sensing the jump to an outlier would cost this, too
+_LEAST_BITS = 0.5  # to store a sample, over what sensing it would cost
 _GAP = 1 / 8  # of the range; an outlier lies at least this far outside it
 _NARROWEST = 16  # a range of fewer integers is resolved no better
+_BLANK = 0.9  # the share of a plane that one value must fill to be a range by itself
+_FINEST = 2.0**-12  # of all floats' range: how wide one float counts
 
 
 def _draw(plane: np.ndarray, counted: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -43,7 +47,8 @@ def best_range(plane: np.ndarray, counted: np.ndarray) -> Range:
     distinct, index = np.unique(samples, return_inverse=True)
     values = distinct.astype(np.float64)
     # Storing an area of one value costs only along its edge, and a common value costs less than a rare one.
-    bits = np.log2(weights.sum() / np.bincount(index, weights))
+    shares = np.bincount(index, weights) / weights.sum()
+    bits = np.maximum(-np.log2(shares) - _JUMP_BITS, _LEAST_BITS)
     cost = np.append(0, np.cumsum(bits * np.bincount(index, weights * novelty)))
     worth = np.append(0, np.cumsum(np.bincount(index, weights * np.where(novelty < 1, _FLAT_WORTH, 1))))
 
@@ -51,13 +56,14 @@ def best_range(plane: np.ndarray, counted: np.ndarray) -> Range:
     start, stop = cuts[:-1, None], cuts[None, 1:]
     whole = min(values[-1] - values[0], np.finfo(np.float64).max)
     width = values[stop - 1] - values[start]
-    width = np.where(width, width, whole / _NARROWEST) if plane.dtype.kind == "f" else width.clip(_NARROWEST)
+    width = np.where(width, width, _FINEST * whole) if plane.dtype.kind == "f" else width.clip(_NARROWEST)
     # An end that lies in no gap cuts through a highlight, whose rim stays to be sensed. That forfeits an octave.
     gaps = np.diff(values, prepend=-np.inf, append=np.inf)
     octaves = np.log2(whole) - np.log2(width) - (gaps[start] <= _GAP * width) - (gaps[stop] <= _GAP * width)
     profit = _BITS_PER_OCTAVE * octaves * (worth[stop] - worth[start]) - (cost[start] + cost[-1] - cost[stop])
 
-    profit = np.where((start < stop) & (profit > 0), profit, 0)
+    is_range = stop - start > (shares[start] < _BLANK)
+    profit = np.where(is_range & (profit > 0), profit, 0)
     if not profit.any():
         return float(values[0]), float(values[-1])
     row, column = np.unravel_index(profit.argmax(), profit.shape)

@@ -92,14 +92,6 @@ def put_back(pixels: np.ndarray, aside: Aside) -> None:
     pixels.reshape(-1)[: len(chosen)][chosen] = np.repeat(aside.values, aside.lengths)
 
 
-def hidden_samples(picture: Picture) -> Any:
-    """A mask of the samples under alpha 0, or False."""
-    if picture.alpha is None or picture.appearance.extra_channel or picture.alpha.all():
-        return np.False_
-    clear = picture.alpha == 0
-    return np.broadcast_to(clear if picture.pixels.ndim == 2 else clear[..., None], picture.pixels.shape)
-
-
 @dataclass(eq=False)
 class Part:
     """What one page of a .ccs file senses. Once `separate` is done, `pixels` has smooth stand-ins in its holes."""
@@ -120,7 +112,10 @@ class Part:
 
 def _with_holes(picture: Picture) -> Part:
     """Finds the samples that do not count: no-data, NaN and infinity, and those under alpha 0."""
-    pixels, hidden = picture.pixels, hidden_samples(picture)
+    pixels = picture.pixels
+    hidden: Any = np.False_
+    if picture.alpha is not None and not picture.appearance.extra_channel and not picture.alpha.all():
+        hidden = np.broadcast_to((picture.alpha == 0).T, pixels.shape[::-1]).T
     missing = ~np.isfinite(pixels) & ~hidden if pixels.dtype.kind == "f" else np.False_
     marker = marker_value(picture.appearance.no_data, pixels.dtype)
     if marker is not None:
