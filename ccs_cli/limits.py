@@ -1,5 +1,6 @@
 """The stated limits. Each is checked on headers alone, before any pixel is allocated."""
 
+import math
 import zlib
 from collections.abc import Sequence
 
@@ -9,8 +10,12 @@ MAX_PIXELS = 500_000_000
 MAX_SIDE = 1_000_000
 MAX_PAGES = 2000
 MAX_PROFILE = 8 << 20
+MAX_NUMBERS = 128**4  # in a user's array; a square matrix for the largest block
+MAX_UNPACKED_BYTES = 2 << 30  # of a zip archive of tensors
 _SPARE_PADDING = 1 << 20  # pixels; a small image may lie in one large tile
 _PIPED_BYTES_PER_PIXEL, _SPARE_PIPED_BYTES = 4, 64 << 20
+
+Shape = tuple[int, ...]
 
 
 def check_page_count(count: int) -> None:
@@ -49,6 +54,16 @@ def check_piped_size(size: int, max_pixels: int) -> None:
     limit = _PIPED_BYTES_PER_PIXEL * max_pixels + _SPARE_PIPED_BYTES
     if size > limit:
         raise LimitError(f"the pipe holds over {limit:,} bytes; give a file, or raise the limit with --max-pixels")
+
+
+def spell(shape: Sequence[int]) -> str:
+    """As in 272 × 1089."""
+    return " × ".join(map(str, shape)) or "1"
+
+
+def check_array_size(shape: Shape) -> None:
+    if math.prod(shape) > MAX_NUMBERS:
+        raise LimitError(f"{spell(shape)} is over the limit of {MAX_NUMBERS:,} numbers")
 
 
 def pick_page(count: int, page: int | None) -> range:

@@ -1,6 +1,8 @@
 from concurrent.futures import ThreadPoolExecutor
-from threading import Event
+from threading import Barrier, Event, get_ident, local
 
+import pytest
+import threadpoolctl
 from threadpoolctl import threadpool_info, threadpool_limits
 
 from ccs_cli import encode
@@ -40,3 +42,48 @@ def test_overlapping_callers_leave_the_threads_as_they_were():
         first_is_out.set()
         second.result()
     assert blas_threads() == before
+
+
+class PerThreadBlas(local):
+    """Stands in for MKL, whose limit holds for one thread."""
+
+    user_api, internal_api, num_threads = "blas", "mkl", 4
+    prefix = filepath = "libmkl_rt"
+
+    def info(self, **options):
+        return {"user_api": self.user_api, "num_threads": self.num_threads}
+
+    def set_num_threads(self, count):
+        self.num_threads = count
+
+
+def load_only(monkeypatch, *libraries):
+    monkeypatch.setattr(
+        threadpoolctl.ThreadpoolController, "__init__", lambda self: setattr(self, "lib_controllers", list(libraries))
+    )
+
+
+@pytest.mark.parametrize("asked", [1, 2, 4])
+def test_a_limit_that_holds_per_thread_is_set_in_each(monkeypatch, asked):
+    load_only(monkeypatch, blas := PerThreadBlas())
+    blas.num_threads = asked
+    assert map_on_cores(lambda _: blas.num_threads, range(6)) == [1] * 6
+    assert blas.num_threads == asked
+
+
+@pytest.mark.parametrize(
+    ("settings", "threads"),
+    [({}, 3), ({"OMP_NUM_THREADS": "2"}, 2), ({"VECLIB_MAXIMUM_THREADS": "1"}, 1), ({"OMP_NUM_THREADS": ""}, 3)],
+)
+def test_the_cores_are_used_where_no_library_is_seen(monkeypatch, settings, threads):
+    """As with Apple's Accelerate."""
+    load_only(monkeypatch)
+    monkeypatch.setattr("os.cpu_count", lambda: 3)
+    monkeypatch.setattr("os.environ", settings)
+    together = Barrier(threads, timeout=PATIENCE)
+
+    def meet(_):
+        together.wait()
+        return get_ident()
+
+    assert len(set(map_on_cores(meet, range(6)))) == threads

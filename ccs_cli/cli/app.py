@@ -43,10 +43,16 @@ def _ccs(
     """Image compressed sensing: a very cheap linear encoder and a neural decoder."""
 
 
+def _skip_last_collection() -> None:
+    """Unless a library built with nanobind is loaded, such as triton: it would report all that is left as leaks."""
+    if not any(metaclass.__module__ == "nanobind" for metaclass in type.__subclasses__(type)):
+        gc.freeze()
+
+
 def _prepare_process() -> None:
     # Collecting garbage among freshly imported modules, and again at exit, is a fifth of a short command's time.
     gc.set_threshold(200_000)
-    atexit.register(gc.freeze)
+    atexit.register(_skip_last_collection)
     if sys.platform != "win32":
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # a closed pipe ends the program silently
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # so that no temporary file stays

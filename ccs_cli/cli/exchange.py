@@ -98,7 +98,7 @@ def export(
     from ccs_cli.codec.encoded import load
     from ccs_cli.codec.exporting import export_measurements, export_patterns
     from ccs_cli.exchange.arrays import split_name, suffix_of, write_arrays
-    from ccs_cli.exchange.shapes import spell
+    from ccs_cli.limits import spell
 
     source = file or model or matrix
     if source is None or (file and any((model, ratio, block, seed))):

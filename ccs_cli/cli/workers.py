@@ -13,6 +13,7 @@ from ccs_cli.cli.jobs import Job
 from ccs_cli.cli.tally import Result
 from ccs_cli.errors import CcsError
 
+_THREAD_SETTINGS = "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"
 _MOST_ON_WINDOWS = 61  # ProcessPoolExecutor refuses more there
 
 
@@ -31,7 +32,7 @@ def _follow_parent() -> None:
 
 def in_parallel(work: Callable[[Job], Result], jobs: Sequence[Job], workers: int) -> Iterator[Result]:
     """Results in the order of the jobs. 0 workers means one per core."""
-    os.environ["OPENBLAS_NUM_THREADS"] = os.environ["OMP_NUM_THREADS"] = "1"
+    os.environ.update(dict.fromkeys(_THREAD_SETTINGS, "1"))
     count = min(workers or os.cpu_count() or 1, len(jobs))
     if sys.platform == "win32":
         count = min(count, _MOST_ON_WINDOWS)

@@ -14,8 +14,7 @@ from ccs_cli.container.matrix_note import Origin
 from ccs_cli.container.page import Page
 from ccs_cli.errors import FormatError, OptionError
 from ccs_cli.exchange.arrays import ArraySource, read_array
-from ccs_cli.exchange.shapes import spell
-from ccs_cli.limits import MAX_PIXELS, check_sizes
+from ccs_cli.limits import MAX_PIXELS, check_sizes, spell
 from ccs_cli.models.matrix.sensor import MatrixSensor, sensor_of
 
 _USUAL_NAMES = ("y", "measurements")

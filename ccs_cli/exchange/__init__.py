@@ -1,1 +1,1 @@
-"""Arrays of numbers in the files of numpy, MATLAB and spreadsheets."""
+"""Arrays of numbers in the files of numpy, MATLAB, spreadsheets and torch."""

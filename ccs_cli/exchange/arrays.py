@@ -1,8 +1,10 @@
 """Reading an array from .npy, .npz, .mat or text, and writing several to .npz or .mat."""
 
+import math
 import os
 import sys
 from collections.abc import Mapping, Sequence
+from functools import partial
 from io import BytesIO
 from pathlib import Path
 from typing import IO, Any
@@ -13,8 +15,8 @@ from numpy.lib import format as npy
 
 from ccs_cli.errors import CcsError, FormatError, LimitError, OptionError
 from ccs_cli.exchange import matlab
-from ccs_cli.exchange.shapes import Shape, check_size, choose
 from ccs_cli.exchange.text import read_table
+from ccs_cli.limits import Shape, check_array_size
 
 # An array, or a path; a path may end in `:name` to pick one array of a .npz or .mat file.
 ArraySource = np.ndarray | str | os.PathLike[str]
@@ -31,6 +33,22 @@ def split_name(source: str | os.PathLike[str]) -> tuple[str, str | None]:
     return (path, name) if name and path.lower().endswith(ARRAY_SUFFIXES) and not os.path.exists(text) else (text, None)
 
 
+def _choose(asked: str | None, usual: Sequence[str], shapes: Mapping[str, Shape]) -> str:
+    """The name that was `asked` for; else that of the only array which is no scalar, or the only `usual` one."""
+    if asked is not None and asked not in shapes:
+        raise FormatError(f"there is no array '{asked}'; the file has {', '.join(shapes) or 'none'}")
+    names = [asked] if asked else [name for name, shape in shapes.items() if math.prod(shape) > 1] or list(shapes)
+    if not names:
+        raise FormatError("the file holds no array of numbers; those inside a struct or cell are not read")
+    if len(names) > 1:
+        likely = [name for name in names if name.lower() in usual]
+        if len(likely) != 1:
+            raise FormatError(f"the file holds {', '.join(names)}; pick one by adding :{names[0]} to its name")
+        names = likely
+    check_array_size(shapes[names[0]])
+    return names[0]
+
+
 def _npy_shape(stream: IO[bytes]) -> Shape | None:
     """None for what is not an array of numbers."""
     read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
@@ -42,12 +60,12 @@ def _read_npy(stream: IO[bytes]) -> np.ndarray:
     shape = _npy_shape(stream)
     if shape is None:
         raise FormatError("not an array of numbers; its rows may differ in length")
-    check_size(shape)
+    check_array_size(shape)
     stream.seek(0)
     return npy.read_array(stream, allow_pickle=False)
 
 
-def _read_npz(stream: IO[bytes], asked: str | None, usual: Sequence[str]) -> np.ndarray:
+def _read_npz(stream: IO[bytes], choose: matlab.Chooser) -> np.ndarray:
     with ZipFile(stream) as archive:
         names = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
         if not names:
@@ -55,24 +73,24 @@ def _read_npz(stream: IO[bytes], asked: str | None, usual: Sequence[str]) -> np.
         if {"data", "format", "shape"} <= set(names):
             raise FormatError("a scipy sparse matrix; save its .toarray() instead")
         shapes = {name: shape for name in names if (shape := _npy_shape(archive.open(f"{name}.npy"))) is not None}
-        return _read_npy(archive.open(f"{choose(shapes, asked, usual)}.npy"))
+        return _read_npy(archive.open(f"{choose(shapes)}.npy"))
 
 
-def _read_stream(stream: IO[bytes], is_mat: bool, asked: str | None, usual: Sequence[str]) -> np.ndarray:
+def _read_stream(stream: IO[bytes], is_mat: bool, choose: matlab.Chooser) -> np.ndarray:
     start = stream.read(matlab.PREAMBLE + len(_HDF5))
     stream.seek(0)
     if start.startswith(npy.MAGIC_PREFIX):
         return _read_npy(stream)
     if start.startswith(b"PK\x03\x04"):
-        return _read_npz(stream, asked, usual)
+        return _read_npz(stream, choose)
     if start.startswith(b"MATLAB") and start[matlab.PREAMBLE :] == _HDF5:
-        return matlab.read_hdf5(stream, asked, usual)
+        return matlab.read_hdf5(stream, choose)
     if start.startswith(_HDF5):
         raise FormatError("a .ccs or other HDF5 file, not a .npy, .npz, .mat or CSV file")
     if start.startswith(b"# Created by Octave"):
         raise FormatError("this is Octave's own text format; save it with -v7")
     if start.startswith(b"MATLAB 5") or (is_mat and b"\0" in start[:4]):  # version 4 has no signature
-        return matlab.read_classic(stream, asked, usual)
+        return matlab.read_classic(stream, choose)
     return read_table(stream)
 
 
@@ -83,7 +101,7 @@ def _read_file(source: str | os.PathLike[str], usual: Sequence[str]) -> np.ndarr
         if isinstance(stream, BytesIO) and stream.getbuffer().nbytes > MOST_PIPED_BYTES:
             raise LimitError(f"a pipe may bring {MOST_PIPED_BYTES:,} bytes at most; give a file")
         try:
-            return _read_stream(stream, path.lower().endswith(".mat"), asked, usual)
+            return _read_stream(stream, path.lower().endswith(".mat"), partial(_choose, asked, usual))
         except (CcsError, MemoryError, ImportError):
             raise
         except Exception as error:  # the readers raise nearly every type on damaged data
@@ -97,7 +115,7 @@ def _as_real(values: Any) -> np.ndarray:
         raise FormatError(f"not an array of numbers: {error}") from error
     if array.dtype.kind not in _NUMERIC_KINDS or not array.size:
         raise FormatError("not an array of numbers, or an empty one")
-    check_size(array.shape)
+    check_array_size(array.shape)
     if array.dtype.kind == "c" and array.imag.any():
         raise FormatError("the numbers are complex; stack the real parts above the imaginary ones, as more rows")
     if not np.isfinite(array).all():

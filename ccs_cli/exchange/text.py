@@ -9,7 +9,7 @@ from typing import IO
 import numpy as np
 
 from ccs_cli.errors import FormatError
-from ccs_cli.exchange.shapes import check_size
+from ccs_cli.limits import check_array_size
 
 _MISSING = r"#[A-Z/0]+[!?]|#?(?i:n/?a|null|none)\b"  # as spreadsheets and R write it
 _COMMENT = re.compile(rf"\s*(?!{_MISSING})[#%]")
@@ -86,7 +86,7 @@ def read_table(stream: IO[bytes]) -> np.ndarray:
         rows.append(numbers.read(number, cells[skipped_columns:]))
         if len(rows[-1]) != len(rows[0]):
             raise FormatError(f"line {number} has {len(rows[-1])} numbers, but the lines above have {len(rows[0])}")
-        check_size((len(rows), len(rows[0])))
+        check_array_size((len(rows), len(rows[0])))
     if not rows:
         raise FormatError("the file holds no numbers")
     numbers.check_marks()

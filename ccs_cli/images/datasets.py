@@ -3,15 +3,23 @@
 import json
 import os
 from collections.abc import Callable
+from functools import partial
 from importlib.resources import files
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ccs_cli.errors import CcsError
 from ccs_cli.images.folders import list_images
 
+if TYPE_CHECKING:
+    from requests import Session
+
 HOST = "https://raw.githubusercontent.com"
 TEST_SETS = ("set5", "set14", "set11", "bsds100")
+_BUSY = (429, 500, 502, 503, 504)
+_RETRIES_IF_BUSY = 7  # without Retry-After, the waits double from 2 s and add up to two minutes
+_RETRIES_IF_CUT = 3
+_LONGEST_WAIT, _TIMEOUT = 120, 30  # seconds
 
 
 def sources() -> dict[str, Any]:
@@ -24,23 +32,50 @@ def _cache(name: str) -> Path:
     return Path(pooch.os_cache("ccs"), name)
 
 
-def _download(name: str, source: dict[str, Any], progress: Callable[[float], None]) -> list[Path]:
-    from ccs_cli.images.download import patient_session, retrieve
+def _patient_session() -> "Session":
+    """Waits and asks again while the server is busy, but gives up at once if it cannot be reached."""
+    from requests import Session
+    from requests.adapters import HTTPAdapter, Retry
 
-    address, paths = f"{HOST}/{source['github']}/{source['commit']}", []
-    with patient_session() as session:
-        for remote, checksum in source["sha256"].items():
-            paths.append(_cache(name) / PurePosixPath(remote).name)
+    retry = Retry(
+        _RETRIES_IF_BUSY, connect=0, other=0, status_forcelist=_BUSY, backoff_factor=1, retry_after_max=_LONGEST_WAIT
+    )
+    session = Session()
+    session.mount(HOST, HTTPAdapter(max_retries=retry))
+    return session
+
+
+def _fetch(session: "Session", url: str, temporary: str, _: object) -> None:
+    """A downloader for pooch, which tries again after a wrong checksum or an error of requests."""
+    try:
+        response = session.get(url, timeout=_TIMEOUT, stream=True)
+        response.raise_for_status()
+    except OSError as error:  # up to here, the session has tried as often as is of use
+        raise ConnectionError from error
+    Path(temporary).write_bytes(response.content)
+
+
+def _download(name: str, source: dict[str, Any], progress: Callable[[float], None]) -> list[Path]:
+    """Files that are in the cache with the right SHA-256 stay."""
+    import pooch
+
+    address = f"{HOST}/{source['github']}/{source['commit']}"
+    urls = {PurePosixPath(remote).name: f"{address}/{remote}" for remote in source["sha256"]}
+    checksums = dict(zip(urls, source["sha256"].values(), strict=True))
+    cache = pooch.Pooch(_cache(name), address, checksums, urls, retry_if_failed=_RETRIES_IF_CUT)
+    pooch.get_logger().setLevel("WARNING")
+    with _patient_session() as session:
+        for number, file in enumerate(urls, 1):
             try:
-                retrieve(session, f"{address}/{remote}", checksum, paths[-1])
+                cache.fetch(file, downloader=partial(_fetch, session))
             except (OSError, ValueError) as error:
                 cause = "fails its checksum" if "does not match" in str(error) else "cannot be downloaded"
                 raise CcsError(
-                    f"{address}/{remote} {cause}; run again to go on from there, or put the "
-                    f"{len(source['sha256'])} images of {name} in $CCS_DATA_DIR/{name}/ or in {_cache(name)}"
+                    f"{urls[file]} {cause}; run again to go on from there, or put the "
+                    f"{len(urls)} images of {name} in $CCS_DATA_DIR/{name}/ or in {_cache(name)}"
                 ) from error
-            progress(len(paths) / len(source["sha256"]))
-    return sorted(paths)
+            progress(number / len(urls))
+    return sorted(_cache(name) / file for file in urls)
 
 
 def dataset_name(dataset: str) -> str:

@@ -13,7 +13,7 @@ from ccs_cli.container.header import LARGEST_BLOCK
 from ccs_cli.container.matrix_note import MOST_SEED
 from ccs_cli.errors import FormatError, LimitError, OptionError
 from ccs_cli.exchange.arrays import ArraySource, read_array
-from ccs_cli.exchange.shapes import spell
+from ccs_cli.limits import spell
 from ccs_cli.operators.base import measurements_at
 from ccs_cli.operators.block import BlockOperator
 from ccs_cli.operators.seeded import seeded_values

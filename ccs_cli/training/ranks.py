@@ -30,7 +30,8 @@ def joined(device_choice: str) -> Iterator[tuple[torch.device, int]]:
     joins = distributed.is_torchelastic_launched() and not distributed.is_initialized()
     with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
         if joins:
-            distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+            has_nccl = device.type == "cuda" and distributed.is_nccl_available()  # Windows lacks it
+            distributed.init_process_group("nccl" if has_nccl else "gloo")
         try:
             yield device, distributed.get_rank() if distributed.is_initialized() else 0
         finally:

@@ -1,6 +1,7 @@
 """Trouble from outside ends in one line."""
 
 import os
+import subprocess
 import sys
 import tomllib
 from pathlib import Path
@@ -98,3 +99,19 @@ def test_the_small_encoder_asks_for_the_same_versions():
 def test_an_image_is_not_something_to_decode(small, call):
     with pytest.raises(CcsError, match="ndarray"):
         getattr(Decoder(initial=True), call)([small] if call == "batch" else small)
+
+
+AT_EXIT = """
+import atexit, gc, sys
+from ccs_cli.cli.app import main
+if sys.argv.pop() == "nanobind":  # a stand-in for the metaclass that every such library makes
+    metaclass = type("nb_meta", (type,), {"__module__": "nanobind"})
+atexit.register(lambda: print("frozen" if gc.get_freeze_count() > 1000 else "collected"))
+main()
+"""
+
+
+@pytest.mark.parametrize(("library", "garbage"), [("nanobind", "collected"), ("none", "frozen")])
+def test_a_library_that_reports_leaks_gets_its_last_collection(library, garbage):
+    printed = subprocess.check_output([sys.executable, "-c", AT_EXIT, "--version", library], text=True)
+    assert printed.split()[-1] == garbage

@@ -1,3 +1,4 @@
+import tracemalloc
 from io import BytesIO
 
 import h5py
@@ -136,3 +137,38 @@ def test_a_huge_array_is_refused_by_its_header(tmp_path):
     for name in ("a.npy", "a.mat", "sparse.mat"):
         with pytest.raises(LimitError):
             read_array(tmp_path / name)
+
+
+def sparse_with(name, **dataset):
+    def fill(file):
+        sparse_73(file)
+        del file["S"][name]
+        file["S"].create_dataset(name, **dataset)
+
+    return fill
+
+
+WIDE = np.dtype(("f8", (1000, 100)))
+SPACED = np.dtype({"names": ["real", "imag"], "formats": ["f8", "f8"], "itemsize": 800_000})
+SWOLLEN = {
+    "an array type": lambda file: file.create_dataset("A", (5, 5), WIDE),
+    "arrays as complex parts": lambda file: file.create_dataset("A", (5, 5), [("real", WIDE), ("imag", WIDE)]),
+    "padded pairs": lambda file: file.create_dataset("A", (5, 5), SPACED),
+    "long strings": lambda file: file.create_dataset("A", (5, 5), "S800000"),
+    "huge chunks": lambda file: file.create_dataset("A", (5, 5), "f8", maxshape=(None, None), chunks=(9000, 9000)),
+    "sparse values": sparse_with("data", shape=(4,), dtype=WIDE),
+    "sparse rows": sparse_with("ir", shape=(4,), dtype=WIDE),
+    "sparse columns": sparse_with("jc", shape=(4, 10**6), dtype="u8"),
+}
+
+
+@pytest.mark.parametrize("kind", SWOLLEN)
+def test_a_tiny_matlab_file_cannot_take_much_memory(tmp_path, kind):
+    save_version_73(tmp_path / "a.mat", SWOLLEN[kind])
+    tracemalloc.start()
+    try:
+        with pytest.raises(FormatError, match=r"no array of numbers|does not fit|chunks"):
+            read_array(tmp_path / "a.mat")
+        assert tracemalloc.get_traced_memory()[1] < 1 << 20
+    finally:
+        tracemalloc.stop()

@@ -11,16 +11,17 @@ from ccs_cli.images import datasets
 
 
 class Handler(SimpleHTTPRequestHandler):
-    """First gives the server's `refusals`, each a status and its headers."""
+    """First gives the server's `refusals`, each a status, its headers, and perhaps the start of a body."""
 
     def do_GET(self):
         if not self.server.refusals:
             return super().do_GET()
-        status, headers = self.server.refusals.pop(0)
+        status, headers, *body = self.server.refusals.pop(0)
         self.send_response(status)
         for name, value in headers.items():
             self.send_header(name, value)
         self.end_headers()
+        self.wfile.writelines(body)
 
 
 @pytest.fixture
@@ -64,14 +65,31 @@ def test_a_busy_server_is_waited_for(served, monkeypatch, refusals, expected):
     assert datasets.dataset_images("tiny")[0].read_bytes() == b"pixels" and waits == expected
 
 
-def test_a_server_that_stays_busy_is_given_up(served, monkeypatch):
+CUTS = {
+    "short of its length": (200, {"Content-Length": "6"}, b"pix"),
+    "within a chunk": (200, {"Transfer-Encoding": "chunked"}, b"6\r\npix"),
+    "with no length": (200, {}, b"pix"),
+}
+
+
+@pytest.mark.parametrize("cut", CUTS)
+def test_a_download_that_is_cut_is_tried_again(served, monkeypatch, cut):
     monkeypatch.setattr("time.sleep", lambda seconds: None)
-    served[1].refusals += [(429, {})] * 20
+    served[1].refusals += [CUTS[cut], (503, {}), CUTS[cut]]
+    assert datasets.dataset_images("tiny")[0].read_bytes() == b"pixels"
+
+
+@pytest.mark.parametrize(("refusal", "tries"), [(CUTS["within a chunk"], 4), ((404, {}), 1), ((429, {}), 8)])
+def test_tries_have_an_end(served, monkeypatch, tmp_path, refusal, tries):
+    monkeypatch.setattr("time.sleep", lambda seconds: None)
+    served[1].refusals += [refusal] * 50
     with pytest.raises(CcsError, match="run again"):
         datasets.dataset_images("tiny")
+    assert len(served[1].refusals) == 50 - tries and not list((tmp_path / "cache/tiny").iterdir())
 
 
-def test_a_wrong_download_is_refused_and_not_kept(served, tmp_path):
+def test_a_wrong_download_is_refused_and_not_kept(served, tmp_path, monkeypatch):
+    monkeypatch.setattr("time.sleep", lambda seconds: None)
     served[0].write_bytes(b"other")
     with pytest.raises(CcsError, match="fails its checksum"):
         datasets.dataset_images("tiny")

@@ -133,6 +133,12 @@ def test_each_ratio_loads_as_they_wire_it_and_every_tensor_counts(divisor, save)
     assert [name for name, tensor in network.named_parameters() if not tensor.grad.any()] == []
 
 
+def test_their_older_format_needs_no_torch_load(save, monkeypatch):
+    """From torch 2.16 on, it reads that format only by running the pickle."""
+    monkeypatch.delattr(torch, "load")
+    assert Weights.open(save(random_state(2))).config.divisor == 2
+
+
 def test_their_networks_always_see_studio_range_luma(save, tmp_path, photo, monkeypatch):
     state, rgb = random_state(4), photo[100:132, 300:332]
     path = save({"state_dict": {f"module.{name}": tensor for name, tensor in state.items()}})

@@ -1,16 +1,14 @@
 """The MR-CCSNet authors' checkpoints: bare state dicts, in torch's own formats, under their own names."""
 
-import warnings
-import zipfile
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 
 from ccs_cli.errors import ModelError
+from ccs_cli.exchange.state_dicts import read_state_dict
 from ccs_cli.models.config import ModelConfig
 from ccs_cli.models.published.network import DEPTH, SHORT_BLOCK_DIVISORS, WIDTH, MRCCSNet
 from ccs_cli.models.published.sensing import SHAPES
@@ -46,25 +44,7 @@ def _layers(divisor: int) -> dict[str, str]:
     return layers
 
 
-def _state_dict(path: Path) -> dict[str, Any]:
-    try:
-        if zipfile.is_zipfile(path):  # torch does not look at the checksums
-            with zipfile.ZipFile(path) as archive:
-                if archive.testzip():
-                    raise zipfile.BadZipFile
-        with warnings.catch_warnings(action="ignore"):  # about old pickles, which are the usual kind here
-            stored = torch.load(path, map_location="cpu", weights_only=True)
-    except MemoryError:
-        raise
-    except Exception as error:  # a damaged pickle can raise anything
-        raise ModelError(f"{path} is damaged, or holds more than tensors; ccs runs no pickled code") from error
-    stored = stored.get("state_dict", stored) if isinstance(stored, dict) else None
-    if not isinstance(stored, dict) or not all(isinstance(value, torch.Tensor) for value in stored.values()):
-        raise ModelError(f"{path} holds no state dict")
-    return {str(name).removeprefix("module."): tensor for name, tensor in stored.items()}  # DataParallel adds that
-
-
-def _divisor(path: Path, state: dict[str, Any]) -> int:
+def _divisor(path: Path, state: Tensors) -> int:
     """From the shape of the expansion, since a file can be renamed."""
     for divisor, (levels, rows) in SHAPES.items():
         if "initial.weight" in state and state["initial.weight"].shape == (4**levels, rows, 1, 1):
@@ -75,7 +55,7 @@ def _divisor(path: Path, state: dict[str, Any]) -> int:
 @lru_cache(2)
 def _read(path: Path, modified: int) -> tuple[ModelConfig, Tensors]:
     """The network's config, and its tensors under our names. `modified` keeps the cache fresh."""
-    state = _state_dict(path)
+    state = read_state_dict(path)
     divisor = _divisor(path, state)
     config = ModelConfig("mrccsnet", divisor, as_released=True, studio_range=True)
     with torch.device("meta"):
@@ -87,9 +67,9 @@ def _read(path: Path, modified: int) -> tuple[ModelConfig, Tensors]:
         tensor = state.pop(theirs, None)
         if tensor is None or tensor.shape != blank.shape:
             raise ModelError(f"{path} is not MR-CCSNet at 1/{divisor}: it has no {theirs} of {[*blank.shape]}")
-        if not tensor.is_floating_point() or tensor.is_meta or tensor.is_sparse or not tensor.isfinite().all():
+        if tensor.dtype.kind != "f" or not np.isfinite(tensor).all():
             raise ModelError(f"{path} is damaged: {theirs} does not hold finite floats")
-        tensors[name] = tensor.detach().float().numpy()
+        tensors[name] = tensor.astype(np.float32)
         if divisor in SHORT_BLOCK_DIVISORS and name.endswith(_JOINED_IN_REVERSE):
             tensors[name] = np.roll(tensors[name], WIDTH, axis=1)
     if state:
