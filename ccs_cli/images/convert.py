@@ -12,16 +12,15 @@ from ccs_cli.images.ranges import marker_value, separate, step_off_marker
 _STRIP = 64  # lines
 
 
+@np.errstate(over="ignore", invalid="ignore")
 def _luma(rgb: np.ndarray) -> np.ndarray:
-    if rgb.dtype.kind == "f":
-        with np.errstate(over="ignore", invalid="ignore"):
-            luma = to_ycbcr(rgb.astype(np.result_type(rgb, np.float32)))[0]
-            return np.where(np.isfinite(luma), luma, rgb.sum(2))  # infinity stays infinity
-    if rgb.itemsize < 8:
-        return np.rint(to_ycbcr(rgb.astype(np.result_type(rgb, np.float32)))[0])
-    least = rgb.min(2)
-    offsets = (rgb - least[..., None]).view(np.uint64)
-    return add_offsets(least, to_ycbcr(offsets.astype(np.float64))[0], offsets.max(2))
+    if rgb.dtype.name in ("int64", "uint64"):  # which floats would round
+        least = rgb.min(2)
+        offsets = (rgb - least[..., None]).view(np.uint64)
+        return add_offsets(least, to_ycbcr(offsets.astype(np.float64))[0], offsets.max(2))
+    luma = to_ycbcr(rgb.astype(np.result_type(rgb, np.float32)))[0]
+    # Infinity stays infinity.
+    return np.where(np.isfinite(luma), luma, rgb.sum(2)) if rgb.dtype.kind == "f" else np.rint(luma)
 
 
 def to_grey(picture: Picture) -> Picture:

@@ -6,7 +6,7 @@ from PIL import Image
 from ccs_cli.images.planes import Range, channels_of, from_levels, in_cells, tiles, to_levels
 
 _CELL = 16  # pixels; holes are filled over the whole image at this coarseness, and in tiles from there on
-_TILE, _MARGIN = 512, 2 * _CELL
+_TILE, _MARGIN, _STRIP = 512, 2 * _CELL, 4 * _CELL
 
 
 def _shrink(plane: np.ndarray, factor: int) -> np.ndarray:
@@ -41,15 +41,10 @@ def _weighted(samples: np.ndarray, holes: np.ndarray, value_range: Range) -> tup
 
 
 def _fill_plane(plane: np.ndarray, holes: np.ndarray, value_range: Range) -> None:
-    height, width = plane.shape
-    layout = tiles(height, width, _CELL, _TILE, _MARGIN)
-    sums = np.empty((2, -(-height // _CELL), -(-width // _CELL)), np.float32)
-    for down, across in layout:
-        core = down.core, across.core
-        parts = _weighted(plane[core], holes[core], value_range)
-        sums[:, in_cells(down.core, _CELL), in_cells(across.core, _CELL)] = [_shrink(part, _CELL) for part in parts]
-    coarse = _push_pull(*sums)
-    for down, across in layout:
+    strips = (slice(top, top + _STRIP) for top in range(0, len(plane), _STRIP))
+    cells = [[_shrink(each, _CELL) for each in _weighted(plane[strip], holes[strip], value_range)] for strip in strips]
+    coarse = _push_pull(*np.hstack(cells))
+    for down, across in tiles(len(plane), plane.shape[1], _CELL, _TILE, _MARGIN):
         core, window = (down.core, across.core), (down.window, across.window)
         if holes[core].any():
             coarsest = coarse[in_cells(down.window, _CELL), in_cells(across.window, _CELL)]

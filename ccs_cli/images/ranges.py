@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ccs_cli.errors import FormatError
 from ccs_cli.images.fill import fill_holes
 from ccs_cli.images.outliers import best_range, find_outliers, round_outliers
 from ccs_cli.images.picture import Picture
@@ -24,8 +23,10 @@ _ROUNDED = 1e-5  # many writers give the lowest float32 as -3.40282e+38
 
 EXACT = 64  # significant bits of an outlier
 _FAINT = 1 / 2  # of a shared range; the less of the scale a page or channel spans, the worse it comes back
+_FAINT_IN_PHOTOGRAPH = 1 / 8  # of the widest channel; channels that are alike gain much from YCbCr
+_ALIKE = 0.3  # the least correlation between the edges in a photograph's channels
 _NOISE = 0.1  # a page is noise if neighbouring samples correlate less than this
-_PAIRS = 1 << 16  # of neighbours, to tell that
+_PAIRS = 1 << 16  # of neighbours, to tell either
 
 
 def clean_marker_text(text: Any) -> str:
@@ -101,6 +102,7 @@ class Part:
     # Masks of the pixels' shape; or False, which spares a photograph the memory.
     holes: Any  # what is not sensed
     stored: Any  # the holes whose samples are stored aside
+    channel: int = 0  # 1, 2 or 3 if the part is only the red, green or blue of its picture
     value_range: Range = EIGHT_BIT
     aside: Aside | None = None
 
@@ -110,7 +112,7 @@ class Part:
         return self.pixels[~self.holes] if self.holes.any() else self.pixels
 
 
-def _with_holes(picture: Picture) -> Part:
+def _with_holes(picture: Picture, value_range: Range) -> Part:
     """Finds the samples that do not count: no-data, NaN and infinity, and those under alpha 0."""
     pixels = picture.pixels
     hidden: Any = np.False_
@@ -121,7 +123,7 @@ def _with_holes(picture: Picture) -> Part:
     if marker is not None:
         pixels = np.where(hidden, marker, pixels)
         missing = missing | hidden | (pixels == marker)
-    return Part(picture, pixels, missing | hidden, missing)
+    return Part(picture, pixels, missing | hidden, missing, value_range=value_range)
 
 
 def _hull(ranges: Iterable[Range]) -> Range:
@@ -166,9 +168,7 @@ def _is_noise(part: Part, own: Range) -> bool:
 def _share_range(stack: Sequence[Part], one_scale: bool) -> None:
     """One range for a stack, so that bytes go where the signal is. Unless `one_scale`, a faint page keeps its own."""
     own = {part: find_range(part.counted) for part in stack if not part.holes.all()}
-    low, high = _hull(own.values())
-    if not np.isfinite(float(high - low)):
-        raise FormatError("the pages' values span more than a float64 can hold")
+    low, high = find_range(np.array(_hull(own.values()), stack[0].pixels.dtype))  # which refuses one that overflows
     narrowest = 0 if one_scale else _FAINT * (high - low)
     faint = {part: ends for part, ends in own.items() if ends[1] - ends[0] < narrowest and not _is_noise(part, ends)}
     shared = _hull(ends for part, ends in own.items() if part not in faint)
@@ -176,29 +176,59 @@ def _share_range(stack: Sequence[Part], one_scale: bool) -> None:
         part.value_range = faint.get(part, shared)
 
 
+@np.errstate(all="ignore")  # a blank channel correlates with nothing
+def _has_faint_channel(part: Part) -> bool:
+    """Whether a colour page is better sensed as three grey ones, each on its own scale."""
+    ranges = _best_ranges(part)
+    low, high = _hull(ranges)
+    widths = [top - bottom for bottom, top in ranges]
+    if not any(widths) or min(widths) >= _FAINT * (high - low):
+        return False
+    lines = slice(None, None, part.pixels.size // (3 * _PAIRS) + 1)
+    holes = np.broadcast_to(part.holes, part.pixels.shape)[lines].any(2)
+    colours = part.pixels[lines][~holes].astype(np.float64).clip(low, high)
+    edges = np.abs(np.diff(colours, axis=0))
+    is_photograph = len(edges) > 1 and np.corrcoef(edges.T).min() > _ALIKE
+    return not is_photograph or min(widths) < _FAINT_IN_PHOTOGRAPH * max(widths)
+
+
+def _split(part: Part) -> list[Part]:
+    """A grey part for each colour channel."""
+    arrays = (channels_of(np.broadcast_to(each, part.pixels.shape)) for each in (part.pixels, part.holes, part.stored))
+    return [Part(part.picture, *planes, channel) for channel, planes in enumerate(zip(*arrays, strict=True), 1)]
+
+
 def separate(
-    pictures: Sequence[Picture], value_range: Range | None = None, outlier_bits: int = EXACT, one_scale: bool = False
+    pictures: Sequence[Picture],
+    value_range: Range | None = None,
+    outlier_bits: int = EXACT,
+    one_scale: bool = False,
+    split: bool = False,
 ) -> list[Part]:
     """The pages of one file. A `value_range` fixes the scale, and no sample within it is an outlier.
 
     Outliers keep `outlier_bits` significant bits; with 0, they are sensed like the rest.
     With `one_scale`, a grey level means the same on every page of a stack, however faint.
+    With `split`, a colour page that has a faint channel becomes three parts.
     """
-    parts = [_with_holes(picture) for picture in pictures]
+    parts: list[Part] = []
     stacks: dict[Hashable, list[Part]] = defaultdict(list)
-    for index, part in enumerate(parts):
-        appearance = part.picture.appearance
-        channel = appearance.stack.of_pages(len(parts)).channel_of(index) if appearance.stack else 0
-        stacks[part.pixels.dtype, appearance.white, channel].append(part)
+    for index, picture in enumerate(pictures):
+        whole, appearance = _with_holes(picture, value_range or EIGHT_BIT), picture.appearance
+        is_deep = picture.pixels.dtype != np.uint8  # else its scale is fixed
+        may_split = split and is_deep and picture.pixels.ndim == 3 and not value_range
+        channel = appearance.stack.of_pages(len(pictures)).channel_of(index) if appearance.stack else 0
+        for part in _split(whole) if may_split and _has_faint_channel(whole) else [whole]:
+            parts.append(part)
+            if is_deep:
+                stacks[part.pixels.dtype, appearance.white, channel, part.channel].append(part)
     for stack in stacks.values():
-        if stack[0].pixels.dtype != np.uint8:  # whose scale is fixed
-            if outlier_bits:
-                _mark_outliers(stack, value_range, outlier_bits)
-            if not value_range:
-                _share_range(stack, one_scale)
+        if outlier_bits:
+            _mark_outliers(stack, value_range, outlier_bits)
+        if not value_range:
+            _share_range(stack, one_scale)
     for part in parts:
-        part.value_range = value_range or part.value_range
-        part.aside = set_aside(part.pixels, part.stored)
         if part.holes.any():
+            part.aside = set_aside(part.pixels, part.stored)
             part.pixels = fill_holes(part.pixels, part.holes, part.value_range)
     return parts

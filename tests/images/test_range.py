@@ -236,3 +236,20 @@ def test_a_large_hole_is_filled_without_seams():
     image[:, 100:1000] = np.nan
     filled = separate([Picture(image)])[0].pixels
     assert np.abs(np.diff(filled)).max() < 4 and np.array_equal(filled[:, :100], ramp[:, :100])
+
+
+@pytest.mark.parametrize(
+    ("gains", "unrelated", "channels"),
+    [
+        ((200, 200, 200), False, [0]),
+        ((200, 140, 60), False, [0]),  # a photograph by lamplight
+        ((200, 200, 4), False, [1, 2, 3]),
+        ((200, 200, 60), True, [1, 2, 3]),
+        ((200, 4, 0), True, [1, 2, 3]),
+    ],
+)
+def test_which_colour_pages_are_split(small, gains, unrelated, channels):
+    image = np.dstack([small[..., 0], small[::-1, :, 1], small[:, ::-1, 2]]) if unrelated else small
+    image = image * np.array(gains, np.uint16)
+    image[5, 5, 2] = 65535  # a hot pixel does not make its channel bright
+    assert [part.channel for part in separate([Picture(image)], split=True)] == channels
