@@ -194,8 +194,8 @@ def _has_faint_channel(part: Part) -> bool:
 
 def _split(part: Part) -> list[Part]:
     """A grey part for each colour channel."""
-    arrays = (channels_of(np.broadcast_to(each, part.pixels.shape)) for each in (part.pixels, part.holes, part.stored))
-    return [Part(part.picture, *planes, channel) for channel, planes in enumerate(zip(*arrays, strict=True), 1)]
+    holes, stored = (np.broadcast_to(mask, part.pixels.shape) for mask in (part.holes, part.stored))
+    return [Part(part.picture, part.pixels[..., at], holes[..., at], stored[..., at], at + 1) for at in range(3)]
 
 
 def separate(
