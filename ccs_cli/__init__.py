@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from ccs_cli.errors import CcsError as CcsError
     from ccs_cli.images.picture import Picture as Picture
     from ccs_cli.models.table import register_model as register_model
-    from ccs_cli.training.api import train as train
+    from ccs_cli.training.loop import train as train
 
 __version__ = "0.2.0"
 
@@ -42,7 +42,7 @@ _MODULES = {
     "errors": ("CcsError",),
     "images.picture": ("Picture",),
     "models.table": ("register_model",),
-    "training.api": ("train",),
+    "training.loop": ("train",),
 }
 __all__ = [name for names in _MODULES.values() for name in names]
 

@@ -9,7 +9,7 @@ from ccs_cli import Decoder, benchmark, encode
 from ccs_cli.models.config import ModelConfig
 from ccs_cli.models.tensors import read_tensors
 from ccs_cli.training import loop
-from ccs_cli.training.recipes import Settings
+from ccs_cli.training.settings import Settings
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -47,7 +47,7 @@ def test_solvers_run_on_cuda(small, tmp_path):
 def test_graph_warm_up_does_not_count_as_steps_even_after_a_resume(photo, tmp_path, model):
     Image.fromarray(photo).save(path := tmp_path / "a.png")
     settings, output = replace(Settings("a", model), steps=6, crop=64), loop.Output(tmp_path / "out.safetensors")
-    arguments = settings, [path], output, torch.device("cuda")
-    assert loop.train(*arguments, compile_blocks=True, observer=lambda done, *_: done > 0.3) is None
-    loop.train(*arguments, compile_blocks=True, resume=True)
+    arguments = settings, [path], output, torch.device("cuda"), loop.PageReader()
+    assert loop.run(*arguments, compile_blocks=True, observer=lambda done, *_: done > 0.3) is None
+    loop.run(*arguments, compile_blocks=True, resume=True)
     assert read_tensors(output.checkpoint)["optimiser.steps"] == 6

@@ -92,8 +92,8 @@ def train(
 ) -> None:
     """Train or fine-tune a model."""
     from ccs_cli.images.datasets import dataset_images
-    from ccs_cli.training import api
-    from ccs_cli.training.output import Output
+    from ccs_cli.training import loop
+    from ccs_cli.training.outputs import Output
 
     output = Output(out)
     beside = [output.checkpoint, output.log, output.curve]
@@ -103,7 +103,7 @@ def train(
         dataset_images(data, lambda done: progress("downloading", done))
         progress("preparing", 0)
         watcher = _Watcher(progress)
-        finished = api.train(
+        finished = loop.train(
             data,
             out,
             model=model,

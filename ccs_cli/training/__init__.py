@@ -1,1 +1,1 @@
-"""Training: data, objectives, optimiser and the loop."""
+"""Training: data, recipes, the optimiser and the loop."""

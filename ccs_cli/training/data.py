@@ -1,7 +1,10 @@
-"""Random crops, cut and augmented on the training device."""
+"""Training data: the files of a run, and random crops that are cut and augmented on the training device."""
 
-from collections.abc import Iterator, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from hashlib import file_digest, sha256
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +14,9 @@ from PIL import Image
 from torch import Tensor
 
 from ccs_cli.errors import CcsError
-from ccs_cli.training.images import PageReader
+from ccs_cli.images.convert import as_rgb
+from ccs_cli.images.read import read_pictures
+from ccs_cli.limits import MAX_PIXELS
 from ccs_cli.training.synthetic import draw_picture
 
 POOL_PIXELS = 300_000_000
@@ -21,6 +26,8 @@ _SMALLER_SCALES = (0.9, 0.8, 0.7, 0.6, 0.5)
 _ORIGINAL_WEIGHT = 3  # crops come from an image this many times as often as from each of its copies
 _ENTRIES = 1 << 16
 _READ_AHEAD = 16  # files
+_HELD_BACK_ONE_IN, _MOST_HELD_BACK = 10, 12
+_VALIDATION_SIDE = 128
 
 # Changes of colour: the share of the crops that get each, and its range.
 _KEEPS_HUE = 0.6
@@ -32,7 +39,62 @@ _CLIPPED, _CLIPPED_GAINS = 0.05, (1.2, 3.2)  # clipped highlights
 _INVERTED = 0.1
 
 
-class _Version(NamedTuple):
+@dataclass
+class PageReader:
+    """Reads every page of a file. One that cannot be read has none, and `notify` is told once."""
+
+    notify: Callable[[str], None] = warnings.warn
+    max_pixels: int = MAX_PIXELS
+    _skipped: set[Path] = field(default_factory=set)
+
+    def __call__(self, path: Path) -> list[np.ndarray]:
+        """uint8, each (H, W, 3)."""
+        if path in self._skipped:
+            return []
+        try:
+            with path.open("rb") as stream:
+                return as_rgb(read_pictures(stream, self.max_pixels))
+        except (CcsError, OSError) as error:
+            self._skipped.add(path)
+            self.notify(f"skipping {path}: {getattr(error, 'strerror', None) or error}")
+            return []
+
+
+def _digest(path: Path) -> bytes:
+    try:
+        with path.open("rb") as stream:
+            return file_digest(stream, "sha256").digest()
+    except OSError:  # the reader will say so
+        return b""
+
+
+def fingerprint(paths: Sequence[Path]) -> str:
+    """Changes with the files' bytes and order, but not with their place or dates."""
+    with ThreadPoolExecutor() as threads:
+        return sha256(b"".join(threads.map(_digest, paths))).hexdigest()
+
+
+def hold_back(paths: Sequence[Path]) -> tuple[list[Path], list[Path]]:
+    """Training and validation images: a tenth is held back, spread evenly, at most twelve, and none of one."""
+    count = min(-(-len(paths) // _HELD_BACK_ONE_IN), _MOST_HELD_BACK, len(paths) - 1)
+    held = [paths[index * len(paths) // count] for index in range(count)]
+    return [path for path in paths if path not in held], held
+
+
+def _padded(rgb: np.ndarray, side: int) -> np.ndarray:
+    """Mirrored at the bottom and the right, until both sides are at least `side`."""
+    down, across = (max(side - size, 0) for size in rgb.shape[:2])
+    return np.pad(rgb, [(0, down), (0, across), (0, 0)], "symmetric")
+
+
+def validation_crop(pages: list[np.ndarray]) -> np.ndarray:
+    """The centre of a file's middle page."""
+    rgb = _padded(pages[len(pages) // 2], _VALIDATION_SIDE)
+    top, left = ((size - _VALIDATION_SIDE) // 2 for size in rgb.shape[:2])
+    return rgb[top : top + _VALIDATION_SIDE, left : left + _VALIDATION_SIDE]
+
+
+class _Variant(NamedTuple):
     """A picture in the pool, uint8 (H, W, 3), and how often crops come from it."""
 
     pixels: np.ndarray
@@ -42,7 +104,7 @@ class _Version(NamedTuple):
 class _Loaded(NamedTuple):
     """The pictures made from one file, and whether they show all of it."""
 
-    versions: list[_Version]
+    variants: list[_Variant]
     whole: bool
 
 
@@ -53,46 +115,43 @@ class Crops:
         self,
         paths: Sequence[Path],
         side: int,
-        varied: bool,
+        augment: bool,
         seed: int,
         device: torch.device,
         read: PageReader | None = None,
     ) -> None:
-        """`side` is the largest crop. `varied` adds rescaled copies, drawn pictures and changes of colour."""
-        self.paths, self.side, self.varied, self.seed = paths, side, varied, seed
+        """`side` is the largest crop. `augment` adds rescaled copies, drawn pictures and changes of colour."""
+        self.paths, self.side, self.augment, self.seed = paths, side, augment, seed
         self.read = read or PageReader()
         self.pixels = torch.empty(POOL_PIXELS, 3, dtype=torch.uint8, device=device)
         self.entries = torch.empty(_ENTRIES, 3, dtype=torch.int64, device=device)  # start, height and width
         self.filling, self.holds_everything = -1, False
 
-    def _padded(self, image: Image.Image, weight: int = 1) -> _Version:
-        down, across = (max(self.side - size, 0) for size in (image.height, image.width))
-        return _Version(np.pad(np.asarray(image), [(0, down), (0, across), (0, 0)], "symmetric"), weight)
-
-    def _versions(self, page: np.ndarray, rng: np.random.Generator) -> list[_Version]:
+    def _variants(self, page: np.ndarray, rng: np.random.Generator) -> list[_Variant]:
         top, left = (rng.integers(max(size - _WINDOW, 0) + 1) for size in page.shape[:2])
-        photo = Image.fromarray(page[top : top + _WINDOW, left : left + _WINDOW])
-        versions = [self._padded(photo, _ORIGINAL_WEIGHT)]
-        if self.varied:
-            for scale in _SMALLER_SCALES:
-                size = round(photo.width * scale), round(photo.height * scale)
-                if min(size) >= self.side:
-                    versions.append(self._padded(photo.resize(size, Image.Resampling.BICUBIC)))
-            versions.append(self._padded(draw_picture(photo, rng)))
-        return versions
+        window = page[top : top + _WINDOW, left : left + _WINDOW]
+        copies = []
+        if self.augment:
+            photo = Image.fromarray(window)
+            sizes = [(round(photo.width * scale), round(photo.height * scale)) for scale in _SMALLER_SCALES]
+            copies = [photo.resize(size, Image.Resampling.BICUBIC) for size in sizes if min(size) >= self.side]
+            copies.append(draw_picture(photo, rng))
+        original = _Variant(_padded(window, self.side), _ORIGINAL_WEIGHT)
+        return [original, *(_Variant(_padded(np.asarray(copy), self.side), 1) for copy in copies)]
 
     def _load(self, index: int, filling: int) -> _Loaded:
         """Of a long stack, each filling takes some pages, so that the files read at once fit the pool."""
-        pages, rng = self.read(self.paths[index]), np.random.default_rng([self.seed, filling, index])
+        pages = self.read(self.paths[index])
+        rng = np.random.default_rng([self.seed, filling, index])
         room = len(self.pixels) // min(len(self.paths), _READ_AHEAD)
-        versions: list[_Version] = []
+        variants: list[_Variant] = []
         for number in rng.permutation(len(pages)):
-            of_page = self._versions(pages[number], rng)
+            of_page = self._variants(pages[number], rng)
             room -= _size(of_page)
-            if room < 0 and versions:
-                return _Loaded(versions, False)
-            versions += of_page
-        return _Loaded(versions, all(max(page.shape) <= _WINDOW for page in pages))
+            if room < 0 and variants:
+                return _Loaded(variants, False)
+            variants += of_page
+        return _Loaded(variants, all(max(page.shape) <= _WINDOW for page in pages))
 
     def _shuffled(self, filling: int) -> Iterator[_Loaded]:
         order = np.random.default_rng([self.seed, filling]).permutation(len(self.paths))
@@ -102,13 +161,14 @@ class Crops:
 
     def _fill(self, filling: int) -> None:
         entries: list[tuple[int, int, int]] = []
-        start, self.holds_everything = 0, True
-        for versions, whole in self._shuffled(filling):
-            if start + _size(versions) > len(self.pixels) or len(entries) > _ENTRIES:
+        start = 0
+        self.holds_everything = True
+        for variants, whole in self._shuffled(filling):
+            if start + _size(variants) > len(self.pixels) or len(entries) > _ENTRIES:
                 self.holds_everything = False
                 break
             self.holds_everything &= whole
-            for pixels, weight in versions:
+            for pixels, weight in variants:
                 height, width, _ = pixels.shape
                 self.pixels[start : start + height * width] = torch.from_numpy(pixels).view(-1, 3)
                 entries += [(start, height, width)] * weight
@@ -136,18 +196,18 @@ class Crops:
         span = torch.arange(side, device=device)
         rows = span[:, None]
         columns = torch.where(mirror < 0.5, span, side - 1 - span)
-        if self.varied:
+        if self.augment:
             rows = torch.where(flip < 0.5, rows, side - 1 - rows)
             rows, columns = torch.where(turn < 0.5, rows, columns), torch.where(turn < 0.5, columns, rows)
 
         top = (down * (height - side + 1)).long()
         left = (across * (width - side + 1)).long()
         rgb = self.pixels[start + (top + rows) * width + left + columns] / 255
-        return _recolour(rgb) if self.varied else rgb
+        return _recolour(rgb) if self.augment else rgb
 
 
-def _size(versions: list[_Version]) -> int:
-    return sum(version.pixels.size // 3 for version in versions)
+def _size(variants: list[_Variant]) -> int:
+    return sum(variant.pixels.size // 3 for variant in variants)
 
 
 def _between(ends: tuple[float, float], share: Tensor) -> Tensor:

@@ -1,30 +1,36 @@
 """A training run, from images to a weights file."""
 
+import json
 import math
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, replace
+from functools import partial
+from os import PathLike
 from pathlib import Path
 
+import numpy as np
 import torch
-import torch.distributed as distributed
 
-from ccs_cli.errors import ModelError
+from ccs_cli.codec.ratio import Ratio
+from ccs_cli.errors import ModelError, OptionError
+from ccs_cli.images.datasets import dataset_images
 from ccs_cli.limits import MAX_PIXELS
+from ccs_cli.models.catalogue import find_weights
+from ccs_cli.models.config import SensingLayers
 from ccs_cli.models.device import cudnn_settings, device_name, has_bfloat16, seed_device
 from ccs_cli.models.network import Network, Objective, ObjectiveOptions
 from ccs_cli.models.networks import build, load_network
-from ccs_cli.models.weights import Weights, write_weights
-from ccs_cli.training.checkpoint import Position, read_position, read_state, save_checkpoint
-from ccs_cli.training.data import Crops
-from ccs_cli.training.images import PageReader, fingerprint
-from ccs_cli.training.log import Log, plot_log
-from ccs_cli.training.output import Output
-from ccs_cli.training.recipes import Settings
-from ccs_cli.training.stepper import Stepper
-from ccs_cli.training.validation import Validation, hold_back
+from ccs_cli.models.table import DEFAULT_MODEL, FIXED_MODEL, MATRIX_MODEL, find_model
+from ccs_cli.models.tensors import read_tensors
+from ccs_cli.models.weights import Storage, Weights, write_weights
+from ccs_cli.operators.matrix import Matrix
+from ccs_cli.training.data import Crops, PageReader, fingerprint, hold_back, validation_crop
+from ccs_cli.training.outputs import Output, Position, plot_log, read_position, read_settings
+from ccs_cli.training.settings import RecipeName, Settings, choose_model
+from ccs_cli.training.trainer import Trainer, max_over_ranks, process_group, rank, world_size
 
 _CHECKPOINT_SECONDS = 45
 _VALIDATIONS = 5
@@ -34,7 +40,8 @@ Observer = Callable[[float, float, float], bool]
 
 
 def _starting_objective(settings: Settings, init: Weights | None, crops: Crops, resume: bool) -> Objective:
-    device, as_in_paper = crops.pixels.device, settings.recipe == "paper"
+    device = crops.pixels.device
+    as_in_paper = settings.recipe == "paper"
     seed_device(device, settings.seed)
     network = (load_network(init, settings.model) if init else build(settings.model)).to(device)
     options = ObjectiveOptions(has_bfloat16(device) and not as_in_paper, settings.noise, as_in_paper)
@@ -46,17 +53,12 @@ def _starting_objective(settings: Settings, init: Weights | None, crops: Crops, 
     return objective
 
 
-def _ranks() -> int:
-    return distributed.get_world_size() if distributed.is_initialized() else 1
-
-
-def _agree(values: list[float], device: torch.device) -> list[float]:
-    """The largest of each value over all ranks, so that they take the same decisions."""
-    if not distributed.is_initialized():
-        return values
-    shared = torch.tensor(values, dtype=torch.float64, device=device)
-    distributed.all_reduce(shared, distributed.ReduceOp.MAX)
-    return shared.tolist()
+def _validate(objective: Objective, crops: torch.Tensor) -> float | None:
+    """The mean luma PSNR of the held-back crops, if there are any."""
+    with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+        score = objective.eval().score(crops).item() if len(crops) else None
+    objective.train()
+    return score
 
 
 def _progress(settings: Settings, position: Position) -> float:
@@ -77,49 +79,56 @@ def _borrowed_torch(device: torch.device, settings: Settings) -> Iterator[None]:
 
 
 def _take_steps(
-    stepper: Stepper, validate: Validation, output: Output, position: Position, began: float, observer: Observer
+    trainer: Trainer,
+    validate: Callable[[], float | None],
+    output: Output,
+    position: Position,
+    began: float,
+    observer: Observer,
 ) -> Position | None:
-    """Where the run ended, or None if the observer stopped it."""
-    settings = stepper.settings
-    log = Log(output.log, position.step) if stepper.rank == 0 else None
-    done, saved_at = _progress(settings, position), position.seconds
-    while done < 1:
-        loss, psnr = stepper(position.step, done)
-        if not math.isfinite(loss):
-            raise ModelError(f"the loss is not finite at step {position.step + 1}; the last good checkpoint is kept")
-        count, side = settings.batch_shape(position.step)
-        seconds, stop = _agree([time.monotonic() - began, bool(observer(done, loss, psnr))], stepper.device)
-        position = Position(position.step + 1, position.pixels + _ranks() * count * side**2, seconds)
-        before, done = done, min(_progress(settings, position), 1)
-        if log:
-            due = int(done * _VALIDATIONS) > int(before * _VALIDATIONS)
-            log.add(position, loss, psnr, validate() if due else None)
-            if stop or done == 1 or seconds - saved_at > _CHECKPOINT_SECONDS:
-                log.flush()
-                save_checkpoint(output.checkpoint, settings, position, stepper.state(), output.shard_size)
-                saved_at = seconds
-        if stop and done < 1:
-            return None
+    """Where the run ended, or None if the observer stopped it. Only rank 0 writes."""
+    settings = trainer.settings
+    done = _progress(settings, position)
+    saved_at = position.seconds
+    with output.open_log(position.step) if rank() == 0 else nullcontext() as log:
+        while done < 1:
+            loss, psnr = trainer(position.step, done)
+            if not math.isfinite(loss):
+                raise ModelError(
+                    f"the loss is not finite at step {position.step + 1}; the last good checkpoint is kept"
+                )
+            count, side = settings.batch_shape(position.step)
+            asked_to_stop = bool(observer(done, loss, psnr))
+            seconds, stop = max_over_ranks([time.monotonic() - began, asked_to_stop], trainer.device)
+            position = Position(position.step + 1, position.pixels + world_size() * count * side**2, seconds)
+            validations = int(done * _VALIDATIONS)
+            done = min(_progress(settings, position), 1)
+            if log:
+                score = validate() if int(done * _VALIDATIONS) > validations else None
+                print(json.dumps(asdict(position) | {"loss": loss, "psnr": psnr, "validation_psnr": score}), file=log)
+                if stop or done == 1 or seconds - saved_at > _CHECKPOINT_SECONDS:
+                    output.save_checkpoint(settings, position, trainer.state())
+                    saved_at = seconds
+            if stop and done < 1:
+                return None
     return position
 
 
-def train(
+def run(
     settings: Settings,
     paths: Sequence[Path],
     output: Output,
     device: torch.device,
+    read: PageReader,
     init: Weights | None = None,
     resume: bool = False,
     compile_blocks: bool = False,
     observer: Observer = lambda done, loss, psnr: False,
-    notify: Callable[[str], None] = warnings.warn,
-    max_pixels: int = MAX_PIXELS,
 ) -> Network | None:
     """Returns the trained network, or None if the observer stopped the run; then a checkpoint is left."""
     settings = replace(settings, fingerprint=fingerprint(paths))
     position = read_position(output.checkpoint, settings) if resume else Position()
     began = time.monotonic() - position.seconds
-    read = PageReader(notify, max_pixels)
     training_paths, held_back = hold_back(paths)
     if not any(map(read, training_paths)):
         training_paths, held_back = held_back, []
@@ -128,16 +137,93 @@ def train(
         crops = Crops(training_paths, max(settings.sides), settings.recipe == "fast", settings.seed, device, read)
         crops.prepare(position.step)
         objective = _starting_objective(settings, init, crops, resume)
-        stepper = Stepper(settings, objective, crops, compile_blocks, notify)
+        trainer = Trainer(settings, objective, crops, compile_blocks, read.notify)
         if resume:
-            stepper.restore(read_state(output.checkpoint))
-        validate = Validation(objective, map(read, held_back), device)
-        end = _take_steps(stepper, validate, output, position, began, observer)
+            trainer.restore(read_tensors(output.checkpoint))
+        centres = np.array([validation_crop(pages) for pages in map(read, held_back) if pages])
+        validate = partial(_validate, objective, torch.tensor(centres, device=device) / 255)
+        end = _take_steps(trainer, validate, output, position, began, observer)
 
-    if end and stepper.rank == 0:
-        record = settings.to_record() | asdict(end) | {"device": device_name(device), "ranks": _ranks()}
+    if end and rank() == 0:
+        record = settings.to_record() | asdict(end) | {"device": device_name(device), "ranks": world_size()}
         record["data"] = Path(settings.data).name  # no private paths
         tensors = objective.network.export()
         write_weights(output.weights, settings.model, tensors, record, output.storage, output.shard_size)
         plot_log(output.log, output.curve)
     return objective.network if end else None
+
+
+def train(
+    data: str | PathLike[str],
+    out: str | PathLike[str],
+    *,
+    model: str | None = None,
+    ratio: Ratio | None = None,
+    matrix: Matrix | None = None,
+    steps: int | None = None,
+    minutes: float | None = None,
+    batch_size: int | None = None,
+    crop: int | None = None,
+    rate: float | None = None,
+    recipe: RecipeName = "fast",
+    init: str | PathLike[str] | None = None,
+    freeze_sensing: bool = False,
+    resume: bool = False,
+    sensing: SensingLayers | None = None,
+    reuse: bool | None = None,
+    attention: bool | None = None,
+    noise: bool = True,
+    storage: Storage = "float16",
+    shard_size: int | None = None,
+    compile: bool | None = None,
+    seed: int = 0,
+    device: str = "auto",
+    max_pixels: int = MAX_PIXELS,
+    force: bool = False,
+    observer: Observer = lambda done, loss, psnr: False,
+    notify: Callable[[str], None] = warnings.warn,
+) -> Path | None:
+    """Trains on a folder or a named set, with the options of `ccs train`, and returns the path of the weights.
+
+    After each step, `observer` gets the share that is done, the loss and the PSNR. If it returns True, the run
+    leaves a checkpoint and returns None. `notify` is told of images that are skipped, and of a failed compile.
+    """
+    output = Output(Path(out), storage, shard_size)
+    resumed = read_settings(output.checkpoint) if resume else None
+    if freeze_sensing and not (init or matrix):
+        init = model or (resumed.model.architecture if resumed else DEFAULT_MODEL)
+    switches = {"sensing": sensing, "reuse": reuse, "attention": attention}
+    init = str(init) if init else None
+    if matrix and ratio:
+        raise OptionError("a matrix has its own ratio; give no other")
+    if matrix and model:
+        raise OptionError("--model and --matrix cannot be used together")
+    start: Weights | None
+    if matrix:
+        start = find_model(MATRIX_MODEL).for_matrix(matrix, find_weights(init or FIXED_MODEL))
+        config, _ = choose_model(None, None, None, switches, start.config)
+    else:
+        config, start = choose_model(model, ratio, init, switches, resumed.model if resumed else None)
+    output.check(start, resume, force)
+    checksum = start.checksum() if start else None
+    settings = Settings(
+        str(data),
+        config,
+        recipe=recipe,
+        steps=steps,
+        minutes=minutes,
+        batch_size=batch_size,
+        crop=crop,
+        rate=rate,
+        seed=seed,
+        init=resumed.init if resumed and not matrix else checksum,
+        freeze_sensing=freeze_sensing,
+        noise=noise,
+    )
+    settings.check()
+    with process_group(device) as place:
+        paths = dataset_images(settings.data)
+        compiled = place.type == "cuda" if compile is None else compile
+        read = PageReader(notify if rank() == 0 else lambda message: None, max_pixels)
+        network = run(settings.with_length(len(paths)), paths, output, place, read, start, resume, compiled, observer)
+    return None if network is None else output.weights

@@ -5,14 +5,20 @@ All state, and the learning rates, are tensors that never move, so that a CUDA g
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ccs_cli.models.network import Network
+from ccs_cli.training.settings import Settings
+
+_USUAL_RATE = 1e-3
+_BETAS = {"paper": (0.9, 0.999), "fast": (0.9, 0.99)}
 _TINY = 1e-12
 _NEWTON_SCHULZ_STEPS = 5
 _NEWTON_SCHULZ = 3.4445, -4.775, 2.0315  # of Jordan et al. (2024)
+_NARROWEST_FOR_MUON = 16  # channels
+_LINEAR_PARTS = ("sensing", "initial")
 _MUON_MOMENTUM = 0.95
 _MUON_RMS = 0.2  # of an update at rate 1; about Adam's
 _MUON_DECAY = 0.05
@@ -21,12 +27,19 @@ _CLIP_MEMORY = 50  # steps
 _ADAM_MOMENTS = {"mean": "exp_avg", "square": "exp_avg_sq"}  # a checkpoint's names, and torch's
 
 
-class Group(NamedTuple):
-    """Parameters that share a peak learning rate and an optimiser."""
-
-    parameters: list[Tensor]
-    rate: float
-    muon: bool = False
+def _group(settings: Settings, network: Network) -> dict[tuple[float, bool], list[Tensor]]:
+    """The parameters that are not frozen, by their peak learning rate and by whether Muon moves them."""
+    fast = settings.recipe == "fast"
+    relative_rates = settings.kind.recipe.relative_rates if fast else {}
+    groups = defaultdict(list)
+    for name, parameter in network.named_parameters():
+        part = name.split(".")[0]
+        rate = (settings.rate or _USUAL_RATE) * relative_rates.get(part, 1.0)
+        is_matrix = parameter.ndim == 4 and min(parameter.shape[:2]) >= _NARROWEST_FOR_MUON
+        muon = fast and network.tuned and is_matrix and part not in _LINEAR_PARTS
+        if parameter.requires_grad:
+            groups[rate, muon].append(parameter)
+    return groups
 
 
 def _orthogonalise(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -67,24 +80,24 @@ class _Muon:
 class Optimiser:
     """Moves every parameter at `schedule` times its group's rate."""
 
-    def __init__(self, groups: list[Group], betas: tuple[float, float], clip: bool, low_precision: bool) -> None:
-        self.clip = clip
-        self.parameters = [parameter for group in groups for parameter in group.parameters]
+    def __init__(self, settings: Settings, network: Network, low_precision: bool) -> None:
+        groups = _group(settings, network)
+        self.clip = settings.recipe == "fast"
+        self.parameters = [parameter for group in groups.values() for parameter in group]
         self.schedule, self.steps, self.mean_norm = (self.parameters[0].new_zeros(()) for _ in range(3))
 
-        self.adam = torch.optim.Adam([{"params": []}], betas=betas, fused=True)
+        self.adam = torch.optim.Adam([{"params": []}], betas=_BETAS[settings.recipe], fused=True)
         self.adam.param_groups.clear()  # torch wants a group to start with, and there may be none
-        for group in groups:
-            if not group.muon:
-                self.adam.add_param_group({"params": group.parameters, "lr": self.steps.clone(), "peak": group.rate})
-                for parameter in group.parameters:  # torch would wait for the first step
+        alike = defaultdict(list)  # Muon's parameters, by rate and shape
+        for (rate, muon), group in groups.items():
+            if not muon:
+                self.adam.add_param_group({"params": group, "lr": self.steps.clone(), "peak": rate})
+            for parameter in group:
+                if muon:
+                    alike[rate, parameter.shape].append(parameter)
+                else:  # torch would wait for the first step
                     moments = {name: torch.zeros_like(parameter) for name in _ADAM_MOMENTS.values()}
                     self.adam.state[parameter] = moments | {"step": self.steps.clone()}
-
-        alike = defaultdict(list)
-        for group in groups:
-            for parameter in group.parameters if group.muon else []:
-                alike[group.rate, parameter.shape].append(parameter)
         dtype = torch.bfloat16 if low_precision else torch.float32
         self.muons = [_Muon(parameters, rate, dtype) for (rate, _), parameters in alike.items()]
 
@@ -114,7 +127,7 @@ class Optimiser:
             moments["step"].copy_(self.steps)
 
     def _clip(self, gradients: list[Tensor]) -> None:
-        norm = torch.stack(torch._foreach_norm(gradients)).norm()
+        norm = torch.nn.utils.get_total_norm(gradients)
         clipped = torch.where(self.mean_norm > 0, torch.minimum(norm, _CLIP_FACTOR * self.mean_norm), norm)
         torch._foreach_mul_(gradients, clipped / (norm + _TINY))
         self.mean_norm.lerp_(clipped, 1 / self.steps.clamp(max=_CLIP_MEMORY))

@@ -29,7 +29,7 @@ def test_running_out_of_memory(ccs_here, monkeypatch, small, exhaust):
     for name in ("a.ccs", "b.ccs"):
         encode(small).save(name)
     monkeypatch.setattr(Decoder, "batch", exhaust)
-    monkeypatch.setattr("ccs_cli.training.api.dataset_images", exhaust)
+    monkeypatch.setattr("ccs_cli.training.loop.dataset_images", exhaust)
     first, second = ccs_here("decode", "a.ccs", "b.ccs", "--initial", "-q", status=1).err.splitlines()
     (third,) = ccs_here("train", "--data", ".", "--out", "w", status=1).err.splitlines()
     assert "a.ccs" in first and "b.ccs" in second

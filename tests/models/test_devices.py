@@ -8,7 +8,7 @@ from ccs_cli import Decoder, encode
 from ccs_cli.codec import decode
 from ccs_cli.errors import CcsError, OptionError
 from ccs_cli.models.device import cudnn_settings, device_name, has_bfloat16, pick_device
-from ccs_cli.training.ranks import joined
+from ccs_cli.training.trainer import process_group
 
 WHEEL = ["sm_75", "sm_80", "sm_86", "sm_90a", "sm_100", "compute_120"]
 
@@ -58,7 +58,7 @@ def test_auto_takes_apples_gpu(machine):
 def test_more_ranks_than_gpus_are_refused(machine, monkeypatch):
     machine((9, 0), (6, 1), (9, 0))
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "3")
-    with pytest.raises(OptionError, match=r"3 ranks.* has 2"), joined("auto"):
+    with pytest.raises(OptionError, match=r"3 ranks.* has 2"), process_group("auto"):
         pass
 
 

@@ -14,7 +14,7 @@ from ccs_cli.models.catalogue import bundled, find_weights
 from ccs_cli.models.config import ModelConfig
 from ccs_cli.models.tensors import read_record, read_tensors, sum_of, write_tensors
 from ccs_cli.models.weights import Weights, write_weights
-from ccs_cli.training.setup import choose_model
+from ccs_cli.training.settings import choose_model
 
 SOURCE = ROOT / "weights/csnet-16.safetensors"
 

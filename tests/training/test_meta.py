@@ -16,8 +16,8 @@ from ccs_cli.models.network import ObjectiveOptions, RunOptions
 from ccs_cli.models.networks import build, load_network
 from ccs_cli.models.table import FIXED_MODEL, MATRIX_MODEL, built_in_names, find_model
 from ccs_cli.training.data import Crops
-from ccs_cli.training.recipes import Settings
-from ccs_cli.training.stepper import Stepper
+from ccs_cli.training.settings import Settings
+from ccs_cli.training.trainer import Trainer
 
 META = torch.device("meta")
 
@@ -72,10 +72,10 @@ def test_a_training_step_stays_on_the_device(name):
     network = (load_network(weights) if name == MATRIX_MODEL else build(config)).to(META)
     settings = Settings("photos", config, steps=1)
     objective = settings.kind.objective(network, ObjectiveOptions())
-    stepper = Stepper(settings, objective, Crops([], 32, True, 0, META), False, print)
+    trainer = Trainer(settings, objective, Crops([], 32, True, 0, META), False, print)
     with OneDevice(uploads=False):  # a CUDA graph cannot hold an upload
-        stepper._step(3, 32)
-    assert all(parameter.grad.is_meta for parameter in stepper.optimiser.parameters)
+        trainer._step(3, 32)
+    assert all(parameter.grad.is_meta for parameter in trainer.optimiser.parameters)
 
 
 @pytest.mark.parametrize("name", [*built_in_names(), MATRIX_MODEL])

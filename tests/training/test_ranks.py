@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import distributed
 
-from ccs_cli.training import ranks
+from ccs_cli.training import trainer
 
 
 @pytest.mark.parametrize(
@@ -14,10 +14,10 @@ def test_ranks_ask_only_for_a_backend_that_torch_has(monkeypatch, device, has_nc
     """The GPU, and Windows' lack of NCCL, are mocked."""
     asked = []
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "0")
-    monkeypatch.setattr(ranks, "_device_of_rank", torch.device)
+    monkeypatch.setattr(trainer, "_device_of_rank", torch.device)
     monkeypatch.setattr(torch.cuda, "device", nullcontext)
     monkeypatch.setattr(distributed, "is_nccl_available", lambda: has_nccl)
     monkeypatch.setattr(distributed, "init_process_group", asked.append)
     monkeypatch.setattr(distributed, "destroy_process_group", lambda: None)
-    with ranks.joined(device):
+    with trainer.process_group(device):
         assert asked == [backend]

@@ -9,7 +9,7 @@ from PIL import Image
 
 import ccs_cli
 from ccs_cli.errors import CcsError, OptionError
-from ccs_cli.training import data, loop, validation
+from ccs_cli.training import data, loop
 
 CPU = torch.device("cpu")
 QUICK = {"model": "csnet", "recipe": "paper", "steps": 2, "crop": 32, "batch_size": 1, "device": "cpu"}
@@ -19,7 +19,7 @@ QUICK = {"model": "csnet", "recipe": "paper", "steps": 2, "crop": 32, "batch_siz
 def photos(tmp_path, monkeypatch, small):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(loop, "plot_log", lambda log, target: None)
-    monkeypatch.setattr(validation, "_SIDE", 32)
+    monkeypatch.setattr(data, "_VALIDATION_SIDE", 32)
     Path("photos").mkdir()
     for name in "abc":
         Image.fromarray(small).save(f"photos/{name}.bmp")

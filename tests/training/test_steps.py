@@ -6,10 +6,10 @@ from torch import nn
 
 from ccs_cli.models.config import ModelConfig
 from ccs_cli.models.network import Objective, ObjectiveOptions
-from ccs_cli.training import checkpoint
-from ccs_cli.training.recipes import Settings
-from ccs_cli.training.setup import choose_model
-from ccs_cli.training.stepper import Stepper
+from ccs_cli.models.tensors import read_tensors
+from ccs_cli.training.outputs import read_position
+from ccs_cli.training.settings import Settings, choose_model
+from ccs_cli.training.trainer import Trainer
 
 # Written by release 0.1.0 after three steps of Toy. Its `next.` tensors are the weights after the fourth.
 SAMPLE = Path(__file__).parent / "samples/version-1.checkpoint.safetensors"
@@ -48,19 +48,19 @@ class NoCrops:
 
 def fourth_step(compile_blocks=False, notify=None):
     network = Toy().to(memory_format=torch.channels_last)
-    stepper = Stepper(SETTINGS, ToyObjective(network, ObjectiveOptions()), NoCrops(), compile_blocks, notify)
-    stored = checkpoint.read_state(SAMPLE)
-    stepper.restore(stored)
-    torch.testing.assert_close(stepper.state(), {name: stored[name] for name in stored if "next." not in name})
-    stepper.optimiser.schedule.fill_(1)
-    stepper._step(1, SETTINGS.usual_side)
+    trainer = Trainer(SETTINGS, ToyObjective(network, ObjectiveOptions()), NoCrops(), compile_blocks, notify)
+    stored = read_tensors(SAMPLE)
+    trainer.restore(stored)
+    torch.testing.assert_close(trainer.state(), {name: stored[name] for name in stored if "next." not in name})
+    trainer.optimiser.schedule.fill_(1)
+    trainer._step(1, SETTINGS.usual_side)
     for name, tensor in network.state_dict().items():
-        torch.testing.assert_close(tensor, stored[f"next.{name}"], rtol=0, atol=1e-6)
-    return stepper
+        torch.testing.assert_close(tensor.numpy(), stored[f"next.{name}"], rtol=0, atol=1e-6)
+    return trainer
 
 
 def test_a_version_1_checkpoint_goes_on_as_it_would_have():
-    assert checkpoint.read_position(SAMPLE, SETTINGS).step == 3
+    assert read_position(SAMPLE, SETTINGS).step == 3
     fourth_step()
 
 
@@ -79,6 +79,6 @@ def test_training_goes_on_when_compiling_fails(monkeypatch, when):
     broken = no_compiler if when == "asked" else lambda function, **options: real(function, backend=no_compiler)
     monkeypatch.setattr(torch, "compile", broken)
     notices = []
-    stepper = fourth_step(True, notices.append)
-    stepper._step(1, SETTINGS.usual_side)
+    trainer = fourth_step(True, notices.append)
+    trainer._step(1, SETTINGS.usual_side)
     assert len(notices) == 1 and "without compiling" in notices[0] and "\n" not in notices[0]

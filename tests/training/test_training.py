@@ -20,13 +20,11 @@ from ccs_cli.models.config import ModelConfig
 from ccs_cli.models.network import ObjectiveOptions
 from ccs_cli.models.tensors import read_tensors, write_tensors
 from ccs_cli.models.weights import Weights, write_weights
-from ccs_cli.training import data, loop, stepper, validation
-from ccs_cli.training.images import PageReader
-from ccs_cli.training.loop import plot_log
-from ccs_cli.training.recipes import Settings
-from ccs_cli.training.setup import choose_model, complete
-from ccs_cli.training.stepper import Stepper
-from ccs_cli.training.validation import Validation, hold_back
+from ccs_cli.training import data, loop, trainer
+from ccs_cli.training.data import PageReader, hold_back
+from ccs_cli.training.outputs import plot_log
+from ccs_cli.training.settings import Settings, choose_model
+from ccs_cli.training.trainer import Trainer
 
 CPU = torch.device("cpu")
 TINY = Settings("photos", ModelConfig("multirate", widths=(16, 16, 16), blocks=2), steps=6, batch_size=2, crop=32)
@@ -35,7 +33,7 @@ TINY = Settings("photos", ModelConfig("multirate", widths=(16, 16, 16), blocks=2
 @pytest.fixture
 def photos(tmp_path, photo, monkeypatch):
     monkeypatch.setattr(loop, "plot_log", lambda log, target: None)  # slow, and the command's test draws one
-    monkeypatch.setattr(validation, "_SIDE", 32)
+    monkeypatch.setattr(data, "_VALIDATION_SIDE", 32)
     (tmp_path / "photos").mkdir()
     for index, image in enumerate([photo[:32, 100:148], photo[100:200, 200:300, 1], photo[200:, 300:], photo[:9, :20]]):
         Image.fromarray(image).save(tmp_path / f"photos/{index}.png")
@@ -44,12 +42,12 @@ def photos(tmp_path, photo, monkeypatch):
 
 def run(settings, photos, name, **options):
     output = loop.Output(photos[0].parent.parent / f"{name}.safetensors", "float32")
-    return loop.train(settings, photos, output, CPU, **options), output
+    return loop.run(settings, photos, output, CPU, PageReader(), **options), output
 
 
 def test_the_loss_falls(photos, monkeypatch):
     """Every step gets the same crops, so that a tiny network can gain much in a few steps."""
-    monkeypatch.setattr(stepper, "seed_device", lambda device, seed: torch.manual_seed(0))
+    monkeypatch.setattr(trainer, "seed_device", lambda device, seed: torch.manual_seed(0))
     figures = []
     settings = replace(TINY, steps=60, batch_size=3, rate=1e-2, freeze_sensing=True)
     run(settings, photos[2:3], "a", observer=lambda done, *these: figures.append(these))
@@ -57,11 +55,22 @@ def test_the_loss_falls(photos, monkeypatch):
     assert last_loss < first_loss / 2 and last_psnr > first_psnr + 6
 
 
+def test_the_default_model_learns_in_a_few_steps(photos, monkeypatch):
+    """At its real size. Every step gets the same crops, sensed in the same way."""
+    monkeypatch.setattr(trainer, "seed_device", lambda device, seed: torch.manual_seed(0))
+    figures = []
+    options = {"steps": 12, "batch_size": 2, "crop": 32, "rate": 1e-2, "device": "cpu"}
+    ccs_cli.train(photos[0].parent, photos[0].parent / "w", **options, observer=lambda _, *both: figures.append(both))
+    (first_loss, first_psnr), (last_loss, last_psnr) = figures[0], figures[-1]
+    assert last_loss < 0.8 * first_loss and last_psnr > first_psnr + 3
+
+
 def test_a_published_network_learns_and_works_as_a_model(photos, small):
     settings = replace(TINY, model=ModelConfig("csnet", 8), steps=1, recipe="paper")
 
     def score(network):
-        return Validation(settings.kind.objective(network, ObjectiveOptions()), [PageReader()(photos[0])], CPU)()
+        crops = torch.tensor(data.validation_crop(PageReader()(photos[0])))[None] / 255
+        return settings.kind.objective(network, ObjectiveOptions()).score(crops).item()
 
     before = score(run(settings, photos, "a")[0])
     network, output = run(replace(settings, steps=30), photos, "b")
@@ -90,9 +99,9 @@ def test_a_resumed_run_equals_an_unbroken_one(photos, monkeypatch, model):
 
 
 def test_a_loss_that_is_not_finite_keeps_the_last_good_checkpoint(photos, monkeypatch):
-    step = Stepper.__call__
+    step = Trainer.__call__
     monkeypatch.setattr(loop, "_CHECKPOINT_SECONDS", 0)
-    monkeypatch.setattr(Stepper, "__call__", lambda self, n, done: [np.nan, 0] if n == 2 else step(self, n, done))
+    monkeypatch.setattr(Trainer, "__call__", lambda self, n, done: [np.nan, 0] if n == 2 else step(self, n, done))
     with pytest.raises(ModelError, match="not finite"):
         run(TINY, photos, "a")
     assert read_tensors(photos[0].parent.parent / "a.checkpoint.safetensors")["optimiser.steps"] == 2
@@ -101,12 +110,13 @@ def test_a_loss_that_is_not_finite_keeps_the_last_good_checkpoint(photos, monkey
 RANK_SCRIPT = """
 import torch
 from pathlib import Path
-from ccs_cli.training.ranks import joined
+from ccs_cli.training.trainer import process_group, rank
 from test_training import TINY, loop
 loop.plot_log = lambda log, target: None
-with joined("cpu") as (device, rank):
-    network = loop.train(TINY, sorted(Path("photos").iterdir()), loop.Output(Path("out.safetensors")), device)
-    torch.save(network.state_dict(), f"rank{rank}.pt")
+with process_group("cpu") as device:
+    paths = sorted(Path("photos").iterdir())
+    network = loop.run(TINY, paths, loop.Output(Path("out.safetensors")), device, loop.PageReader())
+    torch.save(network.state_dict(), f"rank{rank()}.pt")
 """
 
 
@@ -155,11 +165,15 @@ def test_validation_images_are_held_back():
 
 
 def test_the_paper_recipe_is_the_papers():
-    settings = complete("bsds400", choose_model("mrccsnet", "1/4", None, {})[0], 400, recipe="paper")
+    settings = Settings("bsds400", choose_model("mrccsnet", "1/4", None, {})[0], "paper").with_length(400)
     assert (settings.steps, settings.batch_shape(7), settings.model.divisor) == (20000, (4, 96), 4)
     assert [settings.schedule(0, epoch / 200) for epoch in (0, 59, 60, 95, 199)] == [1, 1, 0.25, 0.25**2, 0.25**5]
+
+
+def test_a_test_set_is_refused_before_it_is_fetched(tmp_path, monkeypatch):
+    monkeypatch.delattr("ccs_cli.training.loop.dataset_images")
     with pytest.raises(OptionError, match="test set"):
-        complete("Set11", ModelConfig("multirate"), 11)
+        ccs_cli.train("Set11", tmp_path / "w")
 
 
 def test_shards_replace_their_predecessors_and_notice_damage(tmp_path):

@@ -1,0 +1,166 @@
+"""One training step, made fast: compiled blocks, CUDA graphs, and the ranks of a torchrun job."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+
+import numpy as np
+import torch
+import torch.distributed as distributed
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ccs_cli.errors import OptionError
+from ccs_cli.models.device import pick_device, seed_device, usable_gpus
+from ccs_cli.models.network import Objective
+from ccs_cli.models.tensors import Tensors
+from ccs_cli.training.data import Crops
+from ccs_cli.training.optimiser import Optimiser
+from ccs_cli.training.settings import Settings
+
+_WARM_UP_STEPS = 3  # before a graph is captured, as torch's guide has it
+
+
+def _device_of_rank(choice: str) -> torch.device:
+    device = pick_device(choice, int(os.environ.get("LOCAL_RANK", 0)))
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if device.type == "cuda" and ranks > len(usable_gpus()):
+        raise OptionError(
+            f"{ranks} ranks need a GPU each, and this machine has {len(usable_gpus())} that torch can use"
+        )
+    if device.type == "mps" and distributed.is_torchelastic_launched():
+        raise OptionError("ranks cannot share gradients on MPS; train without torchrun, or with --device cpu")
+    return device
+
+
+@contextmanager
+def process_group(device_choice: str) -> Iterator[torch.device]:
+    """Joins the other ranks under torchrun, and yields this one's device. A group that is there already stays."""
+    device = _device_of_rank(device_choice)
+    joins = distributed.is_torchelastic_launched() and not distributed.is_initialized()
+    with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+        if joins:
+            has_nccl = device.type == "cuda" and distributed.is_nccl_available()  # Windows lacks it
+            distributed.init_process_group("nccl" if has_nccl else "gloo")
+        try:
+            yield device
+        finally:
+            if joins:
+                distributed.destroy_process_group()
+
+
+def rank() -> int:
+    """Outside torchrun, a process is rank 0 of one."""
+    return distributed.get_rank() if distributed.is_initialized() else 0
+
+
+def world_size() -> int:
+    return distributed.get_world_size() if distributed.is_initialized() else 1
+
+
+def max_over_ranks(values: list[float], device: torch.device) -> list[float]:
+    """So that all take the same decisions."""
+    if not distributed.is_initialized():
+        return values
+    shared = torch.tensor(values, dtype=torch.float64, device=device)
+    distributed.all_reduce(shared, distributed.ReduceOp.MAX)
+    return shared.tolist()
+
+
+class Trainer:
+    """Takes the steps of a run. `notify` is told if compiling fails."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        objective: Objective,
+        crops: Crops,
+        compile_blocks: bool,
+        notify: Callable[[str], None],
+    ) -> None:
+        self.settings, self.crops, self.notify = settings, crops, notify
+        self.network = objective.network
+        self.device = crops.pixels.device
+        self.objective = DistributedDataParallel(objective) if distributed.is_initialized() else objective
+        self.optimiser = Optimiser(settings, self.network, objective.options.low_precision)
+        self.parts: dict[str, nn.Module | Optimiser] = {"network": self.network, "optimiser": self.optimiser}
+        self.graphs: dict[tuple[int, int], Callable[[], None]] = {}
+        self.use_graphs = self.device.type == "cuda" and self.network.tuned and not distributed.is_initialized()
+        self.report = torch.zeros(2, device=self.device)
+        self.compiled = compile_blocks
+        self.uncompiled = list(self.network.compilable())
+
+    def state(self) -> Tensors:
+        """A copy of every tensor that a step changes."""
+        return {
+            f"{prefix}.{name}": tensor.cpu().numpy().copy()
+            for prefix, part in self.parts.items()
+            for name, tensor in part.state_dict().items()
+        }
+
+    def restore(self, state: Tensors) -> None:
+        """Copies into the tensors that are there, so that captured graphs stay valid."""
+        for prefix, part in self.parts.items():
+            part.load_state_dict({name: torch.tensor(state[f"{prefix}.{name}"]) for name in part.state_dict()})
+
+    def _backward(self, rgb: Tensor, compiled: bool) -> tuple[Tensor, Tensor]:
+        self.network.zero_grad()
+        while compiled and self.uncompiled:
+            self.uncompiled.pop().compile(dynamic=False)
+        with torch.compiler.set_stance("default" if compiled else "force_eager"):
+            loss, psnr = self.objective(rgb)
+            loss.backward()
+        return loss.detach(), psnr
+
+    def _backward_compiled_if_possible(self, rgb: Tensor) -> tuple[Tensor, Tensor]:
+        # Small crops are too rare to repay compiling for them.
+        if not self.compiled or rgb.shape[1] < self.settings.usual_side:
+            return self._backward(rgb, False)
+        try:
+            return self._backward(rgb, True)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # compilers fail in many ways; a fault of the network's own will come again
+            reason = str(error).strip().partition("\n")[0]
+        self.compiled = False
+        result = self._backward(rgb, False)
+        self.notify(f"training goes on without compiling, which failed: {reason}")
+        return result
+
+    def _step(self, count: int, side: int) -> None:
+        loss, psnr = self._backward_compiled_if_possible(self.crops(count, side))
+        self.optimiser.step()
+        self.report.copy_(torch.stack([loss, psnr]))
+
+    def _capture(self, count: int, side: int) -> Callable[[], None]:
+        """Records a step as a CUDA graph, and undoes what the warm-up did to weights and moments."""
+        before = self.state()
+        stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            for _ in range(_WARM_UP_STEPS):
+                self._step(count, side)
+        torch.cuda.current_stream().wait_stream(stream)
+        self.network.zero_grad()
+        with torch.cuda.graph(graph):
+            self._step(count, side)
+        self.restore(before)
+        return graph.replay
+
+    def __call__(self, step: int, progress: float) -> list[float]:
+        """Takes a step and returns its loss and PSNR."""
+        shape = self.settings.batch_shape(step)
+        self.crops.prepare(step)
+        self.optimiser.schedule.fill_(self.settings.schedule(step, progress))
+        if self.use_graphs and shape not in self.graphs:
+            self.graphs[shape] = self._capture(*shape)
+        # Seeded anew at each step, so neither a resume nor a graph's warm-up can shift the random numbers.
+        rng = np.random.default_rng([self.settings.seed, step, rank()])
+        seed_device(self.device, int(rng.integers(1 << 62)))
+        if self.use_graphs:
+            self.graphs[shape]()
+        else:
+            self._step(*shape)
+        if distributed.is_initialized():
+            distributed.all_reduce(self.report.div_(world_size()))
+        return self.report.tolist()

@@ -1,0 +1,76 @@
+"""What release 0.2.0 wrote must open and resume for ever.
+
+The archive holds one run of a tiny `adaptive` network on `photos/`, in float32. `stopped.*` is its checkpoint and log
+after two steps of four; `finished.*` is the weights after all four, in 8 bits and in shards. The chroma decoder, whose
+size is fixed, started from zeros, so that the archive is small.
+"""
+
+import json
+from hashlib import sha256
+from pathlib import Path
+from zipfile import ZipFile
+
+import numpy as np
+import pytest
+import torch
+from conftest import psnr
+
+import ccs_cli
+from ccs_cli.models.networks import build
+from ccs_cli.models.tensors import read_tensors
+from ccs_cli.models.weights import Weights
+from ccs_cli.training import loop
+from ccs_cli.training.optimiser import Optimiser
+from ccs_cli.training.settings import Settings, choose_model
+
+SAMPLE = Path(__file__).parent / "samples/run-of-0.2.0.zip"
+# As 0.2.0 gives them.
+ORDERS = {
+    "adaptive": "31fafc0eb71f",
+    "multirate": "c46b067cdf2c",
+    "mrccsnet": "9f6c00f9abc9",
+    "csnet": "ac824349f733",
+    "rkccsnet": "4545e6395257",
+}
+
+
+@pytest.fixture
+def old_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with ZipFile(SAMPLE) as archive:
+        archive.extractall()
+
+
+def test_a_checkpoint_resumes_to_the_weights_that_its_release_reached(old_run, monkeypatch):
+    monkeypatch.setattr(loop, "has_bfloat16", lambda device: False)
+    monkeypatch.setattr(loop, "plot_log", lambda log, target: None)
+    halfway = read_tensors(Path("stopped.checkpoint.safetensors"))
+    options = {"steps": 4, "batch_size": 2, "crop": 32, "storage": "float32", "device": "cpu"}
+    ours = read_tensors(ccs_cli.train("photos", "stopped.safetensors", **options, resume=True))
+    theirs = read_tensors(Path("finished.safetensors"))
+    exact = [name for name in ours if theirs[name].dtype == np.float32]
+    moved = sum(np.abs(theirs[name] - halfway[f"network.{name}"]).sum() for name in exact)
+    missed = sum(np.abs(theirs[name] - ours[name]).sum() for name in exact)
+    assert missed < moved / 100
+    assert [json.loads(line)["step"] for line in Path("stopped.log.jsonl").read_text().splitlines()] == [1, 2, 3, 4]
+
+
+def test_weights_in_eight_bits_and_shards_decode(old_run, small):
+    encoded = ccs_cli.encode(small, "1/4", model="finished.safetensors")
+    decoded = ccs_cli.decode(encoded, "finished.safetensors")
+    weights = Weights.open(Path("finished.safetensors"))
+    assert (weights.config.widths, weights.training["step"]) == ((4, 4, 16), 4)
+    assert psnr(decoded, small) > 44  # 0.2.0 gives 44.35
+
+
+@pytest.mark.parametrize("name", ORDERS)
+def test_parameters_keep_their_places_in_a_checkpoint(name):
+    """A checkpoint joins the moments of a group with no names, so a new order would mix them up in silence."""
+    config, _ = choose_model(name, None, None, {})
+    with torch.device("meta"):
+        network = build(config)
+    optimiser = Optimiser(Settings("photos", config), network, False)
+    names = {parameter: name for name, parameter in network.named_parameters()}
+    groups = [group["params"] for group in optimiser.adam.param_groups] + [muon.parameters for muon in optimiser.muons]
+    order = [[names[parameter] for parameter in group] for group in groups]
+    assert sha256(repr(order).encode()).hexdigest()[:12] == ORDERS[name]
