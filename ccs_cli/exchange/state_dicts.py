@@ -20,7 +20,7 @@ from ccs_cli.limits import MAX_UNPACKED_BYTES, Shape, check_array_size
 _MAGIC_NUMBER = 0x1950A86A20F9469CFC6C  # starts the older format
 _COUNT_BYTES = 8
 _BFLOAT16 = np.dtype("u2")  # numpy has no such type; it is the upper half of a float32
-_STORAGE_TYPES = {
+_STORAGE_TYPES: dict[str, Any] = {
     "DoubleStorage": "f8",
     "FloatStorage": "f4",
     "HalfStorage": "f2",

@@ -31,7 +31,7 @@ def _group(settings: Settings, network: Network) -> dict[tuple[float, bool], lis
     """The parameters that are not frozen, by their peak learning rate and by whether Muon moves them."""
     fast = settings.recipe == "fast"
     relative_rates = settings.kind.recipe.relative_rates if fast else {}
-    groups = defaultdict(list)
+    groups: dict[tuple[float, bool], list[Tensor]] = defaultdict(list)
     for name, parameter in network.named_parameters():
         part = name.split(".")[0]
         rate = (settings.rate or _USUAL_RATE) * relative_rates.get(part, 1.0)
