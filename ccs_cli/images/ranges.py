@@ -7,6 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -111,6 +112,13 @@ class Part:
         """The samples that are not holes."""
         return self.pixels[~self.holes] if self.holes.any() else self.pixels
 
+    @cached_property
+    def best_ranges(self) -> list[Range]:
+        """The range that is worth sensing of each channel in which any sample counts."""
+        counted = channels_of(np.broadcast_to(~self.holes, self.pixels.shape))
+        channels = zip(channels_of(self.pixels), counted, strict=True)
+        return [best_range(np.ascontiguousarray(plane), mask) for plane, mask in channels if mask.any()]
+
 
 def _with_holes(picture: Picture, value_range: Range) -> Part:
     """Finds the samples that do not count: no-data, NaN and infinity, and those under alpha 0."""
@@ -132,16 +140,9 @@ def _hull(ranges: Iterable[Range]) -> Range:
     return min(lows), max(highs)
 
 
-def _best_ranges(part: Part) -> list[Range]:
-    """One for each channel in which any sample counts."""
-    counted = channels_of(np.broadcast_to(~part.holes, part.pixels.shape))
-    channels = zip(channels_of(part.pixels), counted, strict=True)
-    return [best_range(plane, mask) for plane, mask in channels if mask.any()]
-
-
 def _mark_outliers(stack: Sequence[Part], value_range: Range | None, bits: int) -> None:
     """What is worth sensing on one page or channel is no outlier on another."""
-    ranges = [each for part in stack for each in _best_ranges(part)]
+    ranges = [each for part in stack for each in part.best_ranges]
     # A blank frame says nothing about where the signal lies.
     sensed = _hull([(low, high) for low, high in ranges if low < high] or ranges)
     for part in stack:
@@ -179,7 +180,7 @@ def _share_range(stack: Sequence[Part], one_scale: bool) -> None:
 @np.errstate(all="ignore")  # a blank channel correlates with nothing
 def _has_faint_channel(part: Part) -> bool:
     """Whether a colour page is better sensed as three grey ones, each on its own scale."""
-    ranges = _best_ranges(part)
+    ranges = part.best_ranges
     low, high = _hull(ranges)
     widths = [top - bottom for bottom, top in ranges]
     if not any(widths) or min(widths) >= _FAINT * (high - low):
