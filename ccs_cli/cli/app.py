@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from ccs_cli import __version__
-from ccs_cli.cli import bench, compare, decode, encode, exchange, info, train, trim
+from ccs_cli.cli import bench, compare, decode, encode, info, train
 from ccs_cli.cli.console import FAILURES, describe, drop_unwritten, plain_errors, prepare_streams, say
 from ccs_cli.errors import OptionError
 
@@ -21,13 +21,19 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-_COMMANDS: list[Callable[..., None]] = [
-    *(encode.encode, decode.decode, info.info, trim.trim),
-    *(exchange.import_, exchange.export),
-    *(train.train, bench.bench, compare.compare),
-]
-for command in _COMMANDS:
-    app.command(command.__name__.rstrip("_"))(command)
+_COMMANDS: dict[str, Callable[..., None]] = {
+    "encode": encode.encode,
+    "decode": decode.decode,
+    "info": info.info,
+    "trim": encode.trim,
+    "import": encode.import_,
+    "export": decode.export,
+    "train": train.train,
+    "bench": bench.bench,
+    "compare": compare.compare,
+}
+for name, command in _COMMANDS.items():
+    app.command(name)(command)
 
 
 def _show_version(wanted: bool) -> None:

@@ -7,11 +7,11 @@ from typer import Option
 
 from ccs_cli.atomic import write_atomically
 from ccs_cli.cli import options
-from ccs_cli.cli.allocator import keep_freed_memory
 from ccs_cli.cli.console import progress_bar
 from ccs_cli.cli.guard import guard_outputs
 from ccs_cli.cli.options import split_list
 from ccs_cli.cli.report import check_outputs, print_rows, save_rows
+from ccs_cli.cores import keep_freed_memory
 from ccs_cli.errors import OptionError
 from ccs_cli.models.table import BENCH_MODELS, PAPER_DIVISORS
 

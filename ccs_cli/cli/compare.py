@@ -8,10 +8,10 @@ from typer import Argument, Option
 
 from ccs_cli.atomic import write_atomically
 from ccs_cli.cli import options
-from ccs_cli.cli.allocator import keep_freed_memory
 from ccs_cli.cli.console import progress_bar
 from ccs_cli.cli.guard import guard_outputs
 from ccs_cli.cli.report import check_outputs, print_rows, save_rows
+from ccs_cli.cores import keep_freed_memory
 from ccs_cli.errors import OptionError
 from ccs_cli.limits import MAX_PIXELS
 

@@ -1,18 +1,131 @@
-"""ccs decode."""
+"""The commands that take things out of .ccs files: decode and export."""
 
 import os
-from typing import Annotated
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Annotated, Literal, NamedTuple
 
 from typer import Argument, Option
 
+import ccs_cli
 from ccs_cli.cli import options
-from ccs_cli.cli.allocator import keep_few_kernels, keep_freed_memory
-from ccs_cli.cli.console import progress_bar
-from ccs_cli.cli.jobs import check_targets, list_encoded, plan
-from ccs_cli.cli.tally import Tally
-from ccs_cli.errors import OptionError
-from ccs_cli.limits import MAX_PIXELS
+from ccs_cli.cli.console import FAILURES, describe, plain_errors, progress_bar, say
+from ccs_cli.cli.guard import check_free
+from ccs_cli.cli.jobs import Job, check_source, check_targets, deliver, is_finished, list_encoded, plan
+from ccs_cli.cli.tally import Result, Tally
+from ccs_cli.cores import keep_few_kernels, keep_freed_memory
+from ccs_cli.errors import CcsError, OptionError
+from ccs_cli.limits import MAX_PIXELS, spell
 from ccs_cli.solvers.table import DEFAULT_SOLVER, SOLVERS
+
+_GATHER_PIXELS = 8_000_000
+_GATHER_FILES = 256
+
+
+class _Loaded(NamedTuple):
+    job: Job
+    encoded: "ccs_cli.Encoded"
+    image_format: str
+
+
+def _with_format(job: Job, name: str) -> Job:
+    """The job with that image format's suffix, unless the user named its output."""
+    from ccs_cli.images.write import FORMATS
+
+    if job.named or not job.target:
+        return job
+    return job._replace(target=job.target.with_suffix(FORMATS[name].suffixes[0]))
+
+
+@dataclass
+class _DecodeQueue:
+    """Small files are gathered for the GPU, and images are written while the next decode."""
+
+    decoder: "ccs_cli.Decoder"
+    tally: Tally
+    image_format: str | None
+    page: int | None
+    max_pixels: int
+    force: bool
+    skip_existing: bool
+    _gathered: list[_Loaded] = field(default_factory=list)
+    _writing: list[Future[Result]] = field(default_factory=list)
+
+    def _is_done(self, job: Job) -> bool:
+        for name in [self.image_format] if self.image_format else ["png", "tiff"]:
+            finished = _with_format(job, name)
+            if is_finished(finished.target, partial(ccs_cli.read_image, max_pixels=self.max_pixels), self.force):
+                self.tally.add(Result(finished, "skipped"))
+                return True
+        return False
+
+    def _gather(self, job: Job) -> bool:
+        """Loads a file, and says whether to wait for more before decoding."""
+        from ccs_cli.codec.imported import outlines_for
+        from ccs_cli.container.header import pixel_count
+        from ccs_cli.images.write import choose_format
+
+        check_source(job)
+        encoded = ccs_cli.load(job.source, page=self.page, max_pixels=self.max_pixels)
+        name = choose_format(outlines_for(encoded.pages, self.image_format), self.image_format)
+        job = _with_format(job, name)
+        check_free(job.target, self.force)
+        batches = self.decoder.engine(encoded).batches
+        self._gathered.append(_Loaded(job, encoded, name))
+        pixels = sum(pixel_count(each.encoded.headers) for each in self._gathered)
+        return batches and pixels < _GATHER_PIXELS and len(self._gathered) < _GATHER_FILES
+
+    def _write(self, job: Job, name: str, pictures: "list[ccs_cli.Picture]") -> Result:
+        from ccs_cli.images.write import write_pictures
+
+        try:
+            data = write_pictures(pictures, name)
+            deliver(job, data, self.force)
+        except FAILURES as error:
+            return Result.failure(job, error)
+        height, width = pictures[0].pixels.shape[:2]
+        facts = {"width": width, "height": height, "pages": len(pictures), "format": name, "bytes": len(data)}
+        pages = f", {len(pictures)} pages" if len(pictures) > 1 else ""
+        return Result(job, "done", f"{width}×{height} {name.upper()}{pages}", facts)
+
+    def _finish_writing(self) -> None:
+        while self._writing:
+            self.tally.add(self._writing.pop(0).result())
+
+    def _decode(self, writer: ThreadPoolExecutor) -> None:
+        from ccs_cli.codec.imported import pictures_for
+
+        batch, self._gathered = self._gathered, []
+        tally = self.tally
+
+        def progress(done: float) -> None:
+            tally.progress(batch[0].job.label, (tally.seen + len(self._writing) + done * len(batch)) / tally.total)
+
+        try:
+            with plain_errors():
+                decoded = self.decoder.batch([each.encoded for each in batch], progress)
+        except FAILURES as error:
+            for each in batch:
+                tally.add(Result.failure(each.job, error))
+            return
+        self._finish_writing()
+        for (job, encoded, name), pictures in zip(batch, decoded, strict=True):
+            self._writing.append(writer.submit(self._write, job, name, pictures_for(pictures, encoded.pages, name)))
+
+    def run(self, jobs: Sequence[Job]) -> None:
+        with ThreadPoolExecutor(2) as writer:
+            for job in jobs:
+                try:
+                    if (self.skip_existing and self._is_done(job)) or self._gather(job):
+                        continue
+                except FAILURES as error:
+                    self.tally.add(Result.failure(job, error))
+                else:
+                    self._decode(writer)
+            self._decode(writer)
+            self._finish_writing()
 
 
 def decode(
@@ -40,15 +153,13 @@ def decode(
     quiet: options.Quiet = False,
 ) -> None:
     """Reconstruct images from .ccs files."""
-    from ccs_cli.cli.decode_queue import DecodeQueue, with_format
-    from ccs_cli.codec.decode import Decoder
     from ccs_cli.images.write import FORMATS, format_of
 
     wanted = None if image_format is None else format_of(image_format)
     suffix = ".decoded" + FORMATS[wanted or "png"].suffixes[0]
     jobs = plan(inputs, output, suffix, list_encoded if recursive else None, as_json, [model, matrix])
     if wanted is None:  # what PNG cannot hold goes to TIFF
-        check_targets([with_format(job, "tiff") for job in jobs], [model, matrix])
+        check_targets([_with_format(job, "tiff") for job in jobs], [model, matrix])
     if jobs[0].named and jobs[0].target and jobs[0].target.suffix:
         by_suffix = [name for name, known in FORMATS.items() if jobs[0].target.suffix.lower() in known.suffixes]
         if wanted and by_suffix not in ([], [wanted]):
@@ -61,7 +172,7 @@ def decode(
     if "TORCHELASTIC_RUN_ID" in os.environ:  # under torchrun, each rank takes its share
         jobs = jobs[int(os.environ["RANK"]) :: int(os.environ["WORLD_SIZE"])]
         local_rank = int(os.environ["LOCAL_RANK"])
-    decoder = Decoder(
+    decoder = ccs_cli.Decoder(
         model,
         device=device,
         initial=initial,
@@ -73,5 +184,49 @@ def decode(
     )
     with progress_bar(not quiet) as progress:
         tally = Tally(len(jobs), quiet, as_json, progress)
-        DecodeQueue(decoder, tally, wanted, page, max_pixels, force, skip_existing).run(jobs)
+        _DecodeQueue(decoder, tally, wanted, page, max_pixels, force, skip_existing).run(jobs)
     tally.finish()
+
+
+def export(
+    file: Annotated[str | None, Argument(help="A .ccs file, or - for stdin. Leave it out for patterns.")] = None,
+    output: options.OutputName = None,
+    model: Annotated[str | None, Option(help=f"Write the patterns of {options.MODELS}, or of a weights file.")] = None,
+    matrix: options.MatrixName = None,
+    ratio: options.MatrixRatio = None,
+    block: options.Block = None,
+    seed: options.Seed = 0,
+    order: options.Order = "C",
+    array_format: Annotated[
+        Literal["npz", "mat"] | None, Option("--format", help="[default: by the suffix of -o, else npz]")
+    ] = None,
+    page: options.PageNumber = None,
+    max_pixels: options.MaxPixels = MAX_PIXELS,
+    force: options.Force = False,
+    quiet: options.Quiet = False,
+) -> None:
+    """Write the measurements of a .ccs file, or the patterns of a model or matrix, to .npz or .mat."""
+    from ccs_cli.exchange.arrays import split_name, suffix_of, write_arrays
+
+    source = file or model or matrix
+    if source is None or (file and any((model, ratio, block, seed))):
+        raise OptionError("give a .ccs file for its measurements, or else --model or --matrix for patterns")
+    suffix = f".{array_format or 'npz'}"
+    (job,) = plan([split_name(source)[0]], output, suffix, also_read=[model, matrix])
+    if job.named and job.target and (job.target.suffix or not array_format):
+        suffix = suffix_of(job.target)
+        if array_format and suffix != f".{array_format}":
+            raise OptionError(f"--format {array_format} contradicts the name {output}")
+    check_free(job.target, force)
+    if file:
+        try:
+            encoded = ccs_cli.load(file, page=page, max_pixels=max_pixels)
+        except FAILURES as error:
+            raise CcsError(describe(error, job.label)) from error
+        arrays = ccs_cli.export_measurements(encoded, matrix)
+    else:
+        arrays = ccs_cli.export_patterns(model, ratio, matrix=options.choose_matrix(matrix, ratio, block, seed, order))
+    text = ", ".join(f"{name} {spell(array.shape)}" for name, array in arrays.items() if array.ndim > 1)
+    deliver(job, write_arrays(arrays, suffix), force)
+    if not quiet:
+        say(f"{job.label} -> {job.target or 'stdout'}: {text}")

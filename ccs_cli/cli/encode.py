@@ -1,19 +1,33 @@
-"""ccs encode."""
+"""The commands that make .ccs files: encode, trim and import."""
 
+import re
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
+import ccs_cli
 from ccs_cli.cli import options
-from ccs_cli.cli.console import FAILURES, plain_errors, progress_bar
+from ccs_cli.cli.console import FAILURES, plain_errors, progress_bar, say
 from ccs_cli.cli.guard import check_free
-from ccs_cli.cli.jobs import Job, check_source, deliver, is_finished, plan
+from ccs_cli.cli.jobs import Job, check_source, deliver, is_finished, list_encoded, plan
 from ccs_cli.cli.tally import Result, Tally, summarise
+from ccs_cli.cores import map_in_processes
 from ccs_cli.errors import OptionError
 from ccs_cli.limits import MAX_PIXELS
 from ccs_cli.models.table import DEFAULT_MODEL
+
+
+def _run(work: Callable[[Job], Result], jobs: Sequence[Job], quiet: bool, as_json: bool, workers: int = 1) -> None:
+    many = len(jobs) > 1
+    results = map_in_processes(work, jobs, workers) if many and workers != 1 else map(work, jobs)
+    with progress_bar(many and not quiet) as progress:
+        tally = Tally(len(jobs), quiet, as_json, progress)
+        for result in results:
+            tally.add(result)
+    tally.finish()
 
 
 def _verify(max_pixels: int, path: Path) -> None:
@@ -24,7 +38,6 @@ def _verify(max_pixels: int, path: Path) -> None:
 
 
 def _encode_one(settings: dict[str, Any], page: int | None, force: bool, skip_existing: bool, job: Job) -> Result:
-    from ccs_cli.codec.encode import encode
     from ccs_cli.codec.streams import open_seekable
     from ccs_cli.images.read import read_pictures
 
@@ -37,7 +50,7 @@ def _encode_one(settings: dict[str, Any], page: int | None, force: bool, skip_ex
             source_size = stream.seek(0, 2)
             pictures = read_pictures(stream, settings["max_pixels"], page)
         with plain_errors():
-            encoded = encode(pictures, **settings)
+            encoded = ccs_cli.encode(pictures, **settings)
         data = encoded.to_bytes()
         deliver(job, data, force)
     except OptionError:  # a rate that the model lacks is bad usage, whatever the file
@@ -92,14 +105,91 @@ def encode(
         sensor_for(settings["model"]).operator_at(wanted)  # a ratio beyond the model is bad usage, not a bad input
     settings |= {"quality": quality, "max_pixels": max_pixels}
     jobs = plan(inputs, output, ".ccs", list_images if recursive else None, as_json, [model, matrix])
-    work = partial(_encode_one, settings, page, force, skip_existing)
-    results: Any = map(work, jobs)
-    if workers != 1 and len(jobs) > 1:
-        from ccs_cli.cli.workers import in_parallel
+    _run(partial(_encode_one, settings, page, force, skip_existing), jobs, quiet, as_json, workers)
 
-        results = in_parallel(work, jobs, workers)
-    with progress_bar(not quiet and len(jobs) > 1) as progress:
-        tally = Tally(len(jobs), quiet, as_json, progress)
-        for result in results:
-            tally.add(result)
-    tally.finish()
+
+def trim(
+    inputs: options.EncodedInputs = None,
+    ratio: Annotated[str | None, Option(help="The lower ratio, as 1/64, 0.015625 or 1.5625%.")] = None,
+    bpp: options.Bpp = None,
+    size: options.Size = None,
+    output: options.OutputName = None,
+    recursive: options.Recursive = False,
+    max_pixels: options.MaxPixels = MAX_PIXELS,
+    as_json: options.JsonLines = False,
+    force: options.Force = False,
+    quiet: options.Quiet = False,
+) -> None:
+    """Lower the ratio or the size of .ccs files without their source images."""
+    from ccs_cli.codec.ratio import make_rate
+
+    if [ratio, bpp, size].count(None) != 2:
+        raise OptionError("trim takes one of --ratio, --bpp and --size")
+    budget = options.parse_size(size)
+    rate = make_rate(ratio, bpp=bpp, size=budget)
+    jobs = plan(inputs, output, ".trimmed.ccs", list_encoded if recursive else None, as_json)
+
+    def trim_one(job: Job) -> Result:
+        try:
+            check_source(job)
+            check_free(job.target, force)
+            trimmed = ccs_cli.load(job.source, max_pixels=max_pixels).trim(rate.ratio, bpp=bpp, size=budget)
+            data = trimmed.to_bytes()
+            deliver(job, data, force)
+        except FAILURES as error:
+            return Result.failure(job, error)
+        return Result(job, "done", *summarise(trimmed.headers, len(data)))
+
+    _run(trim_one, jobs, quiet, as_json)
+
+
+def _parse_shape(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"(\d{1,9}) *[xX×,] *(\d{1,9})", text.strip())
+    if not match:
+        raise OptionError(f"'{text}' is not a shape; write the height, then the width, as 99x132")
+    return int(match[1]), int(match[2])
+
+
+def _parse_range(text: str) -> tuple[float, float]:
+    try:
+        low, high = map(float, text.split(","))
+    except ValueError:
+        raise OptionError(f"'{text}' is not a range; write black, then white, as 0,255") from None
+    return low, high
+
+
+def import_(
+    measurements: Annotated[str, Argument(help="M × blocks, or one vector, in .npy, .npz, .mat or .csv.")],
+    matrix: Annotated[str, Option(help=options.MATRIX_HELP)],
+    shape: Annotated[str | None, Option(help="Height by width, as 99x132.  [default: one block]")] = None,
+    output: options.OutputName = None,
+    noise: Annotated[float, Option(help="The measurements' noise sigma, in their own units.")] = 0.0,
+    value_range: Annotated[
+        str | None, Option("--range", help="The scene's black and white, as 0,255.  [default: estimated]")
+    ] = None,
+    order: options.Order = "C",
+    ratio: options.MatrixRatio = None,
+    block: options.Block = None,
+    seed: options.Seed = 0,
+    max_pixels: options.MaxPixels = MAX_PIXELS,
+    force: options.Force = False,
+    quiet: options.Quiet = False,
+) -> None:
+    """Make a .ccs file from measurements that were taken elsewhere."""
+    from ccs_cli.exchange.arrays import split_name
+
+    size = None if shape is None else _parse_shape(shape)
+    black_and_white = None if value_range is None else _parse_range(value_range)
+    (job,) = plan([split_name(measurements)[0]], output, ".ccs", also_read=[matrix])
+    check_free(job.target, force)
+    chosen = options.choose_matrix(matrix, ratio, block, seed, order)
+    assert chosen is not None
+    encoded = ccs_cli.import_measurements(
+        measurements, chosen, size, noise=noise, value_range=black_and_white, max_pixels=max_pixels
+    )
+    data = encoded.to_bytes()
+    deliver(job, data, force)
+    summary, _ = summarise(encoded.headers, len(data))
+    low, high = encoded.headers[0].value_range
+    if not quiet:
+        say(f"{job.label} -> {job.target or 'stdout'}: {summary}; a scene from {low:.4g} to {high:.4g}")

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Option
 
+import ccs_cli
 from ccs_cli.errors import OptionError
 from ccs_cli.models.table import built_in_names
 
@@ -32,6 +33,7 @@ Size = Annotated[str | None, Option(help="Fit the file into this many bytes, as 
 Gray = Annotated[bool, Option("--gray", help="Use luma only.")]
 Seed = Annotated[int, Option(min=0, max=2**32, help="Seeds everything random.")]
 MatrixName = Annotated[str | None, Option(help=MATRIX_HELP)]
+MatrixRatio = Annotated[str | None, Option(help="The share of rows to take.  [default: all; 1/16 if seeded]")]
 Block = Annotated[int | None, Option(help="The side of a seeded matrix's blocks.  [default: 32]")]
 Order = Annotated[Literal["C", "F"], Option(help="F if the matrix takes blocks by columns, as in MATLAB.")]
 Json = Annotated[bool, Option("--json", help="Short for --format json.")]
@@ -56,9 +58,7 @@ def choose_matrix(name: str | None, ratio: str | None, block: int | None, seed: 
         if block is not None or order != "C":
             raise OptionError("--block and --order go with --matrix")
         return None
-    from ccs_cli.codec.matrices import sensing_matrix
-
-    return sensing_matrix(name, ratio, block=block, seed=seed, order=order)
+    return ccs_cli.sensing_matrix(name, ratio, block=block, seed=seed, order=order)
 
 
 def split_list(values: list[str] | None) -> list[str]:

@@ -9,10 +9,11 @@ from typing import Annotated, Literal
 
 from typer import Exit, Option
 
+import ccs_cli
 from ccs_cli.cli import options
-from ccs_cli.cli.allocator import keep_freed_memory
 from ccs_cli.cli.console import Progress, progress_bar, say
 from ccs_cli.cli.guard import guard_outputs
+from ccs_cli.cores import keep_freed_memory
 from ccs_cli.limits import MAX_PIXELS
 from ccs_cli.models.table import DEFAULT_MODEL
 
@@ -92,7 +93,6 @@ def train(
 ) -> None:
     """Train or fine-tune a model."""
     from ccs_cli.images.datasets import dataset_images
-    from ccs_cli.training import loop
     from ccs_cli.training.outputs import Output
 
     output = Output(out)
@@ -103,7 +103,7 @@ def train(
         dataset_images(data, lambda done: progress("downloading", done))
         progress("preparing", 0)
         watcher = _Watcher(progress)
-        finished = loop.train(
+        finished = ccs_cli.train(
             data,
             out,
             model=model,

@@ -11,7 +11,8 @@ import torch
 from conftest import ROOT
 
 from ccs_cli import CcsError, Decoder, encode, load
-from ccs_cli.cli import jobs, workers
+from ccs_cli.cli import jobs
+from ccs_cli.cores import map_in_processes
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX links and file numbers")
 
@@ -73,11 +74,11 @@ def test_windows_gets_no_more_workers_than_it_takes(monkeypatch):
     def pool(count, *arguments):
         raise InterruptedError(count)
 
-    monkeypatch.setattr(workers, "ProcessPoolExecutor", pool)
+    monkeypatch.setattr("concurrent.futures.ProcessPoolExecutor", pool)
     monkeypatch.setattr(os, "environ", {})
     with monkeypatch.context() as windows, pytest.raises(InterruptedError, match="61"):
         windows.setattr(sys, "platform", "win32")
-        next(workers.in_parallel(print, [None] * 200, 128))
+        next(map_in_processes(print, [None] * 200, 128))
 
 
 def test_a_package_that_the_small_encoder_lacks_is_named(ccs_here, monkeypatch, small):
