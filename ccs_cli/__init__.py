@@ -18,10 +18,10 @@ if TYPE_CHECKING:
     from ccs_cli.codec.exporting import export_measurements as export_measurements
     from ccs_cli.codec.exporting import export_patterns as export_patterns
     from ccs_cli.codec.importing import import_measurements as import_measurements
-    from ccs_cli.codec.inputs import read_image as read_image
     from ccs_cli.codec.matrices import sensing_matrix as sensing_matrix
     from ccs_cli.errors import CcsError as CcsError
     from ccs_cli.images.picture import Picture as Picture
+    from ccs_cli.images.read import read_image as read_image
     from ccs_cli.models.table import register_model as register_model
     from ccs_cli.training.loop import train as train
 
@@ -34,7 +34,7 @@ _MODULES = {
     "bench.run": ("benchmark",),
     "codec.decode": ("Decoder", "decode"),
     "codec.encode": ("encode", "operator", "sensing_kernel"),
-    "codec.inputs": ("read_image",),
+    "images.read": ("read_image",),
     "codec.encoded": ("Encoded", "load"),
     "codec.exporting": ("export_measurements", "export_patterns"),
     "codec.importing": ("import_measurements",),

@@ -20,8 +20,8 @@ from image_files import SRGB, described_tiff, heic, no_data_tag, saved, tiff
 from PIL import Image
 
 import ccs_cli
+from ccs_cli.images.formats.png import chunk, walk
 from ccs_cli.images.picture import Appearance
-from ccs_cli.images.png_chunks import chunk, walk
 from ccs_cli.images.write import choose_format, write_pictures
 from ccs_cli.models.table import DEFAULT_MODEL
 
@@ -141,8 +141,7 @@ def mutate_ccs(original, rng):
 
 def with_valid_checksums(png):
     stream = BytesIO(png)
-    stream.seek(8)
-    return png[:8] + b"".join(chunk(kind, stream.read(length)) for kind, length in walk(stream))
+    return png[:8] + b"".join(chunk(kind, stream.read(length)) for kind, length in walk(stream, 8))
 
 
 def mutate_image(original, rng):

@@ -6,7 +6,7 @@ import tifffile
 from PIL import Image, ImageCms
 
 from ccs_cli import Decoder, encode, load, read_image
-from ccs_cli.images.png_chunks import chunk
+from ccs_cli.images.formats.png import chunk
 from ccs_cli.images.write import choose_format, write_pictures
 
 SRGB = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()

@@ -15,12 +15,12 @@ from ccs_cli.bench.rows import Row, blank_row, score
 from ccs_cli.bench.run import own_ratios, warm_up
 from ccs_cli.codec.decode import Decoder
 from ccs_cli.codec.encoded import Encoded
-from ccs_cli.codec.streams import open_seekable
 from ccs_cli.container import file as container
 from ccs_cli.container import hdf5
 from ccs_cli.errors import CcsError, LimitError, ModelError
 from ccs_cli.images.convert import to_grey
 from ccs_cli.images.density import draw_density
+from ccs_cli.images.formats.streams import open_seekable
 from ccs_cli.images.picture import Picture
 from ccs_cli.images.planes import find_range
 from ccs_cli.images.read import read_pictures

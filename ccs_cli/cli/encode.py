@@ -38,7 +38,7 @@ def _verify(max_pixels: int, path: Path) -> None:
 
 
 def _encode_one(settings: dict[str, Any], page: int | None, force: bool, skip_existing: bool, job: Job) -> Result:
-    from ccs_cli.codec.streams import open_seekable
+    from ccs_cli.images.formats.streams import open_seekable
     from ccs_cli.images.read import read_pictures
 
     try:

@@ -98,7 +98,7 @@ def info(
     force: options.Force = False,
 ) -> None:
     """Check .ccs files and show their headers."""
-    from ccs_cli.codec.streams import open_seekable
+    from ccs_cli.images.formats.streams import open_seekable
 
     names, failed = given_inputs(inputs), False
     if map_path:

@@ -16,10 +16,10 @@ from ccs_cli.codec.engines import Engine, LinearEngine, TooLargeError
 from ccs_cli.codec.imported import outlines_for, pictures_for
 from ccs_cli.codec.matrices import MatrixChoice, matrix_for, offered
 from ccs_cli.codec.restore import finish_picture, is_eight_bit, to_samples
-from ccs_cli.codec.streams import File
 from ccs_cli.container.header import Header
 from ccs_cli.container.page import Page, Window
 from ccs_cli.errors import CcsError, FormatError, ModelError, OptionError
+from ccs_cli.images.formats.streams import File
 from ccs_cli.images.picture import Picture
 from ccs_cli.images.planes import Span, in_cells, tiles
 from ccs_cli.images.write import choose_format, format_of, write_pictures

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ccs_cli.codec.encoded import Encoded
-from ccs_cli.codec.inputs import Images, as_pictures
 from ccs_cli.codec.ratio import Ratio, make_rate, parse_ratio
 from ccs_cli.codec.source import Source, checked_range
 from ccs_cli.container.extras import pack_aside
@@ -17,6 +16,7 @@ from ccs_cli.errors import LimitError, ModelError, OptionError
 from ccs_cli.images.convert import to_grey
 from ccs_cli.images.picture import Picture
 from ccs_cli.images.ranges import EXACT, Part, separate
+from ccs_cli.images.read import Images, as_pictures
 from ccs_cli.limits import MAX_PIXELS
 from ccs_cli.models.base import Sensor
 from ccs_cli.models.catalogue import ModelChoice, find_weights, sensor_for

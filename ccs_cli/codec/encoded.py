@@ -9,11 +9,11 @@ import numpy as np
 
 from ccs_cli.atomic import write_atomically
 from ccs_cli.codec.ratio import Ratio, make_rate
-from ccs_cli.codec.streams import File, open_seekable
 from ccs_cli.container import file as container
 from ccs_cli.container.header import Header, Sensing, pixel_count
 from ccs_cli.container.page import Page
 from ccs_cli.errors import ModelError, OptionError
+from ccs_cli.images.formats.streams import File, open_seekable
 from ccs_cli.images.picture import Outline
 from ccs_cli.limits import MAX_PIXELS, pick_page
 from ccs_cli.models.catalogue import trim_any

@@ -12,10 +12,9 @@ from ccs_cli.container import hdf5
 from ccs_cli.container.header import Header
 from ccs_cli.container.page import Page
 from ccs_cli.errors import FormatError
-from ccs_cli.images.picture import MAX_DPI, Appearance
-from ccs_cli.images.png_chunks import check_colour_chunks
+from ccs_cli.images.formats.png import check_colour_chunks
+from ccs_cli.images.picture import MAX_DPI, Appearance, Stack
 from ccs_cli.images.ranges import Aside, clean_marker_text
-from ccs_cli.images.stack import Stack
 from ccs_cli.limits import inflate
 
 _LONGEST_TEXT = 4096

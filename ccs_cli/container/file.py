@@ -9,7 +9,7 @@ from ccs_cli.container import extras, hdf5, packed, plain
 from ccs_cli.container.header import Header, read_header, read_page_count, read_version, write_header
 from ccs_cli.container.page import Page
 from ccs_cli.errors import FormatError
-from ccs_cli.images.stack import Stack
+from ccs_cli.images.picture import Stack
 from ccs_cli.limits import MAX_PIXELS, check_page_count, check_sizes, pick_page
 
 

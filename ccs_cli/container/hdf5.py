@@ -10,7 +10,7 @@ import h5py
 import numpy as np
 
 from ccs_cli.errors import CcsError, FormatError
-from ccs_cli.images.listing import find, read_at, size_of
+from ccs_cli.images.formats.streams import find, read_at, size_of
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
 Node = Any  # an h5py group or dataset; h5py has no type annotations

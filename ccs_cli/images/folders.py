@@ -5,7 +5,7 @@ import re
 from collections import deque
 from pathlib import Path
 
-from ccs_cli.images.signatures import kind_at
+from ccs_cli.images.formats.streams import kind_at
 
 _SUFFIXES = re.compile(r"\.(png|jpe?g|jpe|jfif|mpo|tiff?|webp|avif|bmp|gif|p[nbgpf]m|hei[cf]|hif)", re.IGNORECASE)
 _UNMISTAKABLE = ("png", "jpeg", "gif", "webp", "avif", "heic")

@@ -1,15 +1,77 @@
-"""What an image file holds, once read."""
+"""What an image file holds once it is read, and how any reader's raw samples become that."""
 
+import math
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ccs_cli.images.stack import Stack
+from ccs_cli.limits import check_profile_size
 
 SAMPLE_TYPES = [f"{kind}{bits}" for kind in ("uint", "int", "float") for bits in (8, 16, 32, 64)]
 SAMPLE_TYPES.remove("float8")
 MAX_DPI = 1e8
+ORIENTATION_TAG = 274
+
+_IMAGEJ_SIZES = ("spacing", "finterval", "fps", "xorigin", "yorigin", "zorigin")
+_OME_SIZES = ("PhysicalSizeX", "PhysicalSizeY", "PhysicalSizeZ", "TimeIncrement")
+RESOLUTIONS = ("xresolution", "yresolution")  # pixels per unit, from the TIFF tags
+_NUMBERS = (*_IMAGEJ_SIZES, *_OME_SIZES, *RESOLUTIONS)
+_WORDS = ("unit", "yunit", "zunit", "tunit", "mode", *(f"{name}Unit" for name in _OME_SIZES))
+_WORD = re.compile(r"[\w\\/°. -]{1,32}")  # nothing that could end a line or an XML attribute
+_AXES = re.compile(r"[A-RT-WZ]{0,16}")  # S, X and Y lie within a page
+STYLES = ("imagej", "ome", "shaped")
+
+Scale = tuple[tuple[str, float | str], ...]
+
+
+def _is_scale(name: Any, value: Any) -> bool:
+    if isinstance(value, str):
+        return name in _WORDS and bool(_WORD.fullmatch(value))
+    if name not in _NUMBERS or type(value) not in (int, float):
+        return False
+    return 1e-9 < value < 1e9 if name in RESOLUTIONS else abs(value) < 1e300
+
+
+def scale_from(metadata: Mapping[str, Any]) -> Scale:
+    """The entries that give sizes and units. Names, dates and comments are left behind."""
+    return tuple(sorted((name, value) for name, value in metadata.items() if _is_scale(name, value)))
+
+
+class Stack(NamedTuple):
+    """The pages are an array of `shape` in C order. Both `axes` and `shape` are empty for a single page."""
+
+    style: str  # whose TIFF description says so: ImageJ's, OME's, or tifffile's "shaped" JSON
+    axes: str  # a letter each, such as T for time, Z for depth and C for channel; Q is unnamed
+    shape: tuple[int, ...]
+    scale: Scale = ()  # under the names that the style uses
+
+    def is_valid(self) -> bool:
+        """Whether all fields have values that a TIFF description can hold."""
+        return (
+            self.style in STYLES
+            and isinstance(self.axes, str)
+            and bool(_AXES.fullmatch(self.axes))
+            and len(self.axes) == len(self.shape)
+            and all(type(length) is int and length > 0 for length in self.shape)
+            and all(_is_scale(*entry) for entry in self.scale)
+        )
+
+    def of_pages(self, count: int) -> "Stack":
+        """What still holds once only `count` pages are left."""
+        if count == math.prod(self.shape):
+            return self
+        if count == 1:
+            return self._replace(axes="", shape=())
+        return self._replace(axes="Q", shape=(count,))
+
+    def channel_of(self, index: int) -> int:
+        """The channel that a page belongs to."""
+        if "C" not in self.axes:
+            return 0
+        return int(np.unravel_index(index, self.shape)[self.axes.index("C")])
 
 
 @dataclass(frozen=True)
@@ -39,9 +101,9 @@ class Picture:
         """The pixels, with any alpha as their last channel."""
         return self.pixels if self.alpha is None else np.dstack([self.pixels, self.alpha])
 
-    def with_notice(self, notice: str) -> "Picture":
-        """The same picture with one more thing, if any, to tell the user."""
-        return replace(self, notice="; ".join(filter(None, (self.notice, notice))))
+    def with_notice(self, *notices: str) -> "Picture":
+        """The same picture with more things, if any, to tell the user."""
+        return replace(self, notice="; ".join(filter(None, (self.notice, *notices))))
 
 
 class Outline(NamedTuple):
@@ -52,3 +114,57 @@ class Outline(NamedTuple):
     dtype: str
     has_alpha: bool
     appearance: Appearance
+
+
+def space_of(icc: bytes) -> bytes:
+    """The colour space that a profile describes: b"RGB ", b"GRAY", b"CMYK", b"Lab " and so on."""
+    return icc[16:20]
+
+
+def profile_for(pixels: np.ndarray, icc: bytes) -> bytes:
+    """`icc`, or nothing if it describes another colour space than that of the (H, W) or (H, W, 3) pixels."""
+    return icc if space_of(icc) == (b"GRAY" if pixels.ndim == 2 else b"RGB ") else b""
+
+
+def _upright(samples: np.ndarray, orientation: Any) -> np.ndarray:
+    if orientation in (5, 6, 7, 8):
+        samples = samples.swapaxes(0, 1)
+    return samples[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
+
+
+def in_native_order(samples: np.ndarray) -> np.ndarray:
+    """The same values in this machine's byte order."""
+    return samples.astype(samples.dtype.newbyteorder("="), copy=False)
+
+
+def make_picture(samples: np.ndarray, appearance: Appearance, orientation: Any = 1, notice: str = "") -> Picture:
+    """`samples` is (H, W), or (H, W, n) for grey, grey and alpha, RGB, or RGBA."""
+    check_profile_size(len(appearance.icc))
+    samples = np.atleast_3d(_upright(in_native_order(samples), orientation))
+    channels, dpi = samples.shape[2], appearance.dpi
+    if dpi and all(0 < value < MAX_DPI for value in dpi):
+        dpi = (float(dpi[1]), float(dpi[0])) if orientation in (5, 6, 7, 8) else (float(dpi[0]), float(dpi[1]))
+    else:
+        dpi = None
+    pixels = samples[..., 0] if channels < 3 else samples[..., :3]
+    appearance = replace(appearance, dpi=dpi, icc=profile_for(pixels, appearance.icc))
+    return Picture(pixels, None if channels % 2 else samples[..., -1], appearance, notice)
+
+
+def grey_if_neutral(samples: np.ndarray, icc: bytes) -> np.ndarray:
+    """A palette of greys is how many programs save a grey image. An RGB profile needs RGB, though."""
+    if samples.ndim < 3 or samples.shape[2] < 3 or space_of(icc) == b"RGB ":
+        return samples
+    return samples if (samples[..., :2] != samples[..., 1:3]).any() else samples[..., 2:]
+
+
+def widen(samples: np.ndarray, bits: int) -> np.ndarray:
+    """uint16 samples of 9 to 16 `bits`, stretched to 16, which shows the same picture."""
+    return samples << 16 - bits | samples >> 2 * bits - 16
+
+
+def unassociate(samples: np.ndarray, opaque: float) -> None:
+    """Makes the premultiplied colours of (H, W, colours + alpha) straight, in place."""
+    alpha = samples[..., -1:]
+    colours = samples[..., :-1] * np.divide(opaque, alpha, out=np.zeros(alpha.shape), where=alpha > 0)
+    samples[..., :-1] = colours if samples.dtype.kind == "f" else np.rint(colours).clip(None, opaque)

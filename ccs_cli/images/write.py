@@ -2,18 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from io import BytesIO
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import numpy as np
-from PIL import Image
+from typing import NamedTuple
 
 from ccs_cli.errors import FormatError, OptionError
-from ccs_cli.images.picture import SAMPLE_TYPES, Appearance, Outline, Picture
-from ccs_cli.images.pillow import RESOLUTION_UNIT_TAG, X_RESOLUTION_TAG, Y_RESOLUTION_TAG
-from ccs_cli.images.pnm import write_pnm
-from ccs_cli.images.profiles import Tags, profile_for, tags_in, to_srgb
+from ccs_cli.images.formats.pillow import write_with_pillow
+from ccs_cli.images.formats.png import Cicp, cicp_in, write_png
+from ccs_cli.images.formats.pnm import write_pnm
+from ccs_cli.images.picture import SAMPLE_TYPES, Appearance, Outline, Picture, profile_for
 from ccs_cli.limits import MAX_SIDE
 
 
@@ -37,17 +33,8 @@ FORMATS = {
     "bmp": Format((".bmp",)),
     "pnm": Format((".pnm", ".pgm", ".ppm"), ("uint8", "uint16")),
 }
-_PILLOW_OPTIONS: dict[str, dict[str, Any]] = {
-    "jpeg": {"quality": 95, "subsampling": 0},
-    "webp": {"lossless": True, "exact": True},
-    "avif": {"quality": 100, "subsampling": "4:4:4"},
-    "bmp": {},
-}
-_MOST_JFIF_DPI = 65535
+_WRITERS = {"png": write_png, "pnm": write_pnm}
 _MOST_METRIC_DPI = (2**31 - 1) * 0.0254  # PNG and BMP count pixels per metre in 31 bits
-_INCHES = 2
-_AVIF_BITS, _AVIF_SPEED = 12, 6
-_BT_2020_PRIMARIES, _BT_2020_MATRIX, _BT_601_MATRIX = 9, 9, 6
 
 
 def format_of(name: str | Path) -> str:
@@ -59,9 +46,9 @@ def format_of(name: str | Path) -> str:
     raise OptionError(f"cannot tell an image format from '{name}'; ccs writes {', '.join(FORMATS)}")
 
 
-def _needed_tags(appearance: Appearance) -> Tags | None:
+def _needed_tags(appearance: Appearance) -> Cicp | None:
     """The colour tags, unless a profile stands in for them."""
-    return None if appearance.icc else tags_in(appearance.png_colour)
+    return None if appearance.icc else cicp_in(appearance.png_colour)
 
 
 def _loss(pages: Sequence[Outline], target: Format) -> str | None:
@@ -97,39 +84,6 @@ def choose_format(pages: Sequence[Outline], wanted: str | None = None) -> str:
     return wanted or best
 
 
-def _write_tagged_avif(picture: Picture, tags: Tags) -> bytes:
-    """Pillow writes neither tags nor more than 8 bits."""
-    import imagecodecs
-
-    samples, bits = picture.with_alpha(), 8
-    if samples.dtype == np.uint16:
-        samples, bits = samples >> 16 - _AVIF_BITS, _AVIF_BITS
-    matrix = _BT_2020_MATRIX if tags.primaries == _BT_2020_PRIMARIES else _BT_601_MATRIX
-    options = {"bitspersample": bits, "speed": _AVIF_SPEED, "pixelformat": "yuv444", "matrix": matrix}
-    # At quality 100 imagecodecs would replace the matrix.
-    return bytes(imagecodecs.avif_encode(np.ascontiguousarray(samples), 99, **options, **tags._asdict()))  # type: ignore[arg-type]
-
-
-def _dpi_options(dpi: tuple[float, float] | None, name: str) -> dict[str, Any]:
-    if not dpi:
-        return {}
-    if name != "jpeg" or 1 <= min(dpi) <= max(dpi) <= _MOST_JFIF_DPI:
-        return {"dpi": dpi}
-    exif = Image.Exif()
-    exif.update({X_RESOLUTION_TAG: dpi[0], Y_RESOLUTION_TAG: dpi[1], RESOLUTION_UNIT_TAG: _INCHES})
-    return {"exif": exif}
-
-
-def _write_with_pillow(picture: Picture, name: str) -> bytes:
-    samples, icc = picture.with_alpha(), picture.appearance.icc
-    if icc and picture.pixels.ndim == 2 and name in ("webp", "avif"):  # these come back as RGB
-        rgb = np.asarray(to_srgb(Image.fromarray(picture.pixels), icc))
-        samples, icc = replace(picture, pixels=rgb).with_alpha(), b""
-    options = _PILLOW_OPTIONS[name] | _dpi_options(picture.appearance.dpi, name)
-    Image.fromarray(samples).save(stream := BytesIO(), name, icc_profile=icc, **options)
-    return stream.getvalue()
-
-
 def _fit_metadata(picture: Picture, name: str) -> Picture:
     """Without what would be wrong in the file."""
     appearance = replace(picture.appearance, icc=profile_for(picture.pixels, picture.appearance.icc))
@@ -143,15 +97,11 @@ def write_pictures(pictures: Sequence[Picture], name: str) -> bytes:
     tags = _needed_tags(pictures[0].appearance)
     pictures = [_fit_metadata(picture, name) for picture in pictures]
     if name == "tiff":
-        from ccs_cli.images.tiff_write import write_tiff
+        from ccs_cli.images.formats.tiff_write import write_tiff
 
         return write_tiff(pictures)
-    if name == "png":
-        from ccs_cli.images.png import write_png
-
-        return write_png(pictures[0])
-    if name == "pnm":
-        return write_pnm(pictures[0])
     if name == "avif" and tags:
-        return _write_tagged_avif(pictures[0], tags)
-    return _write_with_pillow(pictures[0], name)
+        from ccs_cli.images.formats.heif import write_tagged_avif
+
+        return write_tagged_avif(pictures[0], tags)
+    return _WRITERS[name](pictures[0]) if name in _WRITERS else write_with_pillow(pictures[0], name)

@@ -11,7 +11,7 @@ import pytest
 from image_files import SRGB, heic, saved
 
 from ccs_cli import read_image
-from ccs_cli.images.profiles import tags_in
+from ccs_cli.images.formats.png import cicp_in
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (16, 16, 4), np.uint8)
 
@@ -33,7 +33,7 @@ def test_heic_without_the_extra_names_it_and_spares_other_files(ccs_here, monkey
 
 
 def tags_of(data):
-    return tags_in(read_image(data, page=1)[0].appearance.png_colour)
+    return cicp_in(read_image(data, page=1)[0].appearance.png_colour)
 
 
 @pytest.mark.parametrize("samples", [PIXELS, PIXELS[..., :3], np.stack([PIXELS] * 2)], ids=["alpha", "rgb", "frames"])

@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 
 from ccs_cli import Decoder, encode, read_image
 from ccs_cli.errors import FormatError, LimitError
-from ccs_cli.images.png_chunks import chunk
+from ccs_cli.images.formats.png import chunk
 from ccs_cli.images.write import FORMATS, choose_format
 
 

@@ -14,8 +14,8 @@ from PIL import Image, ImageCms, ImageFile
 
 from ccs_cli import Picture, encode, load, read_image
 from ccs_cli.errors import FormatError, LimitError
+from ccs_cli.images.formats.png import END_CHUNK, chunk
 from ccs_cli.images.picture import Appearance
-from ccs_cli.images.png_chunks import END_CHUNK, chunk
 
 JPEGS = [{}, {"progressive": True}, {"restart_marker_rows": 1, "subsampling": 0}]
 

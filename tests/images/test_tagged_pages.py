@@ -1,8 +1,8 @@
 import pytest
 
 from ccs_cli.errors import FormatError
+from ccs_cli.images.formats.png import chunk
 from ccs_cli.images.picture import Appearance, Outline
-from ccs_cli.images.png_chunks import chunk
 from ccs_cli.images.write import choose_format
 
 

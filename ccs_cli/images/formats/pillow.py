@@ -1,10 +1,11 @@
-"""From a Pillow image to a Picture, and the formats that Pillow reads unaided: BMP, GIF and WebP.
+"""Between Pillow images and Pictures, and the formats that Pillow reads unaided: BMP, GIF and WebP.
 
 Plugins are opened by their class. `Image.open` would load all of them, and apply Pillow's pixel limit in place of ours.
 """
 
 import struct
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from io import BytesIO
 from typing import IO, Any
@@ -12,14 +13,42 @@ from typing import IO, Any
 import numpy as np
 from PIL import Image
 
-from ccs_cli.images.listing import Listing, Pending, read_at, size_of
-from ccs_cli.images.picture import Appearance, Picture
-from ccs_cli.images.samples import ORIENTATION_TAG, from_cmyk, grey_if_neutral, make_picture
+from ccs_cli.errors import FormatError
+from ccs_cli.images.formats.streams import Listing, Pending, read_at, size_of
+from ccs_cli.images.picture import ORIENTATION_TAG, Appearance, Picture, grey_if_neutral, make_picture, space_of
 from ccs_cli.limits import check_profile_size
 
 X_RESOLUTION_TAG, Y_RESOLUTION_TAG, RESOLUTION_UNIT_TAG = 282, 283, 296
 UNITS_PER_INCH = {2: 1, 3: 2.54}  # by the value of the resolution unit's tag
+_INCHES = 2
+_MOST_JFIF_DPI = 65535
 _GIF_HEADER, _GIF_FRAME_HEADER = 13, 10
+_SAVE_OPTIONS: dict[str, dict[str, Any]] = {
+    "jpeg": {"quality": 95, "subsampling": 0},
+    "webp": {"lossless": True, "exact": True},
+    "avif": {"quality": 100, "subsampling": "4:4:4"},
+    "bmp": {},
+}
+
+
+def to_srgb(image: Image.Image, icc: bytes) -> Image.Image:
+    """The RGB image that looks as a grey or CMYK one does under its profile."""
+    from PIL import ImageCms
+
+    try:
+        return ImageCms.profileToProfile(image, BytesIO(icc), ImageCms.createProfile("sRGB"), outputMode="RGB")  # type: ignore[arg-type, return-value]
+    except ImageCms.PyCMSError as error:
+        raise FormatError("its colour profile is damaged") from error
+
+
+def from_cmyk(inks: np.ndarray, appearance: Appearance, orientation: Any) -> Picture:
+    """`inks` is uint8 (H, W, 4), or (H, W, 5) with alpha."""
+    image = Image.frombytes("CMYK", inks.shape[1::-1], inks[..., :4].tobytes())
+    if space_of(appearance.icc) == b"CMYK":
+        rgb, notice = to_srgb(image, appearance.icc), "CMYK was converted to sRGB through its profile"
+    else:
+        rgb, notice = image.convert("RGB"), "CMYK without a profile was converted to RGB"
+    return make_picture(np.dstack([np.asarray(rgb), inks[..., 4:]]), replace(appearance, icc=b""), orientation, notice)
 
 
 def _exif_of(image: Image.Image) -> dict[int, Any] | None:
@@ -131,3 +160,24 @@ def list_gif(stream: IO[bytes], most: int) -> Listing:
 
     length, size = _measure_gif(stream)
     return list_frames(GifImageFile(BytesIO(read_at(stream, 0, length))), length, most, size=size)
+
+
+def _dpi_options(dpi: tuple[float, float] | None, name: str) -> dict[str, Any]:
+    if not dpi:
+        return {}
+    if name != "jpeg" or 1 <= min(dpi) <= max(dpi) <= _MOST_JFIF_DPI:
+        return {"dpi": dpi}
+    exif = Image.Exif()
+    exif.update({X_RESOLUTION_TAG: dpi[0], Y_RESOLUTION_TAG: dpi[1], RESOLUTION_UNIT_TAG: _INCHES})
+    return {"exif": exif}
+
+
+def write_with_pillow(picture: Picture, name: str) -> bytes:
+    """A JPEG, WebP, AVIF or BMP file."""
+    samples, icc = picture.with_alpha(), picture.appearance.icc
+    if icc and picture.pixels.ndim == 2 and name in ("webp", "avif"):  # these come back as RGB
+        rgb = np.asarray(to_srgb(Image.fromarray(picture.pixels), icc))
+        samples, icc = replace(picture, pixels=rgb).with_alpha(), b""
+    options = _SAVE_OPTIONS[name] | _dpi_options(picture.appearance.dpi, name)
+    Image.fromarray(samples).save(stream := BytesIO(), name, icc_profile=icc, **options)
+    return stream.getvalue()

@@ -7,9 +7,8 @@ from typing import IO, NamedTuple
 import numpy as np
 
 from ccs_cli.errors import FormatError
-from ccs_cli.images.listing import Listing, Pending, find, read_at
-from ccs_cli.images.picture import Appearance, Picture
-from ccs_cli.images.samples import make_picture
+from ccs_cli.images.formats.streams import Listing, Pending, find, read_at
+from ccs_cli.images.picture import Appearance, Picture, make_picture
 
 _LONGEST_HEADER = 1 << 18
 _FIELD = re.compile(rb"(?:\s|#[^\r\n]*+)++([^\s#]{1,32})")

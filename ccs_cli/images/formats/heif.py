@@ -10,14 +10,15 @@ import numpy as np
 from PIL import Image
 
 from ccs_cli.errors import FormatError
-from ccs_cli.images.listing import Listing, Pending, read_at, size_of
-from ccs_cli.images.picture import Appearance, Picture
-from ccs_cli.images.pillow import from_pillow, list_frames
-from ccs_cli.images.profiles import Tags, tags_as_chunk
-from ccs_cli.images.samples import make_picture, unassociate, widen
+from ccs_cli.images.formats.pillow import from_pillow, list_frames
+from ccs_cli.images.formats.png import Cicp
+from ccs_cli.images.formats.streams import Listing, Pending, read_at, size_of
+from ccs_cli.images.picture import Appearance, Picture, make_picture, unassociate, widen
 
 _TO_THE_END, _LONG_BOX = 0, 1  # special lengths of a box
 _HIGH_BIT_DEPTH, _TWELVE_BITS = 0x40, 0x20  # flags of AV1's configuration box
+_AVIF_BITS, _AVIF_SPEED = 12, 6
+_BT_2020_PRIMARIES, _BT_2020_MATRIX, _BT_601_MATRIX = 9, 9, 6
 _VERSION_AND_FLAGS = 4  # bytes at the start of some boxes
 
 
@@ -38,7 +39,7 @@ def _file_length(stream: IO[bytes]) -> int:
 
 def _colour_chunk(info: dict[str, Any]) -> bytes:
     tags = info.get("nclx_profile")
-    return tags_as_chunk(Tags(tags["color_primaries"], tags["transfer_characteristics"])) if tags else b""
+    return Cicp(tags["color_primaries"], tags["transfer_characteristics"]).as_chunk() if tags else b""
 
 
 def _read_heic(image: Any) -> Picture:
@@ -109,7 +110,7 @@ def _avif_colour_chunk(data: bytes) -> bytes:
     colours = {body[:4]: body[4:] for number, (kind, body) in boxes if kind == b"colr" and number in numbers}
     if set(colours) != {b"nclx"}:  # an ICC profile overrides the tags
         return b""
-    return tags_as_chunk(Tags(*struct.unpack_from(">HH", colours[b"nclx"])))
+    return Cicp(*struct.unpack_from(">HH", colours[b"nclx"])).as_chunk()
 
 
 def _read_avif(data: bytes, image: Image.Image) -> Picture:
@@ -130,3 +131,16 @@ def list_avif(stream: IO[bytes], most: int) -> Listing:
     length = _file_length(stream)
     data = read_at(stream, 0, length)
     return list_frames(AvifImageFile(BytesIO(data)), length, most, partial(_read_avif, data))
+
+
+def write_tagged_avif(picture: Picture, tags: Cicp) -> bytes:
+    """Pillow writes neither tags nor more than 8 bits."""
+    import imagecodecs
+
+    samples, bits = picture.with_alpha(), 8
+    if samples.dtype == np.uint16:
+        samples, bits = samples >> 16 - _AVIF_BITS, _AVIF_BITS
+    matrix = _BT_2020_MATRIX if tags.primaries == _BT_2020_PRIMARIES else _BT_601_MATRIX
+    options = {"bitspersample": bits, "speed": _AVIF_SPEED, "pixelformat": "yuv444", "matrix": matrix}
+    # At quality 100 imagecodecs would replace the matrix.
+    return bytes(imagecodecs.avif_encode(np.ascontiguousarray(samples), 99, **options, **tags._asdict()))  # type: ignore[arg-type]

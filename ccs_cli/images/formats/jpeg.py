@@ -1,21 +1,26 @@
 """JPEG. Viewers fill a damaged one with grey and say nothing, so libjpeg-turbo's strict mode decides what is whole."""
 
 import re
+import struct
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from io import BytesIO
-from typing import IO
+from typing import IO, NamedTuple
 
 import numpy as np
 import simplejpeg
 from PIL.JpegImagePlugin import JpegImageFile
 
 from ccs_cli.errors import FormatError
-from ccs_cli.images.jpeg_segments import END, PROGRESSIVE_FRAMES, SCAN, FrameHeader, Segment, first_frame, walk
-from ccs_cli.images.listing import Listing, Pending, read_at, size_of
+from ccs_cli.images.formats.pillow import from_pillow
+from ccs_cli.images.formats.streams import Listing, Pending, find, read_at, size_of
 from ccs_cli.images.picture import Picture
-from ccs_cli.images.pillow import from_pillow
 
+START, END, SCAN = 0xD8, 0xD9, 0xDA
+FRAMES = {*range(0xC0, 0xD0)} - {0xC4, 0xC8, 0xCC}
+PROGRESSIVE_FRAMES = {0xC2, 0xCA}
+_MARKER = re.compile(rb"\xff[\xc0-\xcf\xd8-\xfe]")  # restart markers belong to their scan
 _START_MARKER, _END_MARKER = b"\xff\xd8", b"\xff\xd9"
 _DAMAGE = re.compile("premature end|bad huffman|bad arithmetic|instead of RST", re.IGNORECASE)
 _LEFT_OVER = re.compile(r"(\d+) extraneous bytes")
@@ -26,6 +31,51 @@ _MOST_SURPLUS = 1 << 22  # pixels, beyond as many again as the image has
 _FILLER = b"".join(bytes(range(37, 250, 7)) + bytes([0xFF, restart]) for restart in range(0xD0, 0xD8)) + b"Z" * 32
 _MP_ENTRIES = 0xB002
 _CONTAINER_ITEM = re.compile(rb'Item:(?:Length|Padding)="(\d{1,10})"')
+
+
+class Segment(NamedTuple):
+    """From its marker to its last byte. A scan includes its coded data."""
+
+    marker: int
+    start: int
+    end: int
+
+
+def walk(stream: IO[bytes]) -> Iterator[Segment]:
+    """The segments after the start marker, up to the end marker, the next JPEG or the end of the stream."""
+    position, size = 2, size_of(stream)
+    while (start := find(stream, _MARKER, position)) < size:
+        head = read_at(stream, start, 4)
+        marker = head[1]
+        if marker == START:
+            return
+        position = min(start + 2 + (0 if marker == END else int.from_bytes(head[2:])), size)
+        if marker == SCAN:
+            position = find(stream, _MARKER, position)
+        yield Segment(marker, start, position)
+        if marker == END:
+            return
+
+
+class FrameHeader(NamedTuple):
+    """The header that gives a JPEG's size."""
+
+    bits: int
+    height: int
+    width: int
+    components: int
+    segment: Segment
+
+
+def first_frame(stream: IO[bytes]) -> FrameHeader | None:
+    """None if there is none before the first scan."""
+    for segment in walk(stream):
+        if segment.marker in FRAMES:
+            bits, height, width, components = struct.unpack(">BHHB", read_at(stream, segment.start + 4, 6))
+            return FrameHeader(bits, height, width, components, segment)
+        if segment.marker == SCAN:
+            break
+    return None
 
 
 def _damaged(reason: str) -> FormatError:

@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 import tifffile
 
-from ccs_cli.images.picture import Picture
+from ccs_cli.images.picture import RESOLUTIONS, Picture, Stack
 from ccs_cli.images.ranges import NO_DATA_TAG
-from ccs_cli.images.stack import RESOLUTIONS, Stack
 
 _BIGTIFF_FROM = 1 << 31  # bytes
 _IMAGEJ_TYPES = ("uint8", "uint16", "int16", "float32")
