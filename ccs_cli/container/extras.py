@@ -2,9 +2,13 @@
 
 import json
 import math
+import struct
 import zlib
 from collections.abc import Sequence
 from dataclasses import replace
+from io import BytesIO
+from itertools import accumulate
+from operator import or_
 
 import numpy as np
 
@@ -13,17 +17,21 @@ from ccs_cli.container.header import Header
 from ccs_cli.container.page import Page
 from ccs_cli.errors import FormatError
 from ccs_cli.images.formats.png import check_colour_chunks
-from ccs_cli.images.picture import MAX_DPI, Appearance, Stack
+from ccs_cli.images.picture import CALIBRATION, COLOUR_TABLE_TAG, MAX_DPI, Appearance, Stack, Tags, is_tag
 from ccs_cli.images.ranges import Aside, clean_marker_text
-from ccs_cli.limits import inflate
+from ccs_cli.limits import MAX_TAGS, check_tags_size, inflate
 
 _LONGEST_TEXT = 4096
+_TAG_RECORD = struct.Struct("<HHI")  # the page from which it holds, the tag's code, and the length of its values
 
 
 def lowest_version(page: Page) -> int:
     """The oldest format version that holds what this module stores of the page."""
     appearance = page.appearance
-    described = appearance.no_data or appearance.stack or appearance.extra_channel
+    stack = appearance.stack
+    if appearance.tiff_tags or (stack and ("S" in stack.axes or dict(stack.scale).keys() & {*CALIBRATION, "vunit"})):
+        return 3
+    described = appearance.no_data or stack or appearance.extra_channel
     return 2 if described or page.aside is not None else 1
 
 
@@ -85,7 +93,7 @@ def write_appearance(node: hdf5.Node, appearance: Appearance) -> None:
         _write_text(node, "no_data", appearance.no_data)
 
 
-def read_appearance(node: hdf5.Node, page: Page, stack: Stack | None) -> Appearance:
+def read_appearance(node: hdf5.Node, page: Page, stack: Stack | None, tags: Tags) -> Appearance:
     """The page's appearance so far, with what its attributes add."""
     header = page.header
     check_colour_chunks(page.appearance.png_colour)
@@ -102,6 +110,7 @@ def read_appearance(node: hdf5.Node, page: Page, stack: Stack | None) -> Appeara
         extra_channel=any(hdf5.numbers(node, "extra_channel", (1,), [0])),
         no_data=no_data,
         stack=stack,
+        tiff_tags=tags,
     )
 
 
@@ -126,3 +135,38 @@ def read_stack(first: hdf5.Node, page_count: int) -> Stack | None:
     if not stack.is_valid() or math.prod(stack.shape) != page_count:
         raise FormatError("the attribute 'stack' does not fit the pages")
     return stack
+
+
+def write_tags(file: hdf5.Node, pages: Sequence[Page]) -> None:
+    """Stores each TIFF tag at the pages where it changes, since a stack repeats its colour table on every one."""
+    records, before = bytearray(), dict[int, bytes]()
+    for index, page in enumerate(pages):
+        tags = dict(page.appearance.tiff_tags)
+        for code, values in sorted((dict.fromkeys(before, b"") | tags).items() - before.items()):
+            if code == COLOUR_TABLE_TAG:  # a ramp deflates only as differences
+                values = np.diff(np.frombuffer(values, "<u2"), prepend=np.uint16(0)).astype("<u2").tobytes()
+            records += _TAG_RECORD.pack(index, code, len(values)) + values
+            check_tags_size(len(records))
+        before = tags
+    if records:
+        hdf5.create_array(file, "tags", np.frombuffer(zlib.compress(records, 9), np.uint8))
+
+
+def read_tags(file: hdf5.Node, page_count: int) -> list[Tags]:
+    """The TIFF tags of each page."""
+    changes: list[dict[int, bytes]] = [{} for _ in range(page_count)]
+    data = b""
+    if (node := hdf5.child(file, "tags")) is not None:
+        hdf5.check_array(node, "u")
+        data = inflate(node[()].tobytes(), MAX_TAGS)
+        check_tags_size(len(data))
+    records, last = BytesIO(data), (-1, 0)
+    while head := records.read(_TAG_RECORD.size):
+        index, code, length = _TAG_RECORD.unpack(head.ljust(_TAG_RECORD.size, b"\xff"))
+        values = records.read(length)
+        if not (last < (index, code) and index < page_count and len(values) == length and is_tag(code, values)):
+            raise FormatError("damaged: the TIFF tags are unreadable")
+        if code == COLOUR_TABLE_TAG:
+            values = np.frombuffer(values, "<u2").cumsum().astype("<u2").tobytes()
+        changes[index][code], last = values, (index, code)
+    return [tuple(sorted(tag for tag in tags.items() if tag[1])) for tags in accumulate(changes, or_)]

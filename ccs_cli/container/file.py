@@ -9,7 +9,7 @@ from ccs_cli.container import extras, hdf5, packed, plain
 from ccs_cli.container.header import Header, read_header, read_page_count, read_version, write_header
 from ccs_cli.container.page import Page
 from ccs_cli.errors import FormatError
-from ccs_cli.images.picture import Stack
+from ccs_cli.images.picture import Stack, Tags
 from ccs_cli.limits import MAX_PIXELS, check_page_count, check_sizes, pick_page
 
 
@@ -30,6 +30,7 @@ def serialise(pages: Sequence[Page], coded: Sequence[bytes] = ()) -> bytes:
             write_header(node, page.header, version, len(pages))
             extras.write_appearance(node, page.appearance)
         extras.write_stack(file["page0"], pages)
+        extras.write_tags(file, pages)
     return stream.getvalue()
 
 
@@ -46,9 +47,9 @@ def _open_pages(file: hdf5.Node, max_pixels: int) -> list[tuple[hdf5.Node, Heade
     return list(zip(nodes, headers, strict=True))
 
 
-def _read_page(node: hdf5.Node, header: Header, stack: Stack | None) -> Page:
+def _read_page(node: hdf5.Node, header: Header, stack: Stack | None, tags: Tags) -> Page:
     page = (plain if hdf5.is_group(node) else packed).read(node, header)
-    return replace(page, appearance=extras.read_appearance(node, page, stack))
+    return replace(page, appearance=extras.read_appearance(node, page, stack, tags))
 
 
 def parse(stream: IO[bytes], max_pixels: int = MAX_PIXELS, page: int | None = None) -> list[Page]:
@@ -56,13 +57,15 @@ def parse(stream: IO[bytes], max_pixels: int = MAX_PIXELS, page: int | None = No
     with hdf5.reading(stream) as file:
         pages = _open_pages(file, max_pixels)
         stack = extras.read_stack(file["page0"], len(pages))
-        return [_read_page(*pages[index], stack) for index in pick_page(len(pages), page)]
+        tags = extras.read_tags(file, len(pages))
+        return [_read_page(*pages[index], stack, tags[index]) for index in pick_page(len(pages), page)]
 
 
 def inspect(stream: IO[bytes], max_pixels: int = MAX_PIXELS) -> list[Header]:
     """The headers, once every checksum holds. Skips the entropy decoding."""
     with hdf5.reading(stream) as file:
         pages = _open_pages(file, max_pixels)
+        extras.read_tags(file, len(pages))
         for node, header in pages:
             (plain if hdf5.is_group(node) else packed).verify(node, header)
         return [header for _, header in pages]

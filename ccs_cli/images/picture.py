@@ -13,18 +13,31 @@ from ccs_cli.limits import check_profile_size
 SAMPLE_TYPES = [f"{kind}{bits}" for kind in ("uint", "int", "float") for bits in (8, 16, 32, 64)]
 SAMPLE_TYPES.remove("float8")
 MAX_DPI = 1e8
-ORIENTATION_TAG = 274
+ORIENTATION_TAG, PLANAR_TAG, COLOUR_TABLE_TAG, EXTRA_SAMPLES_TAG, GDAL_TAG = 274, 284, 320, 338, 42112
+# GeoTIFF's pixel scale, tie points, transformation and three directories of keys; and a satellite's RPC model.
+MAP_TAGS = {33550: "<f8", 33922: "<f8", 34264: "<f8", 34735: "<u2", 34736: "<f8", 34737: "S1", 50844: "<f8"}
+# Every TIFF tag that is kept as it is, and the type of its values.
+TAG_TYPES = {
+    ORIENTATION_TAG: "<u2",
+    PLANAR_TAG: "<u2",
+    COLOUR_TABLE_TAG: "<u2",
+    EXTRA_SAMPLES_TAG: "<u2",
+    GDAL_TAG: "S1",
+    **MAP_TAGS,
+}
 
 _IMAGEJ_SIZES = ("spacing", "finterval", "fps", "xorigin", "yorigin", "zorigin")
 _OME_SIZES = ("PhysicalSizeX", "PhysicalSizeY", "PhysicalSizeZ", "TimeIncrement")
 RESOLUTIONS = ("xresolution", "yresolution")  # pixels per unit, from the TIFF tags
-_NUMBERS = (*_IMAGEJ_SIZES, *_OME_SIZES, *RESOLUTIONS)
-_WORDS = ("unit", "yunit", "zunit", "tunit", "mode", *(f"{name}Unit" for name in _OME_SIZES))
+CALIBRATION = ("cf", "c0", "c1", "c2", "c3", "c4")  # ImageJ's function from samples to values, and its coefficients
+_NUMBERS = (*CALIBRATION, *_IMAGEJ_SIZES, *_OME_SIZES, *RESOLUTIONS)
+_WORDS = ("unit", "yunit", "zunit", "tunit", "vunit", "mode", *(f"{name}Unit" for name in _OME_SIZES))
 _WORD = re.compile(r"[\w\\/°. -]{1,32}")  # nothing that could end a line or an XML attribute
-_AXES = re.compile(r"[A-RT-WZ]{0,16}")  # S, X and Y lie within a page
+_AXES = re.compile(r"[A-RT-WZ]{0,16}S?")  # X and Y lie within a page
 STYLES = ("imagej", "ome", "shaped")
 
 Scale = tuple[tuple[str, float | str], ...]
+Tags = tuple[tuple[int, bytes], ...]  # codes of TAG_TYPES in rising order, each with the bytes of its values
 
 
 def _is_scale(name: Any, value: Any) -> bool:
@@ -41,10 +54,13 @@ def scale_from(metadata: Mapping[str, Any]) -> Scale:
 
 
 class Stack(NamedTuple):
-    """The pages are an array of `shape` in C order. Both `axes` and `shape` are empty for a single page."""
+    """The pages are an array of `shape` in C order. Both `axes` and `shape` are empty for a single page.
+
+    Along a last axis S, the pages are channels that one TIFF directory holds together.
+    """
 
     style: str  # whose TIFF description says so: ImageJ's, OME's, or tifffile's "shaped" JSON
-    axes: str  # a letter each, such as T for time, Z for depth and C for channel; Q is unnamed
+    axes: str  # a letter each, such as T for time, Z for depth and C for channel; Q is unnamed, and S is below
     shape: tuple[int, ...]
     scale: Scale = ()  # under the names that the style uses
 
@@ -59,6 +75,10 @@ class Stack(NamedTuple):
             and all(_is_scale(*entry) for entry in self.scale)
         )
 
+    @property
+    def pages_per_directory(self) -> int:
+        return self.shape[-1] if self.axes.endswith("S") else 1
+
     def of_pages(self, count: int) -> "Stack":
         """What still holds once only `count` pages are left."""
         if count == math.prod(self.shape):
@@ -69,9 +89,13 @@ class Stack(NamedTuple):
 
     def channel_of(self, index: int) -> int:
         """The channel that a page belongs to."""
-        if "C" not in self.axes:
-            return 0
-        return int(np.unravel_index(index, self.shape)[self.axes.index("C")])
+        place = dict(zip(self.axes, np.unravel_index(index, self.shape), strict=True))
+        return int(place.get("C", 0) * self.pages_per_directory + place.get("S", 0))
+
+
+def is_tag(code: int, values: bytes) -> bool:
+    """Whether these are whole values of a tag that is kept."""
+    return code in TAG_TYPES and isinstance(values, bytes) and not len(values) % np.dtype(TAG_TYPES[code]).itemsize
 
 
 @dataclass(frozen=True)
@@ -86,6 +110,7 @@ class Appearance:
     no_data: str = ""  # the sample value that marks missing data, spelt as in GDAL's TIFF tag
     extra_channel: bool = False  # whether `alpha` is data of some other kind, such as infrared
     stack: Stack | None = None  # the same on all pages of a file
+    tiff_tags: Tags = field(default=(), repr=False)
 
 
 @dataclass(frozen=True, eq=False)

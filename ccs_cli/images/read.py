@@ -19,7 +19,16 @@ from ccs_cli.errors import CcsError, FormatError, LimitError
 from ccs_cli.images.formats.pillow import from_pillow
 from ccs_cli.images.formats.png import check_colour_chunks
 from ccs_cli.images.formats.streams import File, Listing, Pending, find, kind_at, open_seekable, size_of
-from ccs_cli.images.picture import MAX_DPI, SAMPLE_TYPES, Appearance, Picture, Stack, in_native_order, make_picture
+from ccs_cli.images.picture import (
+    MAX_DPI,
+    SAMPLE_TYPES,
+    Appearance,
+    Picture,
+    Stack,
+    in_native_order,
+    is_tag,
+    make_picture,
+)
 from ccs_cli.images.ranges import clean_marker_text
 from ccs_cli.limits import MAX_PAGES, MAX_PIXELS, check_padding, check_profile_size, check_sizes, pick_page
 
@@ -201,6 +210,7 @@ def _check_appearance(appearance: Appearance, pixels: np.ndarray) -> None:
         _require(fits and pixels.max(initial=0) <= white, "white must be from 256 to 65534, and bound uint16 pixels")
     _require(clean_marker_text(appearance.no_data) == appearance.no_data, "no_data must be a number as text")
     _require(stack is None or (isinstance(stack, Stack) and stack.is_valid()), "the stack's description is not valid")
+    _require(all(values and is_tag(code, values) for code, values in appearance.tiff_tags), "a TIFF tag is not valid")
 
 
 def _checked(picture: Picture) -> Picture:
