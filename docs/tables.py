@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ccs_cli.bench.bd_rate import bd_rate
-from ccs_cli.bench.markup import to_markdown
 from ccs_cli.bench.paper_table import paper_table
+from ccs_cli.bench.rows import bd_rate
+from ccs_cli.bench.tables import to_markdown
 
 DOCS = Path(__file__).parent
 RATIOS = ("1/64", "1/32", "1/16", "1/8", "1/4", "1/2")

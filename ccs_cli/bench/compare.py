@@ -1,33 +1,31 @@
 """Comparing methods on one image, or given files with the first of them."""
 
+import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ccs_cli.bench.learned import sensing_facts
+from ccs_cli import Decoder, Picture, load, read_image
+from ccs_cli.bench.codec import BENCH_MODELS, DEFAULT_RATIO, open_seekable, sensing_facts
 from ccs_cli.bench.methods import Outcome, Task
-from ccs_cli.bench.ordinary import CODECS
+from ccs_cli.bench.ordinary import QUICK_CODECS
 from ccs_cli.bench.protocols import as_scored
 from ccs_cli.bench.registry import find_methods
 from ccs_cli.bench.rows import Row, blank_row, score
 from ccs_cli.bench.run import own_ratios, warm_up
-from ccs_cli.codec.decode import Decoder
-from ccs_cli.codec.encoded import Encoded
-from ccs_cli.container import file as container
-from ccs_cli.container import hdf5
 from ccs_cli.errors import CcsError, LimitError, ModelError
 from ccs_cli.images.convert import to_grey
 from ccs_cli.images.density import draw_density
-from ccs_cli.images.formats.streams import open_seekable
-from ccs_cli.images.picture import Picture
 from ccs_cli.images.planes import find_range
-from ccs_cli.images.read import read_pictures
-from ccs_cli.models.base import DEFAULT_RATIO
-from ccs_cli.models.table import BENCH_MODELS
 
 _SOLVERS_ARE_QUICK_UP_TO = 300_000  # pixels
+_HDF5_START = b"\x89HDF"
+# How the files of lossy codecs begin: JPEG, JPEG XL, AVIF and HEIC, and WebP but for its lossless kind.
+_LOSSY_START = re.compile(rb"\xff\xd8|\xff\x0a|.{4}(JXL |ftyp)|RIFF.{4}WEBP(?!VP8L)", re.DOTALL)
+_START_LENGTH = 16
 
 
 class Entry(NamedTuple):
@@ -38,8 +36,7 @@ class Entry(NamedTuple):
     density_map: np.ndarray | None = None  # uint8 (H, W, 3)
 
 
-@dataclass(frozen=True)
-class Comparison:
+class Comparison(NamedTuple):
     """Entries scored against one reference, in grey levels."""
 
     name: str
@@ -50,17 +47,12 @@ class Comparison:
     def rows(self) -> list[Row]:
         return [{"image": self.name} | entry.row for entry in self.entries]
 
-    @property
-    def has_maps(self) -> bool:
-        return any(entry.density_map is not None for entry in self.entries)
-
 
 class Opened(NamedTuple):
-    """A file's picture, and its size; for a .ccs file, also how it was sensed, as fields of an Outcome."""
+    """A file's picture, and as fields of an Outcome what else it tells: a lossy file's size, a .ccs file's sensing."""
 
     name: str
     picture: Picture
-    size: int
     facts: dict[str, Any]
 
 
@@ -68,19 +60,24 @@ def read_given(name: str, decoder: Decoder, page: int | None, max_pixels: int) -
     """Reads an image file, or decodes a .ccs file."""
     try:
         with open_seekable(name, max_pixels) as stream:
-            size, facts = stream.seek(0, 2), {}
+            start, size = stream.read(_START_LENGTH), stream.seek(0, 2)
             stream.seek(0)
-            if stream.read(8) == hdf5.SIGNATURE:
-                encoded = Encoded(container.parse(stream, max_pixels, page))
-                pictures, facts = decoder.batch([encoded])[0], {"ratio": encoded.ratio, **sensing_facts(encoded)}
-            else:
-                pictures = read_pictures(stream, max_pixels, page)
+            # A pipe can be read only once. A file goes by name, so that its limits are checked before it is read.
+            file = name if name != "-" and Path(name).is_file() else stream.read()
+        if start.startswith(_HDF5_START):
+            encoded = load(file, page=page, max_pixels=max_pixels)
+            (pictures,) = decoder.batch([encoded])
+            facts = {"size": size, **sensing_facts(encoded)}
+        else:
+            pictures = read_image(file, page=page, max_pixels=max_pixels)
+            # A lossless file only carries some method's result, and its size says nothing of that method.
+            facts = {"size": size} if _LOSSY_START.match(start) else {}
         if len(pictures) > 1:
             raise CcsError(f"it has {len(pictures)} pages; choose one with --page")
         find_range(pictures[0].pixels)
     except CcsError as error:
         raise type(error)(f"{name}: {error}") from error
-    return Opened(name, pictures[0], size, facts)
+    return Opened(name, pictures[0], facts)
 
 
 def _levels(pixels: np.ndarray, reference: np.ndarray) -> np.ndarray:
@@ -103,29 +100,18 @@ def _entry(name: str, task: Task, outcome: Outcome) -> Entry:
     return Entry(row, as_scored(task.image, outcome.image), density_map)
 
 
-def _each_map_once(entries: Sequence[Entry]) -> list[Entry]:
-    """Two decoders of one file, such as a model and its linear image, have the same map."""
-    shown, seen = [], set()
-    for entry in entries:
-        pixels = None if entry.density_map is None else entry.density_map.tobytes()
-        shown.append(entry._replace(density_map=None) if pixels in seen else entry)
-        seen.add(pixels)
-    return shown
-
-
 def compare_files(files: Sequence[Opened], gray: bool, device: str) -> Comparison:
     """All are scored on RGB, or all on luma if any of them is grey."""
     first, *others = files
-    height, width = first.picture.pixels.shape[:2]
     for other in others:
-        its_height, its_width = other.picture.pixels.shape[:2]
-        if (its_height, its_width) != (height, width):
-            raise CcsError(f"{other.name} is {its_width}×{its_height}, but {first.name} is {width}×{height}")
+        sizes = ["{1}×{0}".format(*file.picture.pixels.shape) for file in (other, first)]
+        if sizes[0] != sizes[1]:
+            raise CcsError(f"{other.name} is {sizes[0]}, but {first.name} is {sizes[1]}")
     gray = gray or any(file.picture.pixels.ndim == 2 for file in files)
     reference, *images = ((to_grey(file.picture) if gray else file.picture).pixels for file in files)
     task = Task(_levels(reference, reference), device=device)
     entries = [
-        _entry(file.name, task, Outcome(_levels(image, reference), size=file.size, **file.facts))
+        _entry(file.name, task, Outcome(_levels(image, reference), **file.facts))
         for file, image in zip(others, images, strict=True)
     ]
     return Comparison(first.name, task.image, entries)
@@ -134,15 +120,15 @@ def compare_files(files: Sequence[Opened], gray: bool, device: str) -> Compariso
 def compare_methods(
     given: Opened, names: Sequence[str], settings: Task, gray: bool, progress: Callable[[str, float], None]
 ) -> Comparison:
-    """`settings` is the task but for its image. With no `names`, the quick methods and the ordinary codecs run.
+    """`settings` is the task but for its image. With no `names`, the quick methods and codecs run.
 
     With no rate, a single-ratio weights file runs at its own ratio.
     """
     pixels = (to_grey(given.picture) if gray else given.picture).pixels
-    task = replace(settings, image=_levels(pixels, pixels), as_file=True)
+    task = replace(settings, image=_levels(pixels, pixels))
     by_ratio = not (task.bpp or task.quality)
     solvers = ("tv", "bcs-spl") if by_ratio and task.pixels <= _SOLVERS_ARE_QUICK_UP_TO else ()
-    methods = find_methods(names or (*BENCH_MODELS, "initial", *solvers, *CODECS))
+    methods = find_methods(names or (*BENCH_MODELS, "initial", *solvers, *QUICK_CODECS))
     if by_ratio and not task.ratio:
         own = own_ratios(methods)
         task = replace(task, ratio=own[0] if len(own) == 1 else DEFAULT_RATIO)
@@ -154,4 +140,4 @@ def compare_methods(
             entries.append(_entry(name, task, method(task)))
         except (ModelError, LimitError) as error:
             entries.append(Entry(blank_row(name, task, "native") | {"absent": str(error)}, None))
-    return Comparison(given.name, task.image, _each_map_once(entries))
+    return Comparison(given.name, task.image, entries)

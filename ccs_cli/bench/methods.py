@@ -4,16 +4,16 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Literal, TypeVar
+from typing import TYPE_CHECKING, Literal, TypeVar
 
 import numpy as np
 
-from ccs_cli.container.header import Sensing
-from ccs_cli.operators.matrix import Matrix
+if TYPE_CHECKING:
+    from ccs_cli.bench.codec import Matrix
 
 _Value = TypeVar("_Value")
 # "every row" is a transform codec and "none" an ordinary one; neither is compressed sensing.
-MethodSensing = Literal[Sensing, "none"]
+MethodSensing = Literal["fixed", "adaptive", "every row", "none"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +31,7 @@ class Task:
     payload_only: bool = False  # leave HDF5's own bytes out of all sizes
     quality: int | None = None
     studio_range: bool = False  # the image is luma from 16 to 235, as under the paper protocol
-    matrix: Matrix | None = None  # the block matrix to sense with, if the run has one
+    matrix: "Matrix | None" = None  # the block matrix to sense with, if the run has one
 
     @property
     def pixels(self) -> int:
@@ -72,6 +72,6 @@ Method = Callable[[Task], Outcome]
 
 
 def timed(work: Callable[[], _Value]) -> tuple[_Value, float]:
-    """Work that returns its result to the host is synchronised by that."""
+    """The result and its seconds. Work that returns its result to the host is synchronised by that."""
     start = time.perf_counter()
     return work(), time.perf_counter() - start

@@ -1,13 +1,18 @@
-"""The table of a paper: methods down, ratios or sizes across, and PSNR/SSIM in each cell."""
+"""The table of a paper: methods down, ratios or sizes across, PSNR/SSIM in each cell, and what others published."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from fractions import Fraction
+from importlib.resources import files
+from typing import Any
 
-from ccs_cli.bench.markup import Cell, Phrase, Table
-from ccs_cli.bench.published import comparable
-from ccs_cli.bench.rows import Row, sensing_of
-from ccs_cli.bench.tables import caption
+from ccs_cli.bench.rows import CONDITIONS, Row, sensing_of, stated, varying
+from ccs_cli.bench.tables import Cell, Phrase, Table, caption, cell_of, heading
+
+# An entry has one method's mean `psnr` and perhaps `ssim` by ratio, for a `protocol` and a `dataset`. Its `source` is
+# the GitHub repository whose table holds them, and its `method`, if any, is ours that is the same network.
+_PUBLISHED: list[dict[str, Any]] = json.loads(files(__package__).joinpath("published.json").read_bytes())
 
 _DIGITS = {"psnr": 2, "ssim": 4}
 _SENSING_ORDER = ("fixed", "adaptive", "every row", "none", "not stated", "")
@@ -15,15 +20,29 @@ _RATIO_SHORTFALL = 0.05  # a method further below the ratio of its column gets a
 _OVERSHOOT = 0.01  # a method further above the rate of its column gets a note, and is never the best
 
 
-@dataclass
-class _Line:
-    dataset: str
-    name: str
-    sensing: str
-    source: str | None = None  # of published figures
-    bd_rate: float | None = None
-    scores: dict[tuple[str, str], float] = field(default_factory=dict)  # by target and measure
-    overshot: set[str] = field(default_factory=set)  # targets
+def _published_scores(entry: dict[str, Any], row: Row) -> Row:
+    """The entry's PSNR and SSIM, if it has any for the very conditions of `row`: a mean of clean, unrounded luma."""
+    changed = any(row[key] for key in (*CONDITIONS, "as_file", "image")) or row["planes"] != "luma" or row["scale"] != 1
+    if changed or any(entry[key] != row[key] for key in ("protocol", "dataset")) or row["target"] not in entry["psnr"]:
+        return {}
+    return {measure: entry.get(measure, {}).get(row["target"]) for measure in _DIGITS}
+
+
+def with_published(row: Row) -> Row:
+    """Adds what the authors of the row's own network report."""
+    found = (_published_scores(entry, row) for entry in _PUBLISHED if entry.get("method") == row["method"])
+    scores = next(filter(None, found), {})
+    return row | {f"published_{measure}": scores.get(measure) for measure in _DIGITS}
+
+
+def _published_rows(rows: Sequence[Row]) -> list[Row]:
+    """A row for each published figure that is comparable with one of `rows`."""
+    published = []
+    for entry in _PUBLISHED:
+        facts = {"method": f"{entry['name']} (published)", "sensing": entry["sensing"], "source": entry["source"]}
+        for row in {(row["dataset"], row["target"]): row for row in rows if _published_scores(entry, row)}.values():
+            published.append(row | dict.fromkeys(("absent", "ratio", "bpp")) | facts | _published_scores(entry, row))
+    return published
 
 
 def _is_ratio(target: str) -> bool:
@@ -51,99 +70,87 @@ def _excess(row: Row) -> float:
     return 0.0
 
 
-def _measured_lines(rows: Sequence[Row]) -> list[_Line]:
-    lines: dict[tuple[str, str], _Line] = {}
-    for row in rows:
-        line = lines.setdefault((row["dataset"], row["method"]), _Line(row["dataset"], row["method"], ""))
-        if row["absent"]:
-            continue
-        line.sensing, line.bd_rate = sensing_of(row), row.get("bd_rate")
-        scores = {"psnr": row["psnr"], "ssim": row["luma_ssim"] if row["planes"] == "RGB" else row["ssim"]}
-        line.scores |= {(row["target"], measure): score for measure, score in scores.items() if score is not None}
-        if _excess(row) > _OVERSHOOT:
-            line.overshot.add(row["target"])
-    return list(lines.values())
+def _scene(row: Row) -> tuple[Any, ...]:
+    """Rows compete only if they agree in this."""
+    return tuple(row[key] for key in ("dataset", "image", *CONDITIONS))
 
 
-def _published_lines(rows: Sequence[Row], targets: list[str]) -> list[_Line]:
-    lines = []
-    for row in {row["dataset"]: row for row in rows}.values():
-        for entry in comparable(row):
-            line = _Line(entry.dataset, f"{entry.name} (published)", entry.sensing, entry.source)
-            for measure, figures in (("psnr", entry.psnr), ("ssim", entry.ssim)):
-                line.scores |= {(target, measure): figures[target] for target in targets if target in figures}
-            if line.scores:
-                lines.append(line)
-    return lines
-
-
-def _is_best(line: _Line, target: str, measure: str, lines: list[_Line]) -> bool:
+def _contest(row: Row) -> tuple[Any, ...]:
     """At a ratio, only one kind of sensing competes. At a size, a byte is a byte."""
-    rivals = [
-        other
-        for other in lines
-        if other.dataset == line.dataset
-        and (other.sensing == line.sensing or not _is_ratio(target))
-        and (target, "psnr") in other.scores
-        and target not in other.overshot
-    ]
-    if len(rivals) < 2 or line not in rivals:
-        return False
-    if any((target, measure) not in rival.scores for rival in rivals):
-        return False  # a rival's SSIM was not published, and may be the best
-    best = max(rival.scores[target, measure] for rival in rivals)
-    return round(line.scores[target, measure], _DIGITS[measure]) == round(best, _DIGITS[measure])
+    return *_scene(row), row["target"], _is_ratio(row["target"]) and sensing_of(row)
 
 
-def _cell(line: _Line, target: str, lines: list[_Line]) -> Cell:
-    spans: Cell = []
+def _figure(row: Row, measure: str) -> float | None:
+    """As it is printed, so that equal figures are both the best."""
+    value = row["luma_ssim" if measure == "ssim" and row["planes"] == "RGB" else measure]
+    return None if value is None else round(value, _DIGITS[measure])
+
+
+def _cell(row: Row, rivals: list[Row]) -> Cell:
+    """`rivals` are all who compete, so they include the row unless it took too much."""
+    phrases: Cell = []
     for measure, digits in _DIGITS.items():
-        if (target, measure) in line.scores:
-            text = f"{line.scores[target, measure]:.{digits}f}"
-            spans += [Phrase("/"), Phrase(text, _is_best(line, target, measure, lines))]
-    return spans[1:]
+        own, theirs = _figure(row, measure), [_figure(rival, measure) for rival in rivals]
+        # A rival's SSIM that was not published may be the best.
+        best = len(rivals) > 1 and row in rivals and all(other is not None and other <= (own or 0) for other in theirs)
+        if own is not None:
+            phrases += [Phrase("/"), Phrase(f"{own:.{digits}f}", best)]
+    return phrases[1:]
 
 
-def _notes(rows: Sequence[Row], lines: list[_Line], headings: dict[str, str]) -> list[str]:
-    ssim = "luma SSIM" if rows[0]["planes"] == "RGB" else "SSIM"
-    contest = "within each kind of sensing" if _is_ratio(rows[0]["target"]) else "in each column"
-    notes = [f"PSNR/{ssim}, the best {contest} in bold; {caption(rows)}"]
-
-    missed = []
+def _off_target(rows: Sequence[Row], headings: dict[str, str]) -> list[str]:
+    missed, conditions = [], varying(rows)
     for row in rows:
         excess, target = _excess(row), row["target"]
         if excess > _OVERSHOOT or (_is_ratio(target) and excess < -_RATIO_SHORTFALL):
             spent = f"{row['ratio']:.2%}" if _is_ratio(target) else f"{row['bpp']:.3f} bpp"
-            missed.append(f"{row['method']} took {spent} for {headings[target]} on {row['dataset']}")
-    if missed:
-        notes.append("Off target: " + "; ".join(missed))
+            where = ", ".join([row["dataset"], *stated(row, conditions)])
+            missed.append(f"{row['method']} took {spent} for {headings[target]} on {where}")
+    return missed
 
-    credits = []
-    for source in sorted({line.source for line in lines if line.source}):
-        names = dict.fromkeys(line.name.removesuffix(" (published)") for line in lines if line.source == source)
-        credits.append(f"{source} for {', '.join(names)}")
-    if credits:
-        notes.append("Published rows were not run here. They are from tables on GitHub: " + "; ".join(credits))
-    return notes
+
+def _credits(published: Sequence[Row]) -> Iterable[str]:
+    for source in sorted({row["source"] for row in published}):
+        names = (row["method"].removesuffix(" (published)") for row in published if row["source"] == source)
+        yield f"{source} for {', '.join(dict.fromkeys(names))}"
+
+
+def _notes(rows: Sequence[Row], published: Sequence[Row], headings: dict[str, str]) -> list[str]:
+    ssim = "luma SSIM" if rows[0]["planes"] == "RGB" else "SSIM"
+    contest = "within each kind of sensing" if _is_ratio(rows[0]["target"]) else "in each column"
+    lists = {
+        "Off target: ": _off_target([row for row in rows if not row["image"]], headings),
+        "Published rows were not run here. They are from tables on GitHub: ": list(_credits(published)),
+    }
+    legend = f"PSNR/{ssim}, the best {contest} in bold; {caption(rows)}"
+    return [legend, *(start + "; ".join(items) for start, items in lists.items() if items)]
 
 
 def paper_table(rows: Sequence[Row]) -> Table:
-    """The means among the rows of `benchmark`, with all that was published for the same conditions."""
-    means = [row for row in rows if not row["image"]] or rows[:1]  # a run may be cut short before its first mean
-    datasets = list(dict.fromkeys(row["dataset"] for row in means))
-    targets = list(dict.fromkeys(row["target"] for row in means))
+    """The rows of `benchmark`, with all that was published for the same conditions."""
+    targets = list(dict.fromkeys(row["target"] for row in rows))
     headings = dict(zip(targets, _headings(targets), strict=True))
-    lines = _published_lines(means, targets) + _measured_lines(means)
-    lines.sort(key=lambda line: (datasets.index(line.dataset), _SENSING_ORDER.index(line.sensing)))
+    published = _published_rows(rows)
 
-    labels = ["data set", "method", "sensing"]
-    head = [*labels, *headings.values()]
-    body = [
-        [[Phrase(line.dataset)], [Phrase(line.name)], [Phrase(line.sensing)], *(_cell(line, t, lines) for t in targets)]
-        for line in lines
-    ]
-    if any(line.bd_rate is not None for line in lines):
-        head.append("BD-rate")
-        for cells, line in zip(body, lines, strict=True):
-            cells.append([] if line.bd_rate is None else [Phrase(f"{line.bd_rate:+.1%}")])
-    return Table(head, body, _notes(means, lines, headings), frozenset(labels), len(head))
+    lines: dict[tuple[Any, ...], dict[str, Row]] = defaultdict(dict)  # the rows of one line, by target
+    rivals = defaultdict(list)
+    for row in [*published, *rows]:
+        lines[*_scene(row), row["method"]][row["target"]] = row
+        if not row["absent"] and _excess(row) <= _OVERSHOOT:
+            rivals[_contest(row)].append(row)
+
+    # A row that has scores, if there is one, stands for its line.
+    leads = [min(line.values(), key=lambda row: bool(row["absent"])) for line in lines.values()]
+    scenes = list(dict.fromkeys(map(_scene, rows)))
+    leads.sort(key=lambda row: (scenes.index(_scene(row)), _SENSING_ORDER.index(sensing_of(row))))
+
+    image = ["image"] if any(row["image"] for row in rows) else []
+    before = ["dataset", *image, *varying(rows), "method", "sensing"]
+    after = ["bd_rate"] if any(row.get("bd_rate") is not None for row in rows) else []
+    body = []
+    for lead in leads:
+        line = lines[*_scene(lead), lead["method"]]
+        scores = [_cell(row, rivals[_contest(row)]) if row else [] for row in map(line.get, targets)]
+        body.append([*(cell_of(lead, key) for key in before), *scores, *(cell_of(lead, key) for key in after)])
+    head = [*map(heading, before), *headings.values(), *map(heading, after)]
+    return Table(head, body, _notes(rows, published, headings), len(head))

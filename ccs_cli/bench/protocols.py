@@ -7,10 +7,9 @@ import numpy as np
 from PIL import Image
 from skimage.metrics import structural_similarity
 
-from ccs_cli.errors import CcsError
+from ccs_cli import CcsError, read_image
 from ccs_cli.images.convert import as_rgb
 from ccs_cli.images.planes import studio_luma, to_eight_bit, to_ycbcr
-from ccs_cli.images.read import read_pictures
 
 PROTOCOLS = ("native", "paper")
 _PAPER_SIZE = (256, 256)
@@ -21,8 +20,7 @@ _SSIM_STRIP = 512
 
 def _first_page(path: Path) -> Image.Image:
     try:
-        with path.open("rb") as stream:
-            return Image.fromarray(as_rgb(read_pictures(stream, page=1))[0])
+        return Image.fromarray(as_rgb(read_image(path, page=1))[0])
     except CcsError as error:
         raise type(error)(f"{path}: {error}") from error
 

@@ -1,33 +1,52 @@
-"""Methods by name."""
+"""Methods by name: ours, the ordinary codecs, and those of users."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from importlib.metadata import entry_points
 from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
 
-from ccs_cli.bench.classical import run_classical
-from ccs_cli.bench.learned import Learned
-from ccs_cli.bench.methods import Method
+from ccs_cli.bench.codec import DEFAULT_MODEL, UNTRAINED, Learned, bundled, is_model, model_names
+from ccs_cli.bench.methods import Method, Outcome, Task
 from ccs_cli.bench.ordinary import CODECS, Ordinary
-from ccs_cli.errors import CcsError, OptionError
-from ccs_cli.models.catalogue import bundled
-from ccs_cli.models.table import DEFAULT_MODEL, is_model, model_names
-from ccs_cli.solvers.table import SOLVERS
+from ccs_cli.errors import CcsError, ModelError, OptionError
 
 _PLUGINS = "ccs.methods"  # the group of entry points
-_METHODS: dict[str, Method] = {
-    "initial": Learned(DEFAULT_MODEL, initial=True),
-    **{name: partial(run_classical, solver.load()) for name, solver in SOLVERS.items()},
-    **{name: Ordinary(name, Learned(DEFAULT_MODEL)) for name in CODECS},
-}
+_METHODS: dict[str, Method] = UNTRAINED | {name: Ordinary(name, Learned(DEFAULT_MODEL)) for name in CODECS}
+_FIELDS_READ: WeakKeyDictionary[Task, set[str]] = WeakKeyDictionary()
+
+
+class _WatchedTask(Task):
+    """Notes which of its fields a method looks at."""
+
+    def __getattribute__(self, name: str) -> Any:
+        _FIELDS_READ.setdefault(self, set()).add(name)
+        return super().__getattribute__(name)
+
+
+def _run_users_method(name: str, method: Method, task: Task) -> Outcome:
+    """Raises ModelError, which makes the row absent, if that would claim a condition that the method ignored."""
+    watched = _WatchedTask(**vars(task))
+    outcome = method(watched)
+    for condition in ("noise", "step"):
+        # A method that copies the task, or sends it to another process, reads it whole through __dict__.
+        if getattr(task, condition) and _FIELDS_READ.get(watched, set()).isdisjoint({condition, "__dict__"}):
+            raise ModelError(f"{name} never reads task.{condition}, so it cannot be scored with --{condition}")
+    if task.matrix and not outcome.took_matrix:
+        raise ModelError(f"{name} does not say that it took the matrix")
+    return outcome
 
 
 def register_method(name: str, method: Method) -> None:
     """Makes `method` available under `name`. Packages do the same with an entry point in the group `ccs.methods`."""
     if name in _METHODS or is_model(name) or name == "all" or "," in name:
         raise OptionError(f"'{name}' is taken or cannot name a method")
-    _METHODS[name] = method
+    _METHODS[name] = partial(_run_users_method, name, method)
+
+
+def _known() -> list[str]:
+    return [*model_names(), *_METHODS, *sorted(entry_points(group=_PLUGINS).names)]
 
 
 def _find_method(name: str) -> Method:
@@ -35,10 +54,9 @@ def _find_method(name: str) -> Method:
         return _METHODS[name]
     if is_model(name):
         return Learned(name)
-    plugins = entry_points(group=_PLUGINS)
-    if name in plugins.names:
+    for plugin in entry_points(group=_PLUGINS, name=name):
         try:
-            return plugins[name].load()
+            return partial(_run_users_method, name, plugin.load())
         except (ImportError, AttributeError) as error:
             raise CcsError(f"the method '{name}' does not load: {error}") from error
     if Path(name).exists():
@@ -46,10 +64,6 @@ def _find_method(name: str) -> Method:
     if name in bundled():
         return Learned(name, (bundled()[name],))
     raise OptionError(f"'{name}' is neither a weights file nor one of {', '.join(_known())}, all")
-
-
-def _known() -> list[str]:
-    return [*model_names(), *_METHODS, *sorted(entry_points(group=_PLUGINS).names)]
 
 
 def find_methods(names: Sequence[str]) -> dict[str, Method]:
@@ -60,7 +74,4 @@ def find_methods(names: Sequence[str]) -> dict[str, Method]:
     bundled()  # so that a damaged file among them is an error now, and not an absent row later
     found = {name: _find_method(name) for given in names for name in (_known() if given == "all" else [given])}
     networks = [method for method in found.values() if isinstance(method, Learned)]
-    for name, method in found.items():
-        if networks and isinstance(method, Ordinary):
-            found[name] = replace(method, peer=networks[0])
-    return found
+    return found | {name: Ordinary(name, networks[0]) for name in found if networks and name in CODECS}

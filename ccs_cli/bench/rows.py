@@ -1,22 +1,28 @@
-"""Result rows: scoring one outcome, and averaging over images."""
+"""Result rows: scoring one outcome, averaging over images, and comparing curves."""
 
 import math
+from collections import defaultdict
+from collections.abc import Sequence
 from statistics import fmean
 from typing import Any, get_args
 
 import numpy as np
+from scipy.interpolate import PchipInterpolator
 
 from ccs_cli import __version__
+from ccs_cli.bench.codec import device_name, pick_device
 from ccs_cli.bench.methods import MethodSensing, Outcome, Task
 from ccs_cli.bench.protocols import as_scored, luma_ssim, psnr, ssim
 from ccs_cli.errors import CcsError
-from ccs_cli.models.device import device_name, pick_device
 
 Row = dict[str, Any]
+Curve = Sequence[tuple[float, float]]  # points of bits per pixel and PSNR
+
+CONDITIONS = ("step", "noise")  # a run may have several values of each, beside its rates
 _SCORES = ("psnr", "ssim", "luma_ssim")
 _COUNTS = ("parameters", "multiply_adds")
 _COSTS = ("encode_seconds", "decode_seconds", *_COUNTS)
-MEASURES = ("ratio", "bpp", *_SCORES, *_COSTS)
+_MEASURES = ("ratio", "bpp", *_SCORES, *_COSTS)
 
 
 def blank_row(method: str, task: Task, protocol: str) -> Row:
@@ -25,7 +31,7 @@ def blank_row(method: str, task: Task, protocol: str) -> Row:
         "method": method,
         "sensing": None,
         "target": task.target,
-        **dict.fromkeys(MEASURES),
+        **dict.fromkeys(_MEASURES),
         "ratio": task.ratio and float(task.ratio),
         "absent": None,
         "protocol": protocol,
@@ -54,6 +60,16 @@ def labelled(row: Row) -> str:
     return f"{row['method']} ({kinds.get(row['sensing']) or row['sensing'] + ' sensing'})"
 
 
+def varying(rows: Sequence[Row]) -> list[str]:
+    """The conditions in which the rows differ."""
+    return [name for name in CONDITIONS if len({row.get(name) for row in rows}) > 1]
+
+
+def stated(row: Row, conditions: Sequence[str]) -> list[str]:
+    """Such as "noise 5", for each of the conditions that the row has."""
+    return [f"{name} {row[name]:g}" for name in conditions if row.get(name)]
+
+
 def _between(smaller: Row, larger: Row, bpp: float) -> Row:
     """The scores at `bpp`, linear in its logarithm."""
     share = math.log(bpp / smaller["bpp"]) / math.log(larger["bpp"] / smaller["bpp"])
@@ -69,11 +85,13 @@ def score(task: Task, outcome: Outcome, interpolate: bool) -> Row:
     if outcome.sensing not in (None, *kinds):
         raise CcsError(f"the method calls its sensing '{outcome.sensing}'; use one of {', '.join(kinds)}")
     image = as_scored(task.image, outcome.image)
-    row: Row = {name: getattr(outcome, name) for name in (*_COSTS, "weights", "sensing", "sized_by")}
-    row["psnr"] = psnr(task.image, image)
-    row["ssim"] = ssim(task.image, image)
-    row["luma_ssim"] = luma_ssim(task.image, image) if image.ndim == 3 else None
-    row["bpp"] = outcome.size and 8 * outcome.size / task.pixels
+    row: Row = {
+        **{name: getattr(outcome, name) for name in (*_COSTS, "weights", "sensing", "sized_by")},
+        "psnr": psnr(task.image, image),
+        "ssim": ssim(task.image, image),
+        "luma_ssim": luma_ssim(task.image, image) if image.ndim == 3 else None,
+        "bpp": outcome.size and 8 * outcome.size / task.pixels,
+    }
     if outcome.ratio:
         row["ratio"] = float(outcome.ratio)
     if interpolate and outcome.above and outcome.size:
@@ -84,6 +102,38 @@ def score(task: Task, outcome: Outcome, interpolate: bool) -> Row:
 
 def average(rows: list[Row]) -> Row:
     """The first row, with the mean of each measure that all rows have."""
-    means = {name: fmean(row[name] for row in rows) for name in MEASURES if all(row[name] is not None for row in rows)}
+    means = {name: fmean(row[name] for row in rows) for name in _MEASURES if all(row[name] is not None for row in rows)}
     counts = {name: round(means[name]) for name in _COUNTS if name in means}
-    return rows[0] | dict.fromkeys(MEASURES) | means | counts
+    return rows[0] | dict.fromkeys(_MEASURES) | means | counts
+
+
+def _log_rate(curve: Curve) -> PchipInterpolator | None:
+    """The logarithm of the rate as a function of PSNR, through the points that no cheaper point matches."""
+    log_rates: dict[float, float] = {}
+    for bpp, decibels in sorted(curve):
+        if max(log_rates, default=-math.inf) < decibels < math.inf:
+            log_rates[decibels] = math.log(bpp)
+    return PchipInterpolator(list(log_rates), list(log_rates.values())) if len(log_rates) > 1 else None
+
+
+def bd_rate(curve: Curve, anchor: Curve) -> float | None:
+    """The Bjøntegaard delta rate: -0.2 is 20% fewer bits than `anchor`, over the PSNRs that both reach, if any."""
+    own, theirs = _log_rate(curve), _log_rate(anchor)
+    if own is None or theirs is None:
+        return None
+    low, high = max(own.x[0], theirs.x[0]), min(own.x[-1], theirs.x[-1])
+    if low >= high:
+        return None
+    return math.expm1((own.integrate(low, high) - theirs.integrate(low, high)) / (high - low))
+
+
+def with_bd_rates(rows: Sequence[Row], anchor: str) -> list[Row]:
+    """Each row gains the BD-rate of the curve that it lies on, against the method `anchor` on the same images."""
+    curves = defaultdict(list)
+    for row in rows:
+        if row["bpp"]:
+            curves[row["dataset"], row["image"], row["method"]].append((row["bpp"], row["psnr"]))
+    rates = {key: bd_rate(curve, curves.get((*key[:2], anchor), [])) for key, curve in curves.items()}
+    return [
+        row | {"bd_rate": rates.get((row["dataset"], row["image"], row["method"])), "bd_anchor": anchor} for row in rows
+    ]

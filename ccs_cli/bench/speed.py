@@ -3,38 +3,60 @@
 import subprocess
 import sys
 import zlib
-from collections.abc import Callable, Iterator
-from functools import partial
-from itertools import chain
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
+from itertools import chain, cycle, product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 import numpy as np
+import skimage.data
 import torch
 from PIL import Image
 
-from ccs_cli import __version__
-from ccs_cli.bench.cost import decoder_cost
-from ccs_cli.bench.methods import timed
-from ccs_cli.bench.photos import colour_photo, grey_plane
+from ccs_cli import Decoder, __version__, encode, load
+from ccs_cli.bench import codec
+from ccs_cli.bench.methods import Task, timed
 from ccs_cli.bench.rows import Row
-from ccs_cli.codec.decode import Decoder
-from ccs_cli.codec.encode import encode
-from ccs_cli.codec.encoded import load
-from ccs_cli.models.base import DEFAULT_RATIO
-from ccs_cli.models.catalogue import find_weights
-from ccs_cli.models.device import device_name, has_bfloat16, pick_device
-from ccs_cli.models.table import DEFAULT_MODEL, PAPER_MODEL, find_model
-
-Work = Callable[[], object]
 
 # Heights and widths, which the names of the stages state.
 _SMALL = (512, 512)
 _PLANE = (2000, 1000)
 _PHOTO = (3000, 4000)
+_TILE_HEIGHT, _TILE_WIDTH = 400, 500  # the largest that every photo of a collage fills
 _LONG_RUN = 10  # seconds; a run this long is not repeated, since warming up is a small part of it
 _STAGES = 14  # for the progress bar
+
+
+def _colour_photos() -> list[np.ndarray]:
+    """Sharp photos that scikit-image installs, so that none is enlarged or downloaded."""
+    return [
+        skimage.data.astronaut(),
+        skimage.data.stereo_motorcycle()[0],
+        skimage.data.coffee(),
+        skimage.data.rocket(),
+        skimage.data.immunohistochemistry(),
+        skimage.data.hubble_deep_field(),
+    ]
+
+
+def _collage(photos: Sequence[np.ndarray], height: int, width: int) -> np.ndarray:
+    """uint8, with the middle of each photo in turn, in reading order."""
+    collage = np.empty((height, width, *photos[0].shape[2:]), np.uint8)
+    corners = product(range(0, height, _TILE_HEIGHT), range(0, width, _TILE_WIDTH))
+    for (top, left), photo in zip(corners, cycle(photos)):
+        middle = photo[(photo.shape[0] - _TILE_HEIGHT) // 2 :, (photo.shape[1] - _TILE_WIDTH) // 2 :]
+        tile = collage[top : top + _TILE_HEIGHT, left : left + _TILE_WIDTH]
+        tile[:] = middle[: tile.shape[0], : tile.shape[1]]
+    return collage
+
+
+def _grey_plane(height: int, width: int) -> np.ndarray:
+    """uint8 (height, width). Ten photos fill 2000×1000 pixels without repeating."""
+    lumas = [np.asarray(Image.fromarray(photo).convert("L")) for photo in _colour_photos()]
+    greys = [skimage.data.camera(), skimage.data.brick(), skimage.data.grass(), skimage.data.gravel()]
+    return _collage(lumas + greys, height, width)
 
 
 class Timing(NamedTuple):
@@ -44,7 +66,7 @@ class Timing(NamedTuple):
     seconds: float
 
 
-def _best(name: str, work: Work, repeats: int = 3) -> Timing:
+def _best(name: str, work: Callable[[], object], repeats: int = 3) -> Timing:
     """The fastest of a few runs, after one to warm up."""
     first = timed(work)[1]
     return Timing(name, first if first > _LONG_RUN else min(timed(work)[1] for _ in range(repeats)))
@@ -62,7 +84,7 @@ def _row(stage: Timing, peer: Timing, matrix_share: float | None = None) -> Row:
     }
 
 
-def matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
+def _matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
     """Multiply-adds per second of a large square matrix product."""
     side = 8192 if device.type == "cuda" else 2048
     matrix = torch.randn(side, side, device=device, dtype=dtype)
@@ -79,7 +101,7 @@ def _ccs(folder: Path, name: str, arguments: str) -> Timing:
 
 
 def _starting(folder: Path) -> Iterator[Row]:
-    Image.fromarray(colour_photo(*_SMALL)).save(folder / "small.png")
+    Image.fromarray(_collage(_colour_photos(), *_SMALL)).save(folder / "small.png")
     imports = _process(folder, "importing numpy, Pillow, h5py, typer", "-c", "import numpy, PIL.Image, h5py, typer")
     yield _row(_ccs(folder, "ccs --help", "--help"), imports)
     yield _row(_ccs(folder, "ccs encode, 512×512", "encode -f small.png"), imports)
@@ -98,48 +120,43 @@ def _coding(photo: np.ndarray) -> Iterator[Row]:
     yield _row(decoding, _best("zlib", lambda: zlib.decompress(deflated)))
 
 
+@cache
 @torch.inference_mode()
 def _paper_seconds_per_sample(device: torch.device) -> float:
-    """Of the paper's network in eager float32. Its time does not depend on the weights."""
-    model = find_model(PAPER_MODEL)
-    network = model.network(model.configure(None)).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     plane = torch.rand(1, 1, *_SMALL, device=device)
-    y = network.sensing(plane)
-    return _best("", lambda: network(y)[1].cpu(), 1).seconds / plane.numel()
+    return _best("", codec.paper_decoding(plane), 1).seconds / plane.numel()
 
 
-def _paper(per_sample: float, image: np.ndarray) -> Timing:
-    return Timing("MR-CCSNet, eager float32, scaled by samples", per_sample * image.size)
+def _paper(device: torch.device, image: np.ndarray) -> Timing:
+    return Timing("MR-CCSNet, eager float32, scaled by samples", _paper_seconds_per_sample(device) * image.size)
 
 
-def _planes(device: torch.device, bfloat16: bool, rate: float, per_sample: float) -> Iterator[Row]:
+def _planes(device: torch.device, bfloat16: bool, rate: float) -> Iterator[Row]:
     full, fast = (Decoder(device=device.type, fast=early, bfloat16=bfloat16) for early in (False, True))
-    small, plane = grey_plane(*_SMALL), grey_plane(*_PLANE)
-    yield _row(
-        _best("decode, 512×512 plane", partial(full.decode, encode(small).to_bytes())), _paper(per_sample, small)
-    )
+    small, plane = _grey_plane(*_SMALL), _grey_plane(*_PLANE)
+    decoding = _best("decode, 512×512 plane", partial(full.decode, encode(small).to_bytes()))
+    yield _row(decoding, _paper(device, small))
 
-    encoded = encode(plane)
-    decoding = _best("decode, 2 MP plane", partial(full.decode, encoded.to_bytes()))
-    _, multiply_adds = decoder_cost(find_weights(DEFAULT_MODEL).config, encoded.headers[0].rows[0])
-    assert multiply_adds is not None
-    yield _row(decoding, _paper(per_sample, plane), multiply_adds * plane.size / decoding.seconds / rate)
-    yield _row(_best("decode --fast, 2 MP plane", partial(fast.decode, encoded.to_bytes())), _paper(per_sample, plane))
+    data = encode(plane).to_bytes()
+    decoding = _best("decode, 2 MP plane", partial(full.decode, data))
+    per_pixel = codec.Learned(codec.DEFAULT_MODEL)(Task(small, quality=75, device=device.type)).multiply_adds or 0
+    yield _row(decoding, _paper(device, plane), per_pixel * plane.size / decoding.seconds / rate)
+    yield _row(_best("decode --fast, 2 MP plane", partial(fast.decode, data)), _paper(device, plane))
 
 
-def _large_photo(folder: Path, device: torch.device, per_sample: float) -> Iterator[Row]:
-    photo = colour_photo(*_PHOTO)
+def _large_photo(folder: Path, device: torch.device) -> Iterator[Row]:
+    photo = _collage(_colour_photos(), *_PHOTO)
     Image.fromarray(photo).save(folder / "large.jpg", quality=90)
     to_webp = "from PIL import Image; Image.open('large.jpg').save('large.webp')"
     webp = _process(folder, "Pillow to WebP", "-c", to_webp)
-    for option in (f"--ratio {DEFAULT_RATIO}", "--bpp 0.5"):
+    for option in (f"--ratio {codec.DEFAULT_RATIO}", "--bpp 0.5"):
         yield _row(_ccs(folder, f"ccs encode {option}, 12 MP JPEG", f"encode -f large.jpg {option}"), webp)
     encoding = _ccs(folder, "ccs encode, 12 MP JPEG", "encode -f large.jpg")
     yield _row(encoding, webp)
     yield from _coding(photo)
 
     warm = _best("decode, 12 MP colour", partial(Decoder(device=device.type).decode, folder / "large.ccs"))
-    yield _row(warm, _paper(per_sample, photo))
+    yield _row(warm, _paper(device, photo))
     yield _row(_ccs(folder, "ccs decode, 12 MP to PNG", f"decode -f large.ccs --device {device.type}"), warm)
     yield _row(_ccs(folder, "ccs decode --initial, 12 MP to PNG", "decode -f large.ccs --initial"), encoding)
 
@@ -147,16 +164,14 @@ def _large_photo(folder: Path, device: torch.device, per_sample: float) -> Itera
 def measure_speed(device_choice: str, progress: Callable[[str, float], None]) -> Iterator[Row]:
     """A row for each stage, with the default model. On a CPU, the planes are decoded without bfloat16."""
     progress("timing the peers", 0)
-    device = pick_device(device_choice)
-    bfloat16 = device.type == "cuda" and has_bfloat16(device)
+    device = codec.pick_device(device_choice)
+    bfloat16 = device.type == "cuda" and codec.has_bfloat16(device)
     dtype = "bfloat16" if bfloat16 else "float32"
-    rate, per_sample = matrix_rate(device, getattr(torch, dtype)), _paper_seconds_per_sample(device)
-    machine = {"device": device_name(device), "dtype": dtype, "matrix_rate": rate, "version": __version__}
+    rate = _matrix_rate(device, getattr(torch, dtype))
+    machine = {"device": codec.device_name(device), "dtype": dtype, "matrix_rate": rate, "version": __version__}
     with TemporaryDirectory() as name:
         folder = Path(name)
-        rows = chain(
-            _starting(folder), _planes(device, bfloat16, rate, per_sample), _large_photo(folder, device, per_sample)
-        )
+        rows = chain(_starting(folder), _planes(device, bfloat16, rate), _large_photo(folder, device))
         for done, row in enumerate(rows, 1):
             progress("timing", done / _STAGES)
             yield row | machine

@@ -1,16 +1,18 @@
-"""Result rows as text: a table with a line for each, or JSON or CSV."""
+"""Result rows as text: a table with a line for each, in Markdown or LaTeX, or JSON or CSV.
+
+What users named stays text in all of them.
+"""
 
 import csv
 import json
 import math
+import re
 from collections.abc import Callable, Sequence
 from io import StringIO
-from typing import Any
+from typing import Any, NamedTuple
 
-from ccs_cli.bench.markup import Phrase, Table, to_latex, to_markdown
-from ccs_cli.bench.rows import Row, sensing_of
+from ccs_cli.bench.rows import CONDITIONS, Row, sensing_of, stated, varying
 
-Layout = Callable[[Sequence[Row]], Table]
 TABLE_SUFFIXES = {".json": "json", ".csv": "csv", ".md": "markdown", ".tex": "latex"}
 
 # key -> heading, number format
@@ -20,6 +22,8 @@ _COLUMNS = {
     "method": ("method", ""),
     "sensing": ("sensing", ""),
     "target": ("target", ""),
+    "step": ("step", "g"),
+    "noise": ("noise", "g"),
     "ratio": ("ratio", ".4f"),
     "bpp": ("bpp", ".3f"),
     "psnr": ("PSNR", ".2f"),
@@ -40,43 +44,123 @@ _COLUMNS = {
     "speed_up": ("times as fast", ".1f"),
     "matrix_share": ("of matrix rate", ".0%"),
 }
-_LABELS = frozenset(_COLUMNS[key][0] for key in ("dataset", "image", "method", "sensing", "stage", "peer"))
+LABELS = {title for title, number_format in _COLUMNS.values() if not number_format} - {"target"}  # set to the left
 _OPTIONAL = {"published_psnr", "published_ssim", "encode_seconds", "decode_seconds", "parameters", "multiply_adds"}
 
+# Control characters, line breaks, marks that turn the direction of writing, and bytes of a name that are no Unicode.
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_FORMULA_STARTS = ("=", "+", "-", "@")
+_LATEX_ESCAPES = str.maketrans(
+    {
+        "\\": r"\textbackslash{}",
+        "~": r"\textasciitilde{}",
+        "^": r"\textasciicircum{}",
+        "|": r"\textbar{}",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        **{character: f"{{{character}}}" for character in "[]*"},  # after \\, these would be its arguments
+        **{character: "\\" + character for character in "&%$#_{}"},
+    }
+)
 
-def _text(row: Row, key: str) -> str:
-    if key == "sensing":
-        return sensing_of(row)
-    if row.get(key) is None:
-        return "absent" if key == "psnr" else ""
-    return format(row[key], _COLUMNS[key][1])
+
+class Phrase(NamedTuple):
+    """A piece of a cell's text."""
+
+    text: str
+    bold: bool = False
+
+
+Cell = list[Phrase]
+
+
+class Table(NamedTuple):
+    """Headings, a list of cells for each line, and the notes that go below."""
+
+    head: list[str]
+    body: list[list[Cell]]
+    notes: list[str]
+    essential: int  # a narrow terminal may leave out the columns after this many
+
+
+Layout = Callable[[Sequence[Row]], Table]
+
+
+def visible(text: str) -> str:
+    """A name with its unprintable characters spelt out, as in Python."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def heading(key: str) -> str:
+    return _COLUMNS[key][0]
+
+
+def cell_of(row: Row, key: str) -> Cell:
+    """One value of a row, as tables show it."""
+    value = sensing_of(row) if key == "sensing" else row.get(key)
+    if value is None:
+        return [Phrase({"psnr": "absent", "image": "mean"}.get(key, ""))]
+    return [Phrase(format(value, _COLUMNS[key][1]))]
 
 
 def caption(rows: Sequence[Row]) -> str:
     """The conditions that all the rows share."""
-    row, parts = rows[0], []
-    if "protocol" in row:
-        parts.append(f"{row['protocol']} protocol, scored on {row['planes']}")
-    parts += [f"{name} {row[name]:g}" for name in ("step", "noise") if row.get(name)]
-    if row.get("payload_only"):
-        parts.append("HDF5's own bytes not counted")
-    if any(each.get("sensing") == "every row" for each in rows):
-        parts.append("taking every row is transform coding, not compressed sensing")
-    if peer := next(filter(None, (each.get("sized_by") for each in rows)), None):
-        parts.append(f"codecs at the bytes of {peer}'s files")
-    if row.get("bd_anchor"):
-        parts.append(f"BD-rate against {row['bd_anchor']}, by PSNR")
-    if "matrix_rate" in row:
-        parts.append(f"{row['dtype']} at {row['matrix_rate'] / 1e9:.0f} G multiply-adds/s")
-    return "; ".join([*parts, row["device"]])
+    row = rows[0]
+    peer = next(filter(None, (each.get("sized_by") for each in rows)), None)
+    every_row = any(each.get("sensing") == "every row" for each in rows)
+    parts = [
+        "protocol" in row and f"{row['protocol']} protocol, scored on {row['planes']}",
+        *stated(row, [name for name in CONDITIONS if name not in varying(rows)]),
+        row.get("payload_only") and "HDF5's own bytes not counted",
+        every_row and "taking every row is transform coding, not compressed sensing",
+        peer and f"codecs at the bytes of {peer}'s rounded files",
+        row.get("bd_anchor") and f"BD-rate against {row['bd_anchor']}, by PSNR",
+        "matrix_rate" in row and f"{row['dtype']} at {row['matrix_rate'] / 1e9:.0f} G multiply-adds/s",
+        row["device"],
+    ]
+    return visible("; ".join(filter(None, parts)))
 
 
 def row_table(rows: Sequence[Row]) -> Table:
-    """A line per row. Columns that are empty throughout are left out."""
+    """A line per row. Columns that are empty throughout are left out, as are the conditions in the caption."""
     filled = {key for row in rows for key, value in row.items() if value is not None or key in ("psnr", "sensing")}
-    keys = [key for key in _COLUMNS if key in filled]
-    body = [[[Phrase(_text(row, key))] for key in keys] for row in rows]
-    return Table([_COLUMNS[key][0] for key in keys], body, [caption(rows)], _LABELS, len(set(keys) - _OPTIONAL))
+    keys = [key for key in _COLUMNS if key in (varying(rows) if key in CONDITIONS else filled)]
+    body = [[cell_of(row, key) for key in keys] for row in rows]
+    return Table(list(map(heading, keys)), body, [caption(rows)], len(set(keys) - _OPTIONAL))
+
+
+def _escape_markdown(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", visible(text))
+
+
+def _escape_latex(text: str) -> str:
+    return visible(text).translate(_LATEX_ESCAPES)
+
+
+def _marked_up(table: Table, escape: Callable[[str], str], bold: str) -> list[list[str]]:
+    """The headings, then each line. `bold` is a template with a %s."""
+
+    def mark_up(cell: Cell) -> str:
+        return "".join(bold % escape(span.text) if span.bold else escape(span.text) for span in cell)
+
+    return [list(map(escape, table.head)), *(list(map(mark_up, line)) for line in table.body)]
+
+
+def to_markdown(table: Table) -> str:
+    """A pipe table, with each note as a paragraph."""
+    head, *body = _marked_up(table, _escape_markdown, "**%s**")
+    rule = ["---"] * len(head)
+    lines = "".join(f"| {' | '.join(line)} |\n" for line in [head, rule, *body])
+    return lines + "".join(f"\n{_escape_markdown(note)}\n" for note in table.notes)
+
+
+def to_latex(table: Table) -> str:
+    """A tabular that needs no package. The notes are comments above it, for the author's caption."""
+    head, *body = (" & ".join(line) + r" \\" for line in _marked_up(table, _escape_latex, r"\textbf{%s}"))
+    comments = [f"% {visible(note)}" for note in table.notes]
+    alignment = "".join("l" if name in LABELS else "r" for name in table.head)
+    start, rule, end = rf"\begin{{tabular}}{{{alignment}}}", r"\hline", r"\end{tabular}"
+    return "\n".join([*comments, start, rule, head, rule, *body, rule, end]) + "\n"
 
 
 def to_json(rows: Sequence[Row]) -> str:
@@ -85,15 +169,19 @@ def to_json(rows: Sequence[Row]) -> str:
     return "[\n" + ",\n".join(map(json.dumps, finite)) + "\n]\n"
 
 
-def to_csv(rows: Sequence[Row]) -> str:
+def _inert(value: Any) -> Any:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    if not isinstance(value, str):
+        return value
+    return ("'" if value.lstrip().startswith(_FORMULA_STARTS) else "") + visible(value)
 
-    def inert(value: Any) -> Any:
-        return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
 
-    writer = csv.DictWriter(text := StringIO(), list(rows[0]), lineterminator="\n")
+def to_csv(rows: Sequence[Row]) -> str:
+    """A heading, and exactly one line for each row."""
+    text = StringIO()
+    writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
     writer.writeheader()
-    writer.writerows({key: inert(value) for key, value in row.items()} for row in rows)
+    writer.writerows({key: _inert(value) for key, value in row.items()} for row in rows)
     return text.getvalue()
 
 

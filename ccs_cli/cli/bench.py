@@ -1,7 +1,7 @@
 """ccs bench."""
 
 from pathlib import Path
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, TypeVar
 
 from typer import Option
 
@@ -10,7 +10,7 @@ from ccs_cli.cli import options
 from ccs_cli.cli.console import progress_bar
 from ccs_cli.cli.guard import guard_outputs
 from ccs_cli.cli.options import split_list
-from ccs_cli.cli.report import check_outputs, print_rows, save_rows
+from ccs_cli.cli.report import check_outputs, only, print_rows, save_rows
 from ccs_cli.cores import keep_freed_memory
 from ccs_cli.errors import OptionError
 from ccs_cli.models.table import BENCH_MODELS, PAPER_DIVISORS
@@ -61,15 +61,19 @@ def bench(
     quality: Annotated[
         Names, Option(help="Qualities from 1 to 100, in place of ratios; encode's default is 75.")
     ] = None,
-    matrix: options.MatrixName = None,
-    block: options.Block = None,
+    matrices: Annotated[Names, Option("--matrix", help=options.MATRIX_HELP)] = None,
+    blocks: Annotated[
+        list[int] | None, Option("--block", help="The side of a seeded matrix's blocks.  [default: 32]")
+    ] = None,
     order: options.Order = "C",
-    protocol: Annotated[Literal["native", "paper"], Option(help="How images are prepared and scored.")] = "native",
+    protocol: Annotated[
+        Names, Option(metavar="[native|paper]", help="How images are prepared and scored.  [default: native]")
+    ] = None,
     rgb: Annotated[bool, Option("--rgb", help="Sense and score colour, not luma.")] = False,
-    scale: Annotated[float, Option(help="Shrink the images by this factor first.")] = 1.0,
-    step: options.Step = None,
+    scale: Annotated[list[float] | None, Option(help="Shrink the images by this factor first.")] = None,
+    step: Annotated[Names, Option(help="Round measurements to these steps, in grey levels.")] = None,
     as_file: Annotated[bool, Option("--as-file", help="Score the file that encode writes by default.")] = False,
-    noise: Annotated[float, Option(help="Add Gaussian noise of this sigma to the measurements.")] = 0.0,
+    noise: Annotated[Names, Option(help="Add Gaussian noise of these sigmas to the measurements.")] = None,
     payload_only: Annotated[bool, Option("--payload-only", help="Do not count HDF5's own bytes.")] = False,
     per_image: Annotated[bool, Option("--per-image", help="Add a row for each image.")] = False,
     speed: Annotated[bool, Option("--speed", help="Time each stage instead of scoring.")] = False,
@@ -84,33 +88,37 @@ def bench(
     output: Annotated[
         list[Path] | None, Option("--output", "-o", help="Save the rows, as they finish, to .json, .csv, .md or .tex.")
     ] = None,
-    plot: Annotated[Path | None, Option(help="Plot quality against ratio or bits to .png, .svg or .pdf.")] = None,
+    plot: Annotated[list[Path] | None, Option(help="Plot PSNR against ratio or bits to .png, .svg or .pdf.")] = None,
     save: Annotated[Path | None, Option(metavar="DIR", help="Keep every reconstruction in this folder.")] = None,
-    seed: options.Seed = 0,
+    seeds: Annotated[list[int] | None, Option("--seed", min=0, max=2**32, help="Seeds everything random.")] = None,
     device: options.Device = "auto",
     force: options.Force = False,
     quiet: options.Quiet = False,
 ) -> None:
     """Score methods on data sets. Lists take commas: --ratio 1/16,1/4."""
-    from ccs_cli.bench.bd_rate import with_bd_rates
-    from ccs_cli.bench.matrices import MATRIX_METHODS
+    from ccs_cli.bench.codec import UNTRAINED
     from ccs_cli.bench.paper_table import paper_table as paper_layout
+    from ccs_cli.bench.rows import with_bd_rates
     from ccs_cli.bench.run import benchmark
     from ccs_cli.bench.tables import TABLE_SUFFIXES
 
     keep_freed_memory()
-    if speed and any((dataset, matrix, method, model, ratio, bpp, quality, plot, paper_table, bd_rate, save)):
+    matrix, block = only(matrices, "--matrix"), only(blocks, "--block")
+    seed = only(seeds, "--seed") or 0
+    if speed and any(
+        (dataset, matrix, method, model, ratio, bpp, quality, step, noise, plot, paper_table, bd_rate, save)
+    ):
         raise OptionError("--speed times fixed stages; it takes no option for data sets, methods, rates or pictures")
     check_outputs(output or [], TABLE_SUFFIXES)
     if plot:
-        from ccs_cli.bench import plot as plotting
+        from ccs_cli.bench import figures
 
-        check_outputs([plot], plotting.PLOT_SUFFIXES)
-    methods = split_list(method) + split_list(model) or list(MATRIX_METHODS if matrix else BENCH_MODELS)
+        check_outputs(plot, figures.PLOT_SUFFIXES)
+    methods = split_list(method) + split_list(model) or list(UNTRAINED if matrix else BENCH_MODELS)
     bpps, qualities = _numbers(bpp, float, "--bpp", "0.25,0.5,1"), _numbers(quality, int, "--quality", "50,75")
     anchor = _anchor(bd_rate, methods, len({*bpps, *qualities}))
     layout = paper_layout if paper_table else None
-    guard_outputs([*(output or []), *filter(None, [plot])], [*_datasets(dataset), *methods, anchor, matrix], force)
+    guard_outputs([*(output or []), *(plot or [])], [*_datasets(dataset), *methods, anchor, matrix], force)
     chosen = options.choose_matrix(matrix, None, block, seed, order)
 
     rows = []
@@ -129,11 +137,11 @@ def bench(
                     qualities=qualities,
                     matrix=chosen and (chosen.kind or chosen),
                     block=block,
-                    protocol=protocol,
+                    protocol=only(protocol, "--protocol") or "native",
                     colour=rgb,
-                    scale=scale,
-                    step=step,
-                    noise=noise,
+                    scale=only(scale or [1.0], "--scale") or 0,
+                    step=_numbers(step, float, "--step", "4,8") or None,
+                    noise=_numbers(noise, float, "--noise", "0,5,10") or 0.0,
                     as_file=as_file,
                     payload_only=payload_only,
                     per_image=per_image,
@@ -152,5 +160,5 @@ def bench(
     finally:  # finished rows are shown even after Ctrl-C or an error
         if rows:
             print_rows(rows, "json" if as_json else table_format, layout)
-    if plot:
-        write_atomically(plot, plotting.plot(rows, plot.suffix.lower()))
+    for path in plot or []:
+        write_atomically(path, figures.plot(rows, path.suffix.lower()))

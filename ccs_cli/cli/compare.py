@@ -10,7 +10,7 @@ from ccs_cli.atomic import write_atomically
 from ccs_cli.cli import options
 from ccs_cli.cli.console import progress_bar
 from ccs_cli.cli.guard import guard_outputs
-from ccs_cli.cli.report import check_outputs, print_rows, save_rows
+from ccs_cli.cli.report import check_outputs, only, print_rows, save_rows
 from ccs_cli.cores import keep_freed_memory
 from ccs_cli.errors import OptionError
 from ccs_cli.limits import MAX_PIXELS
@@ -18,11 +18,16 @@ from ccs_cli.limits import MAX_PIXELS
 
 def compare(
     inputs: Annotated[list[str], Argument(help="One image; or an original, then images or .ccs files to score.")],
-    ratio: Annotated[str | None, Option(help="As 0.0625, 1/16 or 6.25%.  [default: 1/16]")] = None,
-    bpp: Annotated[float | None, Option(help="A file size in bits per pixel, in place of a ratio.")] = None,
-    quality: Annotated[int | None, Option(help="A quality from 1 to 100, in place of a ratio.")] = None,
+    ratios: Annotated[list[str] | None, Option("--ratio", help="As 0.0625, 1/16 or 6.25%.  [default: 1/16]")] = None,
+    bpps: Annotated[
+        list[float] | None, Option("--bpp", help="A file size in bits per pixel, in place of a ratio.")
+    ] = None,
+    qualities: Annotated[
+        list[int] | None, Option("--quality", help="A quality from 1 to 100, in place of a ratio.")
+    ] = None,
     method: Annotated[list[str] | None, Option(help="Methods, weights files, or all.  [default: quick ones]")] = None,
-    step: options.Step = None,
+    steps: Annotated[list[float] | None, Option("--step", help="Round measurements to this many grey levels.")] = None,
+    as_file: Annotated[bool, Option("--as-file", help="Score the file that encode writes by default.")] = False,
     gray: options.Gray = False,
     model: Annotated[str | None, Option(help="The weights for given .ccs files, if they are not bundled.")] = None,
     page: options.PageNumber = None,
@@ -40,25 +45,22 @@ def compare(
     """Compare methods on one image, or score files against the first."""
     import numpy as np
 
+    from ccs_cli import Decoder
     from ccs_cli.bench.compare import compare_files, compare_methods, read_given
+    from ccs_cli.bench.figures import SHEET_SUFFIXES, draw_sheet, write_page
     from ccs_cli.bench.methods import Task
-    from ccs_cli.bench.report import write_report
     from ccs_cli.bench.run import plan_tasks
-    from ccs_cli.bench.sheet import SHEET_SUFFIXES, draw_sheet
     from ccs_cli.bench.tables import TABLE_SUFFIXES
-    from ccs_cli.codec.decode import Decoder
 
     keep_freed_memory()
-    (settings,) = plan_tasks(
-        Task(np.empty(0), step=step, seed=seed, device=device),
-        [] if ratio is None else [ratio],
-        [] if bpp is None else [bpp],
-        [] if quality is None else [quality],
-    )
-    if ratio is None:  # the methods may have one of their own
+    common = Task(np.empty(0), step=only(steps, "--step"), as_file=as_file, seed=seed, device=device)
+    settings, *others = plan_tasks(common, ratios or [], bpps or [], qualities or [])
+    if others:
+        raise OptionError("compare takes one rate; bench takes several")
+    if not ratios:  # the methods may have one of their own
         settings = replace(settings, ratio=None)
-    if (len(inputs) > 1 and any((ratio, bpp, quality, method, step))) or (len(inputs) == 1 and model):
-        raise OptionError("a rate, --step and --method are for one image, and --model is for given files")
+    if (len(inputs) > 1 and any((ratios, bpps, qualities, method, steps, as_file))) or (len(inputs) == 1 and model):
+        raise OptionError("a rate, --step, --as-file and --method are for one image, and --model is for given files")
     check_outputs(output or [], [*SHEET_SUFFIXES, ".html", *TABLE_SUFFIXES])
     guard_outputs(output or [], [*inputs, model, *options.split_list(method)], force)
     with progress_bar(not quiet) as progress:
@@ -73,4 +75,4 @@ def compare(
         if suffix in TABLE_SUFFIXES:
             save_rows(comparison.rows, path)
         else:
-            write_atomically(path, write_report(comparison) if suffix == ".html" else draw_sheet(comparison, suffix))
+            write_atomically(path, write_page(comparison) if suffix == ".html" else draw_sheet(comparison, suffix))

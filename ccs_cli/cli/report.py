@@ -1,22 +1,29 @@
-"""Printing and saving result rows."""
+"""What bench and compare share: checking their options, and printing and saving their rows."""
 
 import sys
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from ccs_cli.atomic import write_atomically
-from ccs_cli.cli.console import printable, say
+from ccs_cli.cli.console import say
 from ccs_cli.errors import OptionError
 
 if TYPE_CHECKING:
     import rich.table
 
-    from ccs_cli.bench.markup import Cell, Table
-    from ccs_cli.bench.tables import Layout
+    from ccs_cli.bench.tables import Cell, Layout, Table
 
 Rows = Sequence[dict[str, Any]]
+Value = TypeVar("Value")
 _UNLIMITED = 1000  # columns, for a pipe
+
+
+def only(values: Sequence[Value] | None, option: str) -> Value | None:
+    """The value of an option that takes one. Others beside it take lists, so a repeat must not be dropped unseen."""
+    if values and len(set(values)) > 1:
+        raise OptionError(f"{option} takes one value here; run the command once for each")
+    return values[0] if values else None
 
 
 def check_outputs(paths: Sequence[Path], suffixes: Collection[str]) -> None:
@@ -31,7 +38,7 @@ def save_rows(rows: Rows, path: Path, layout: "Layout | None" = None) -> None:
     from ccs_cli.bench.tables import TABLE_SUFFIXES, render, row_table
 
     text = render(rows, TABLE_SUFFIXES[path.suffix.lower()], layout or row_table)
-    write_atomically(path, text.encode(errors="backslashreplace"))
+    write_atomically(path, text.encode())
 
 
 def _for_terminal(table: "Table", columns: int, stacked: bool) -> "rich.table.Table":
@@ -40,13 +47,15 @@ def _for_terminal(table: "Table", columns: int, stacked: bool) -> "rich.table.Ta
     from rich.table import Table
     from rich.text import Text
 
+    from ccs_cli.bench.tables import LABELS, visible
+
     def shown(cell: "Cell") -> Text:
-        spans = [Text(printable(span.text), style="bold" if span.bold else "") for span in cell]
+        spans = [Text(visible(span.text), style="bold" if span.bold else "") for span in cell]
         return Text("\n").join(spans[::2]) if stacked else Text().join(spans)  # every other span is a separator
 
     drawn = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True, padding=(0, 0, 0, 1))
     for heading in table.head[:columns]:
-        is_label = heading in table.labels
+        is_label = heading in LABELS
         justify: Literal["left", "right"] = "left" if is_label else "right"
         drawn.add_column(heading.replace(" ", "\n", 1), justify=justify, overflow="fold", no_wrap=not is_label)
     for line in table.body:
@@ -56,6 +65,8 @@ def _for_terminal(table: "Table", columns: int, stacked: bool) -> "rich.table.Ta
 
 def _print_table(table: "Table") -> None:
     from rich.console import Console
+
+    from ccs_cli.bench.tables import visible
 
     console = Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else _UNLIMITED)
     unlimited = console.options.update_width(_UNLIMITED)
@@ -68,7 +79,7 @@ def _print_table(table: "Table") -> None:
         columns -= 1
     console.print(_for_terminal(table, columns, stacked=not fits(columns)))
     for note in table.notes:
-        console.print(printable(note), style="dim")
+        console.print(visible(note), style="dim")
     if columns < len(table.head):
         console.print("a wider terminal or --format shows more columns", style="dim")
 

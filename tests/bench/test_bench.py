@@ -124,7 +124,7 @@ def test_the_bench_command_prints_and_plots(ccs_here, folder):
 def test_compare_prints_draws_and_writes_a_page(ccs_here, small):
     Image.fromarray(small[:32, :48]).save(HOSTILE)
     rows = json.loads(
-        ccs_here("compare", HOSTILE, "--ratio", "1/8", "--json", "-o", "sheet.png", "-o", "page.html").out
+        ccs_here("compare", HOSTILE, "--ratio", "1/8", "--as-file", "--json", "-o", "sheet.png", "-o", "page.html").out
     )
     by_name = {row["method"]: row for row in rows}
     assert list(by_name) == ["adaptive", "multirate", "initial", "tv", "bcs-spl", "jpeg", "webp", "avif"]

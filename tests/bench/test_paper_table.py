@@ -13,10 +13,9 @@ from skimage.metrics import structural_similarity
 
 from ccs_cli import CcsError, Outcome, Task, benchmark, encode
 from ccs_cli.bench import registry
-from ccs_cli.bench.bd_rate import bd_rate
 from ccs_cli.bench.paper_table import paper_table
-from ccs_cli.bench.photos import grey_plane
-from ccs_cli.bench.rows import blank_row, score
+from ccs_cli.bench.rows import bd_rate, blank_row, score
+from ccs_cli.bench.speed import _grey_plane
 from ccs_cli.bench.tables import render
 from ccs_cli.cli.app import app
 from ccs_cli.images.density import draw_density
@@ -87,7 +86,7 @@ def test_at_a_size_all_compete_but_those_over_it():
 def test_names_stay_text_in_a_latex_table_and_its_notes():
     rows = [row("a_b\n\\input{x}", None, "1/64", 31.0, ratio=0.01), row("c", None, "1/64", 30.0)]
     latex = render(rows, "latex", paper_table)
-    assert r"a\_b \textbackslash{}input\{x\} & not stated & \textbf{31.00}/\textbf{0.9000} \\" in latex
+    assert r"a\_b\textbackslash{}n\textbackslash{}input\{x\} & not stated & \textbf{31.00}/\textbf{0.9000} \\" in latex
     assert "took 1.00% for 1/64" in latex and r"\input" not in re.sub(r"(?m)^%.*", "", latex)
 
 
@@ -183,6 +182,6 @@ def test_codecs_get_the_bytes_of_the_first_network(folder, small):
 
 
 def test_the_timed_plane_repeats_no_photo_and_is_sharp():
-    tiles = grey_plane(2000, 1000).reshape(5, 400, 2, 500).swapaxes(1, 2).reshape(10, 400, 500).astype(float)
+    tiles = _grey_plane(2000, 1000).reshape(5, 400, 2, 500).swapaxes(1, 2).reshape(10, 400, 500).astype(float)
     assert np.abs(np.corrcoef(tiles.reshape(10, -1)) - np.eye(10)).max() < 0.5
     assert np.diff(tiles, 2).std((1, 2)).min() > 5

@@ -11,7 +11,7 @@ from PIL import Image
 
 import ccs_cli
 from ccs_cli import Decoder, decode, encode, load
-from ccs_cli.bench.cost import decoder_cost
+from ccs_cli.bench.codec import decoder_cost
 from ccs_cli.codec.ratio import parse_ratio
 from ccs_cli.errors import FormatError, LimitError, ModelError, OptionError
 from ccs_cli.models.catalogue import bundled, find_weights
