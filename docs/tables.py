@@ -13,7 +13,7 @@ from ccs_cli.bench.tables import to_markdown
 DOCS = Path(__file__).parent
 RATIOS = ("1/64", "1/32", "1/16", "1/8", "1/4", "1/2")
 SET11_RATIOS = ("1/100", "1/25", "1/10", "1/4", "3/10", "1/2")
-CODECS = {"jpeg": "JPEG", "webp": "WebP", "avif": "AVIF"}
+CODECS = {"jpeg": "JPEG", "webp": "WebP", "avif-psnr": "`avif-psnr`"}  # the rivals in PSNR
 Row = dict[str, Any]
 
 
@@ -59,7 +59,7 @@ def linear_image() -> str:
 def sizes() -> str:
     """Each model's lead over the codecs at equal bytes, for the payload and in brackets for the whole file."""
     found, lines = rows("size-*"), []
-    ours = [row for row in found if row["method"] not in CODECS]
+    ours = [row for row in found if row["sensing"] != "none"]
     for dataset, method, sensing, target in distinct(ours, "dataset", "method", "sensing", "target"):
         here = {"dataset": dataset, "target": target}
         payload, whole = (cell(ours, method=method, payload_only=only, **here) for only in (True, False))
@@ -96,7 +96,7 @@ def bd_rates() -> str:
         return [(row["bpp"], row["psnr"]) for row in found if (row["dataset"], row["method"]) == (dataset, method)]
 
     for dataset, method, sensing in distinct(found, "dataset", "method", "sensing"):
-        if method not in CODECS:
+        if sensing != "none":
             rates = [bd_rate(curve(dataset, method), curve(dataset, name)) for name in CODECS]
             lines.append([dataset, method, sensing, *(None if rate is None else f"{rate:+.1%}" for rate in rates)])
     return table(["Set", "Method", "Sensing", *(f"against {name}" for name in CODECS.values())], lines)

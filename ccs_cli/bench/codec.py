@@ -76,15 +76,15 @@ def _uncounted_bytes(task: Task, data: bytes) -> int:
 
 def _make_file(task: Task, **sensor: Any) -> bytes:
     """`sensor` is the `model` or the `matrix` for `encode`."""
-    sense = partial(encode, ratio=task.ratio, value_range=(0, 255), **sensor)
+    sense = partial(encode, image=task.image, ratio=task.ratio, value_range=(0, 255), **sensor)
     try:
         if task.bpp:
-            free = _uncounted_bytes(task, sense(task.image[:1, :1]).to_bytes()) if task.payload_only else 0
-            return sense(task.image, size=int(task.bpp * task.pixels / 8) + free).to_bytes()
+            free = _uncounted_bytes(task, sense(image=task.image[:1, :1]).to_bytes()) if task.payload_only else 0
+            return sense(size=int(task.bpp * task.pixels / 8) + free).to_bytes()
         if task.noise:
-            return _with_noise(sense(task.image, plain=True), task).to_bytes()
+            return _with_noise(sense(plain=True), task).to_bytes()
         rounded = task.step or task.quality or task.as_file
-        return sense(task.image, step=task.step, quality=task.quality, plain=not rounded).to_bytes()
+        return sense(step=task.step, quality=task.quality, plain=not rounded).to_bytes()
     except OptionError as error:  # the options were checked, so it is this model that lacks the rate
         raise ModelError(str(error)) from error
 

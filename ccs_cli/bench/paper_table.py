@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from fractions import Fraction
 from importlib.resources import files
 from typing import Any
@@ -109,10 +109,9 @@ def _off_target(rows: Sequence[Row], headings: dict[str, str]) -> list[str]:
     return missed
 
 
-def _credits(published: Sequence[Row]) -> Iterable[str]:
-    for source in sorted({row["source"] for row in published}):
-        names = (row["method"].removesuffix(" (published)") for row in published if row["source"] == source)
-        yield f"{source} for {', '.join(dict.fromkeys(names))}"
+def _credit(source: str, published: Sequence[Row]) -> str:
+    names = (row["method"].removesuffix(" (published)") for row in published if row["source"] == source)
+    return f"{source} for {', '.join(dict.fromkeys(names))}"
 
 
 def _notes(rows: Sequence[Row], published: Sequence[Row], headings: dict[str, str]) -> list[str]:
@@ -120,7 +119,9 @@ def _notes(rows: Sequence[Row], published: Sequence[Row], headings: dict[str, st
     contest = "within each kind of sensing" if _is_ratio(rows[0]["target"]) else "in each column"
     lists = {
         "Off target: ": _off_target([row for row in rows if not row["image"]], headings),
-        "Published rows were not run here. They are from tables on GitHub: ": list(_credits(published)),
+        "Published rows were not run here. They are from tables on GitHub: ": [
+            _credit(source, published) for source in sorted({row["source"] for row in published})
+        ],
     }
     legend = f"PSNR/{ssim}, the best {contest} in bold; {caption(rows)}"
     return [legend, *(start + "; ".join(items) for start, items in lists.items() if items)]

@@ -29,9 +29,10 @@ def _run_users_method(name: str, method: Method, task: Task) -> Outcome:
     """Raises ModelError, which makes the row absent, if that would claim a condition that the method ignored."""
     watched = _WatchedTask(**vars(task))
     outcome = method(watched)
+    read = _FIELDS_READ.get(watched, set())
     for condition in ("noise", "step"):
-        # A method that copies the task, or sends it to another process, reads it whole through __dict__.
-        if getattr(task, condition) and _FIELDS_READ.get(watched, set()).isdisjoint({condition, "__dict__"}):
+        # The other two take the task whole, as for another process, where we cannot see what is read.
+        if getattr(task, condition) and read.isdisjoint({condition, "__dict__", "__reduce_ex__"}):
             raise ModelError(f"{name} never reads task.{condition}, so it cannot be scored with --{condition}")
     if task.matrix and not outcome.took_matrix:
         raise ModelError(f"{name} does not say that it took the matrix")

@@ -9,6 +9,7 @@ from fractions import Fraction
 from itertools import product
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -66,14 +67,18 @@ def plan_tasks(
     return list({task.target: task for task in tasks}.values())
 
 
+def _values(option: Any) -> list[Any]:
+    """One value or several, each once."""
+    return list(dict.fromkeys(np.ravel(option).tolist()))
+
+
 def _folder_name(name: str) -> str:
     """One level, whatever the name holds: "../runs/a.pth" gives runs_a.pth, and "1/16" gives 1_16."""
     return re.sub(r"[^\w.+-]+", "_", name).strip("._") or "_"
 
 
 def _identity(path: Path) -> tuple[int, int]:
-    status = path.stat()
-    return status.st_dev, status.st_ino
+    return path.stat().st_dev, path.stat().st_ino
 
 
 class _Gallery:
@@ -184,13 +189,13 @@ def benchmark(
         studio_range=protocol == "paper",
     )
     tasks = []
-    for each_step, sigma in dict.fromkeys(product(np.ravel(step).tolist(), np.ravel(noise).tolist())):  # type: ignore[arg-type]
+    for each_step, sigma in product(_values(step), _values(noise)):
         tasks += plan_tasks(replace(common, step=each_step, noise=sigma), ratios, bpps, qualities)
     if matrix is not None:
         tasks = [codec.with_matrix(task, matrix, block) for task in tasks]
 
     sets = {dataset_name(name): dataset_images(name, lambda done: progress("downloading", done)) for name in datasets}
-    cells = [
+    cells: list[tuple[Task, Row]] = [
         (task, {"dataset": dataset, "image": None} | blank_row(name, task, protocol) | {"scale": scale})
         for dataset, name, task in product(sets, found, tasks)
     ]

@@ -108,7 +108,7 @@ def caption(rows: Sequence[Row]) -> str:
     row = rows[0]
     peer = next(filter(None, (each.get("sized_by") for each in rows)), None)
     every_row = any(each.get("sensing") == "every row" for each in rows)
-    parts = [
+    parts: list[Any] = [
         "protocol" in row and f"{row['protocol']} protocol, scored on {row['planes']}",
         *stated(row, [name for name in CONDITIONS if name not in varying(rows)]),
         row.get("payload_only") and "HDF5's own bytes not counted",

@@ -22,8 +22,8 @@ ccs bench -fo initial.json --dataset set11 --ratio 10%,25%,50% --method initial
 
 ccs bench -fo default-step-luma.json --as-file --ratio all --method multirate
 ccs bench -fo default-step-luma-adaptive.json --as-file --ratio all --method adaptive
-ccs bench -fo default-step-rgb.json --as-file --rgb --method adaptive,multirate,jpeg,webp,avif
-ccs bench -fo default-quality.json --rgb --quality 75 --method adaptive,jpeg,webp,avif
+ccs bench -fo default-step-rgb.json --as-file --rgb --method adaptive,multirate,jpeg,webp,avif,avif-psnr
+ccs bench -fo default-quality.json --rgb --quality 75 --method adaptive,jpeg,webp,avif,avif-psnr
 
 sizes="--rgb --bpp 0.25,0.5,1"
 halved="--dataset bsds100 --scale 0.5"
@@ -31,16 +31,17 @@ ccs bench -fo size-set14-adaptive.json $sizes --method adaptive
 ccs bench -fo size-set14-adaptive-payload.json $sizes --method adaptive --payload-only
 ccs bench -fo size-set14-file.json $sizes --method multirate
 ccs bench -fo size-set14-payload.json $sizes --method multirate --payload-only
-ccs bench -fo size-set14-codecs.json $sizes --method jpeg,webp,avif
+ccs bench -fo size-set14-codecs.json $sizes --method jpeg,webp,avif,avif-psnr
 ccs bench -fo size-bsds100-adaptive.json $sizes $halved --method adaptive
 ccs bench -fo size-bsds100-adaptive-payload.json $sizes $halved --method adaptive --payload-only
 ccs bench -fo size-bsds100-file.json $sizes $halved --method multirate
 ccs bench -fo size-bsds100-payload.json $sizes $halved --method multirate --payload-only
-ccs bench -fo size-bsds100-codecs.json $sizes $halved --method jpeg,webp,avif
+ccs bench -fo size-bsds100-codecs.json $sizes $halved --method jpeg,webp,avif,avif-psnr
 
 for sigma in 0 2 5 10 20; do ccs bench -fo noise-$sigma.json --protocol paper --dataset set5 --noise $sigma --method adaptive,multirate,mrccsnet; done
 
 ccs bench -fo speed.json --speed
+(cd .. && ccs compare coffee.png --ratio 1/16 --as-file --method adaptive,multirate,tv,jpeg,webp,avif-psnr -fo sheet.jpg)
 
 short="--data bsds400 --model mrccsnet --steps 160 --batch-size 2"
 ccs train $short --out full.safetensors
