@@ -19,7 +19,6 @@ from ccs_cli import Decoder, Encoded, encode, load, sensing_matrix
 from ccs_cli.bench.methods import Method, Outcome, Task, timed
 from ccs_cli.codec.matrices import MatrixChoice, is_seeded
 from ccs_cli.codec.ratio import Ratio, make_rate, parse_ratio
-from ccs_cli.codec.streams import open_seekable
 from ccs_cli.container.file import payload_size
 from ccs_cli.errors import FormatError, ModelError, OptionError
 from ccs_cli.models.base import DEFAULT_RATIO
@@ -49,7 +48,6 @@ __all__ = [
     "is_seeded",
     "make_rate",
     "model_names",
-    "open_seekable",
     "parse_ratio",
     "pick_device",
 ]

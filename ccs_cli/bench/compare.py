@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ccs_cli import Decoder, Picture, load, read_image
-from ccs_cli.bench.codec import BENCH_MODELS, DEFAULT_RATIO, open_seekable, sensing_facts
+from ccs_cli.bench.codec import BENCH_MODELS, DEFAULT_RATIO, sensing_facts
 from ccs_cli.bench.methods import Outcome, Task
 from ccs_cli.bench.ordinary import QUICK_CODECS
 from ccs_cli.bench.protocols import as_scored
@@ -19,6 +19,7 @@ from ccs_cli.bench.run import own_ratios, warm_up
 from ccs_cli.errors import CcsError, LimitError, ModelError
 from ccs_cli.images.convert import to_grey
 from ccs_cli.images.density import draw_density
+from ccs_cli.images.formats.streams import open_seekable
 from ccs_cli.images.planes import find_range
 
 _SOLVERS_ARE_QUICK_UP_TO = 300_000  # pixels
