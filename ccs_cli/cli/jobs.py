@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import chain
 from pathlib import Path
@@ -12,30 +13,48 @@ from ccs_cli.cli.guard import STREAM, Name, access_of, find_collision, option_fi
 from ccs_cli.errors import CcsError, FormatError, OptionError
 
 _FILE_SUFFIXES = (".ccs", ".png", ".tif", ".tiff", ".jpg", ".jpeg", ".webp", ".avif", ".bmp", ".pnm", ".pgm", ".ppm")
+_KINDS_SHOWN = 6
+Finder = Callable[[Path], list[Path]]
 
 
 class Job(NamedTuple):
     source: str
     target: Path | None  # None is standard output
     named: bool  # whether the user gave the target's whole name
+    passed_over: str = ""  # on the first job of a batch: what its folders hold besides
 
     @property
     def label(self) -> str:
         return "stdin" if self.source == STREAM else self.source
 
 
-def _expand(inputs: Sequence[str], finder: Callable[[Path], list[Path]] | None) -> list[tuple[str, Path]]:
-    """Each input file, and its place in a mirrored tree."""
-    found = []
+def _place(path: Path) -> Path:
+    """The output's suffix replaces that of the result. Numbered frames, such as scan.001, keep their number."""
+    return path.with_name(path.name + ".image") if path.suffix[1:].isdigit() else path
+
+
+def _count_by_suffix(paths: set[Path]) -> str:
+    kinds = Counter("hidden" if path.name[0] == "." else path.suffix.lower() or "no suffix" for path in sorted(paths))
+    listed = ", ".join(f"{kind}: {count}" for kind, count in kinds.most_common(_KINDS_SHOWN))
+    more = ", ..." if len(kinds) > _KINDS_SHOWN else ""
+    return listed and f"{len(paths)} other file{'s' * (len(paths) > 1)} passed over ({listed}{more})"
+
+
+def _expand(inputs: Sequence[str], finder: Finder | None) -> tuple[list[tuple[str, Path]], str]:
+    """Each input file, and its place in a mirrored tree; and a count of whatever else the folders hold."""
+    found, others = [], set[Path]()
     for name in inputs:
         if finder and name != STREAM and os.path.isdir(name):
+            from ccs_cli.images.folders import walk_tree
+
             paths = finder(Path(name))
+            others |= set(walk_tree(Path(name))) - set(paths)
             if not paths:
                 raise CcsError(f"{name}: the folder holds nothing to work on")
-            found += [(os.path.join(name, path.relative_to(name)), path.relative_to(name)) for path in paths]
+            found += [(os.path.join(name, path.relative_to(name)), _place(path.relative_to(name))) for path in paths]
         else:
             found.append((name, Path(Path(name).name or "input")))
-    return list(dict.fromkeys(found))
+    return list(dict.fromkeys(found)), _count_by_suffix(others - {Path(name) for name in inputs})
 
 
 def check_targets(jobs: Sequence[Job], also_read: Sequence[Name]) -> None:
@@ -56,7 +75,7 @@ def plan(
     inputs: Sequence[str] | None,
     output: str | None,
     suffix: str,
-    finder: Callable[[Path], list[Path]] | None = None,
+    finder: Finder | None = None,
     json: bool = False,
     also_read: Sequence[Name] = (),
 ) -> list[Job]:
@@ -65,7 +84,7 @@ def plan(
     `also_read` holds the values of other options that may name files to read, such as weights.
     """
     inputs = given_inputs(inputs)
-    sources = _expand(inputs, finder)
+    sources, passed_over = _expand(inputs, finder)
     many = len(inputs) > 1 or (finder is not None and os.path.isdir(inputs[0]))
     unnamed = any(name == STREAM or name.startswith(("/dev/fd/", "/dev/stdin")) for name in inputs)
     if output in (STREAM, "/dev/stdout") or (output is None and unnamed):
@@ -83,7 +102,7 @@ def plan(
     else:
         jobs = [Job(inputs[0], Path(output), True)]
     check_targets(jobs, also_read)
-    return jobs
+    return [jobs[0]._replace(passed_over=passed_over), *jobs[1:]]
 
 
 def is_finished(target: Path | None, verify: Callable[[Path], object], force: bool) -> bool:
@@ -120,6 +139,6 @@ def deliver(job: Job, data: bytes, force: bool) -> None:
 
 def list_encoded(folder: Path) -> list[Path]:
     """The visible .ccs files in a tree."""
-    from ccs_cli.images.folders import visible_files
+    from ccs_cli.images.folders import is_visible_file, walk_tree
 
-    return [path for path in visible_files(folder) if path.suffix.lower() == ".ccs"]
+    return sorted(path for path in walk_tree(folder) if path.suffix.lower() == ".ccs" and is_visible_file(path))

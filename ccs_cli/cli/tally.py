@@ -31,10 +31,12 @@ class Tally:
     def __init__(self, total: int, quiet: bool, as_json: bool, progress: Progress) -> None:
         self.total, self.quiet, self.as_json, self.progress = total, quiet, as_json, progress
         self.seen = self.failed = 0
+        self.passed_over = ""
 
     def add(self, result: Result) -> None:
         job, failed = result.job, result.status == "failed"
         self.seen, self.failed = self.seen + 1, self.failed + failed
+        self.passed_over += job.passed_over
         if self.as_json:
             line = {"input": job.source, "output": str(job.target), "status": result.status}
             extra = {"error": result.text} if failed else {"notices": list(result.notices)}
@@ -48,6 +50,8 @@ class Tally:
         self.progress(job.label, self.seen / self.total)
 
     def finish(self) -> None:
+        if self.passed_over and not self.quiet:
+            say(f"ccs: {self.passed_over}")
         if self.failed:
             if self.total > 1 and not self.quiet:
                 say(f"ccs: {self.failed} of {self.total} inputs failed")

@@ -183,6 +183,11 @@ def grey_if_neutral(samples: np.ndarray, icc: bytes) -> np.ndarray:
     return samples if (samples[..., :2] != samples[..., 1:3]).any() else samples[..., 2:]
 
 
+def palette_colours(indices: np.ndarray, table: np.ndarray) -> np.ndarray:
+    """The uint8 RGB that TIFF's (3, n) colour table gives. Some writers fill it with 8-bit values."""
+    return (table if table.max() < 256 else table >> 8).astype(np.uint8).T[indices]
+
+
 def widen(samples: np.ndarray, bits: int) -> np.ndarray:
     """uint16 samples of 9 to 16 `bits`, stretched to 16, which shows the same picture."""
     return samples << 16 - bits | samples >> 2 * bits - 16

@@ -91,8 +91,9 @@ def _list_pages(stream: IO[bytes], page: int | None) -> tuple[list[Pending], str
 def _read_stream(stream: IO[bytes], max_pixels: int, page: int | None) -> list[Picture]:
     pages, notice = _list_pages(stream, page)
     pages = [pages[index] for index in pick_page(len(pages), page)]
-    check_sizes([(each.height, each.width) for each in pages], max_pixels)
-    check_padding(sum(each.padding for each in pages), max_pixels)
+    decoded = pages if page is None else pages * pages[0].channels
+    check_sizes([(each.height, each.width) for each in decoded], max_pixels)
+    check_padding(sum(each.padding for each in decoded), max_pixels)
     pictures = [each.read() for each in pages]
     return [*pictures[:-1], pictures[-1].with_notice(notice)]
 

@@ -5,11 +5,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from ccs_cli.errors import FormatError, OptionError
 from ccs_cli.images.formats.pillow import write_with_pillow
 from ccs_cli.images.formats.png import Cicp, cicp_in, write_png
 from ccs_cli.images.formats.pnm import write_pnm
-from ccs_cli.images.picture import SAMPLE_TYPES, Appearance, Outline, Picture, profile_for
+from ccs_cli.images.picture import (
+    COLOUR_TABLE_TAG,
+    SAMPLE_TYPES,
+    Appearance,
+    Outline,
+    Picture,
+    palette_colours,
+    profile_for,
+)
 from ccs_cli.limits import MAX_SIDE
 
 
@@ -69,7 +79,7 @@ def _best_format(pages: Sequence[Outline]) -> str:
     # A PNG would keep the values, but show 12-bit samples 16 times too dark, and lose what the others mean.
     appearance = pages[0].appearance
     only_tiff_says = appearance.white or appearance.no_data or appearance.stack or appearance.extra_channel
-    return "tiff" if only_tiff_says or _loss(pages, FORMATS["png"]) else "png"
+    return "tiff" if only_tiff_says or appearance.tiff_tags or _loss(pages, FORMATS["png"]) else "png"
 
 
 def choose_format(pages: Sequence[Outline], wanted: str | None = None) -> str:
@@ -85,7 +95,10 @@ def choose_format(pages: Sequence[Outline], wanted: str | None = None) -> str:
 
 
 def _fit_metadata(picture: Picture, name: str) -> Picture:
-    """Without what would be wrong in the file."""
+    """Without what would be wrong in the file. Only TIFF holds a colour table, so others get its 8-bit colours."""
+    table = np.frombuffer(dict(picture.appearance.tiff_tags).get(COLOUR_TABLE_TAG, b""), "<u2")
+    if name != "tiff" and table.size == 3 * 256 and picture.pixels.dtype == np.uint8 and picture.pixels.ndim == 2:
+        picture = replace(picture, pixels=palette_colours(picture.pixels, table.reshape(3, -1)))
     appearance = replace(picture.appearance, icc=profile_for(picture.pixels, picture.appearance.icc))
     if name in ("png", "bmp") and appearance.dpi and max(appearance.dpi) > _MOST_METRIC_DPI:
         appearance = replace(appearance, dpi=None)

@@ -45,6 +45,25 @@ def test_a_harmless_warning_hides_no_cut(small, options, oddity):
             read_image(odd[:cut] + b"\xff\xd9")
 
 
+OTHER_BYTES = {
+    "pattern": bytes(range(1, 200)) * 60,
+    "text": b"Taken at the harbour, on a grey day in March.\r\n" * 200,
+    "trailer": (b"\0\0\1\x0a\x0e\0\0\0Image_UTC_Data1514764800000SEFH" * 200) + b"\xff\x37\xff\xc4\0\3SEFT",
+    "erased": b"\xff" * 9000,
+}
+
+
+@pytest.mark.parametrize("options", JPEGS)
+@pytest.mark.parametrize("kind", OTHER_BYTES)
+def test_other_bytes_may_stand_for_the_end_marker_but_not_for_pixels(small, options, kind):
+    clean = saved(small, "jpeg", quality=92, **options)
+    (picture,) = read_image(clean[:-2] + OTHER_BYTES[kind])
+    assert "end marker" in picture.notice and np.array_equal(picture.pixels, pixels(clean))
+    for lost in (100, 400, len(clean) // 2):
+        with pytest.raises(FormatError, match="cut"):
+            read_image(clean[:-lost] + OTHER_BYTES[kind])
+
+
 def test_a_progressive_jpeg_cut_between_scans_is_refused(small):
     data = saved(small, "jpeg", progressive=True)
     with pytest.raises(FormatError, match="scans"):

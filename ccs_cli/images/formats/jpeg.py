@@ -21,6 +21,7 @@ START, END, SCAN = 0xD8, 0xD9, 0xDA
 FRAMES = {*range(0xC0, 0xD0)} - {0xC4, 0xC8, 0xCC}
 PROGRESSIVE_FRAMES = {0xC2, 0xCA}
 _MARKER = re.compile(rb"\xff[\xc0-\xcf\xd8-\xfe]")  # restart markers belong to their scan
+_ANY_MARKER = re.compile(rb"\xff[^\0\xd0-\xd7\xff]")  # libjpeg ends a scan even at one that has no meaning
 _START_MARKER, _END_MARKER = b"\xff\xd8", b"\xff\xd9"
 _DAMAGE = re.compile("premature end|bad huffman|bad arithmetic|instead of RST", re.IGNORECASE)
 _LEFT_OVER = re.compile(r"(\d+) extraneous bytes")
@@ -110,8 +111,8 @@ def _tidy(data: bytes, segments: list[Segment]) -> bytes:
     return b"".join([_START_MARKER, *parts, _END_MARKER])
 
 
-def _has_all_scans(data: bytes, segments: list[Segment], frame: FrameHeader) -> bool:
-    """Whether every coefficient has its last bit. Without an end marker, nothing else shows a cut between scans."""
+def _final_scan(data: bytes, segments: list[Segment], frame: FrameHeader) -> Segment | None:
+    """The scan that gives every coefficient its last bit. Without an end marker, nothing else shows a cut before it."""
     finished = set()
     for scan in (segment for segment in segments if segment.marker == SCAN):
         components = data[scan.start + 5 : scan.start + 5 + 2 * data[scan.start + 4] : 2]
@@ -120,7 +121,20 @@ def _has_all_scans(data: bytes, segments: list[Segment], frame: FrameHeader) -> 
             first, last, bits = 0, _COEFFICIENTS - 1, 0
         if not bits & 15:
             finished |= {(component, index) for component in components for index in range(first, last + 1)}
-    return len(finished) >= frame.components * _COEFFICIENTS
+        if len(finished) >= frame.components * _COEFFICIENTS:
+            return scan
+    return None
+
+
+def _is_foreign(data: bytes, left_over: int) -> bool:
+    """Whether the bytes left over before the end marker are of another kind than the last that were decoded.
+
+    Almost any bytes decode to something. So if the scan was cut before the foreign ones, it ends among them.
+    """
+    end = len(data) - len(_END_MARKER) - left_over
+    foreign = data[end : -len(_END_MARKER)]
+    alphabet = bytes(range(128)) if foreign.isascii() and b"\0" not in foreign else foreign
+    return bool(set(data[end - _FEW_BYTES : end]) - set(alphabet))
 
 
 def _fits_a_greater_height(data: bytes) -> bool:
@@ -144,19 +158,26 @@ def _decode_leniently(data: bytes) -> np.ndarray:
 
 def _decode_untidy(data: bytes, segments: list[Segment], frame: FrameHeader) -> tuple[np.ndarray, list[str]]:
     """The samples of a file that libjpeg complained of, and what to tell the user, if every pixel is there."""
-    notices = []
-    if segments[-1].marker != END:
-        if not _has_all_scans(data, segments, frame):
+    notices, final = [], _final_scan(data, segments, frame)
+    # Other bytes after the final scan may hold an end marker by chance.
+    is_unended = segments[-1].marker != END or final not in (None, segments[-2])
+    if is_unended:
+        if final is None:
             raise _damaged("its last scans are missing")
+        stop = _ANY_MARKER.search(data, final.start + 2, final.end)
+        segments = [*segments[: segments.index(final)], final._replace(end=stop.start() if stop else final.end)]
         notices.append("the JPEG lacks its end marker, but every pixel is there")
     data = _tidy(data, segments)
     complaint = _complaint(data)
     if _DAMAGE.search(complaint):
         raise _damaged(complaint)
-    if _left_over(complaint) > _FEW_BYTES:
-        if not _fits_a_greater_height(data):
-            raise _damaged(complaint)
-        notices.append(f"the JPEG holds more rows than the {frame.height} that it declares, which viewers show")
+    if (left_over := _left_over(complaint)) > _FEW_BYTES:
+        if is_unended and _is_foreign(data, left_over):
+            notices = ["other bytes stand in place of the JPEG's end marker, and are left out"]
+        elif _fits_a_greater_height(data):
+            notices.append(f"the JPEG holds more rows than the {frame.height} that it declares, which viewers show")
+        else:
+            raise _damaged("nothing shows where its data ends and other bytes begin" if is_unended else complaint)
     samples = _decode_leniently(data)
     # The warning may hide a cut. If more data changes the picture, then the decoder ran out of it.
     if complaint and not np.array_equal(samples, _decode_leniently(data[:-2] + _FILLER + _END_MARKER)):
@@ -174,7 +195,7 @@ def _read(stream: IO[bytes], image: JpegImageFile, segments: list[Segment], fram
         samples, notices = _decode_untidy(data, segments, frame)
     elif image.mode == "CMYK":
         samples = _decode_leniently(data)  # Pillow knows which writers invert their inks
-    if not _has_all_scans(data, segments, frame):
+    if not _final_scan(data, segments, frame):
         notices.append("the JPEG ends properly but lacks its finest scans, so it may have been cut")
     return from_pillow(image, samples).with_notice("; ".join(filter(None, [*notices, notice])))
 

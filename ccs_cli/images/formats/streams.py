@@ -22,7 +22,7 @@ SIGNATURES = {
     "heic": rb"....ftyp(?:he[iv][cxms]|m[is]f1)",
     "bmp": rb"BM.{12}[\x0c\x28\x34\x38\x40\x6c\x7c]\0\0\0",
     "gif": rb"GIF8[79]a",
-    "pnm": rb"P[1-6fF][\s#]",
+    "pnm": rb"P[1-6fF](?:\s*#|\s+(?:[-+\d]|$))",
     "hdf5": rb"\x89HDF",
 }
 _SIGNATURE_LENGTH = 64
@@ -38,6 +38,7 @@ class Pending(NamedTuple):
     width: int
     read: Callable[[], Picture]
     padding: int = 0  # the pixels that are decoded beyond the page's own, as in whole tiles
+    channels: int = 1  # the pages, this one included, that can only be decoded together
 
 
 class Listing(NamedTuple):

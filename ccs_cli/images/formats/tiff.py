@@ -7,9 +7,9 @@ import json
 import logging
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import cache, partial
 from itertools import islice
 from logging.handlers import BufferingHandler
 from typing import IO, Any
@@ -18,9 +18,10 @@ import numpy as np
 import tifffile
 
 from ccs_cli.errors import FormatError
-from ccs_cli.images.formats.streams import SIGNATURES, Listing, Pending, find, kind_at, size_of
-from ccs_cli.images.formats.tiff_page import Frame, padding_of, read_frame
-from ccs_cli.images.picture import RESOLUTIONS, Picture, Stack, scale_from
+from ccs_cli.images.formats.streams import SIGNATURES, Listing, Pending, find, kind_at, read_at, size_of
+from ccs_cli.images.formats.tiff_page import Frame, padding_of, pages_in, read_frame
+from ccs_cli.images.picture import RESOLUTIONS, TAG_TYPES, Picture, Stack, Tags, scale_from
+from ccs_cli.limits import check_tags_size
 
 _SIGNATURE = re.compile(SIGNATURES["tiff"])
 _DIRECTORIES_PER_PAGE = 16  # a page may bring a mask, and a pyramid of smaller copies of both
@@ -122,7 +123,7 @@ def _find_stack(file: tifffile.TiffFile, count: int, complete: bool) -> tuple[St
     if stack is None:
         return None, ""
     # tifffile describes every array so. Loose pages say as much, and a format older than stacks holds them.
-    if stack.axes in ("", "Q", "I") and not dict(stack.scale).keys() - {"mode"}:
+    if stack.axes in ("", "Q", "I") and not dict(stack.scale).keys() - {"mode"} and pages_in(file.pages.first) == 1:
         return None, ""
     if not stack.is_valid() or (complete and math.prod(stack.shape) != count):
         return None, misfit
@@ -164,6 +165,20 @@ def _is_page(directory: Any) -> bool:
     return not (directory.is_reduced or directory.is_mask or directory.is_subifd)
 
 
+def _kept_tags(directory: Any, leader: Any, known: dict[bytes, bytes]) -> Tags:
+    """Pages share the values that are `known`, since a stack may repeat a large colour table on every one."""
+    tags = []
+    for code, dtype in TAG_TYPES.items():
+        if (tag := directory.tags.get(code) or leader.tags.get(code)) and tag.count:
+            check_tags_size(tag.valuebytecount)
+            values = read_at(directory.parent.filehandle, tag.valueoffset, tag.valuebytecount)
+            if dtype != "S1":
+                values = np.frombuffer(values, directory.parent.byteorder + tag.dataformat[-1]).astype(dtype).tobytes()
+            tags.append((code, known.setdefault(values, values)))
+    check_tags_size(sum(map(len, known)))
+    return tuple(tags)
+
+
 def _frames(directories: list[Any]) -> Iterator[Frame]:
     """Thumbnails and masks are no pages, unless the file has nothing else."""
     pages: list[list[Any]] = []
@@ -172,13 +187,15 @@ def _frames(directories: list[Any]) -> Iterator[Frame]:
             pages.append([directory, None])
         elif pages and directory.is_mask and not directory.is_reduced:
             pages[-1][1] = directory
-    leader = None
+    leader, known = None, dict[bytes, bytes]()
     for directory, mask in pages or [[each, None] for each in directories if not each.is_subifd]:
         if directory.is_shaped or directory.is_imagej or directory.is_ome:
             leader = directory
         is_led = leader is not None and (leader.shape, leader.dtype) == (directory.shape, directory.dtype)
+        first = leader if is_led else directory
+        tags = _kept_tags(directory, first, known)
         for index in range(_frames_in(directory, alone=len(pages) == 1)):
-            yield Frame(directory, index, mask, leader if is_led else directory)
+            yield Frame(directory, index, mask, first, tags)
 
 
 def _used_length(directories: list[Any], frames: list[Frame]) -> int:
@@ -208,9 +225,18 @@ def _file_length(stream: IO[bytes], used: int) -> int:
     return size
 
 
-def _read(stream: IO[bytes], frame: Frame, stack: Stack | None, notice: str) -> Picture:
+def _with_channels(stack: Stack | None, frames: list[Frame]) -> Stack | None:
+    """The stack of the pages that the frames' channels become. Frames that differ in those make none."""
+    count, *others = {pages_in(frame.directory) for frame in frames}
+    if others or count == 1:
+        return None if others else stack
+    stack = stack or Stack("shaped", "", ()).of_pages(len(frames))
+    return stack._replace(axes=stack.axes + "S", shape=(*stack.shape, count))
+
+
+def _read(pictures: Callable[[], list[Picture]], index: int, notice: str) -> Picture:
     with _refusing_damage():
-        return read_frame(stream, frame, stack).with_notice(notice)
+        return pictures()[index].with_notice(notice)
 
 
 def list_tiff(stream: IO[bytes], most: int) -> Listing:
@@ -223,11 +249,14 @@ def list_tiff(stream: IO[bytes], most: int) -> Listing:
             raise FormatError("the image is cut or damaged: it has no pages")
         stack, notice = _find_stack(file, len(frames), complete=len(frames) < most)
         length = _file_length(stream, _used_length(directories, frames))
-    pages = []
+    stack, pages = _with_channels(stack, frames), list[Pending]()
     for frame in frames:
-        padding = padding_of(frame.directory)
+        directory, count = frame.directory, pages_in(frame.directory)
+        padding = padding_of(directory)
         if frame.mask is not None:
-            padding += padding_of(frame.mask) + max(frame.mask.size - frame.directory.size, 0)
-        read = partial(_read, stream, frame, stack, notice)
-        pages.append(Pending(frame.directory.imagelength, frame.directory.imagewidth, read, padding))
+            padding += padding_of(frame.mask) + max(frame.mask.size - directory.size, 0)
+        pictures = cache(partial(read_frame, stream, frame, stack))
+        for index in range(min(count, most - len(pages))):
+            read = partial(_read, pictures, index, notice)
+            pages.append(Pending(directory.imagelength, directory.imagewidth, read, padding, count))
     return Listing(pages, length)
