@@ -32,7 +32,7 @@ from ccs_cli.images.picture import (
 from ccs_cli.images.ranges import NO_DATA_TAG, clean_marker_text, marker_value
 from ccs_cli.limits import check_profile_size
 
-_COLOURS = {
+_COLOURS: dict[int, int] = {
     PHOTOMETRIC.MINISWHITE: 1,
     PHOTOMETRIC.MINISBLACK: 1,
     PHOTOMETRIC.PALETTE: 1,
@@ -244,7 +244,7 @@ def _shows_counts(frame: Frame, values: bytes) -> bool:
     if page.bitspersample == 8 and ((table == table[0]).all() or frame.mask or NO_DATA_TAG in frame.leader.tags):
         return False
     steps = np.abs(np.diff(table)).max(0)
-    jumps = np.count_nonzero(steps > _JUMP * table.max())
+    jumps = int(np.count_nonzero(steps > _JUMP * table.max()))
     return bool(np.count_nonzero(steps) >= max(_FEWEST_SHADES, _SHADES_PER_JUMP * jumps))
 
 
