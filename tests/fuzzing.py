@@ -35,6 +35,7 @@ MAX_PIXELS = 1_000_000
 COLOUR = np.random.default_rng(0).integers(0, 256, (20, 35, 3), np.uint8)
 DEEP = np.random.default_rng(0).integers(300, 4000, (17, 17), np.uint16)
 HEIGHTS = np.where(np.eye(17) > 0, -9999, DEEP).astype(np.float32)
+MAP = [(33550, "d", 3, (30, 30, 0), True), (42112, "s", 0, '<GDALMetadata><Item sample="3">2</Item>', True)]
 HYPERSTACK = {"imagej": True, "resolution": (4, 4), "metadata": {"axes": "ZCYX", "unit": "um", "spacing": 2.5}}
 
 
@@ -77,6 +78,9 @@ def image_files():
         b"PF 35 20 -1\n" + COLOUR.astype("<f4").tobytes(),
         masked.getvalue(),
         tiff(DEEP, bitspersample=12),
+        tiff(COLOUR[..., 0], colormap=np.outer([0, 257, 99], range(256)), extratags=MAP),
+        tiff(np.dstack([COLOUR] * 2), photometric="rgb", extrasamples=[0, 2, 0], planarconfig="contig", extratags=MAP),
+        described_tiff(frames, photometric="minisblack", planarconfig="separate"),
         tiff(HEIGHTS, HEIGHTS, extratags=no_data_tag("-9999")),
         described_tiff(frames, truncate=True, photometric="minisblack"),
         described_tiff(frames.reshape(2, 2, 17, 17), **HYPERSTACK),

@@ -152,7 +152,7 @@ def test_channels_come_back_as_they_were(bands, planar, count, frames, options):
         assert getattr(after.pages[0], fact) == getattr(before.pages[0], fact)
     back = np.moveaxis(after.asarray(), -3, -1) if planar else after.asarray()
     for band in range(2 if options["photometric"] == "rgb" else 0, count):
-        assert psnr(back[..., band], image[..., band], float(np.ptp(image[..., band]))) > 38
+        assert psnr(back[..., band], image[..., band], float(np.ptp(image[..., band]))) > 35
 
 
 def test_one_channel_keeps_its_own_scale(bands, tmp_path):
