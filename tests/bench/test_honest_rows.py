@@ -167,3 +167,22 @@ def test_the_rivals_are_set_up_for_psnr(colour, small):
 
 def test_the_set11_table_has_casnet_where_it_wins():
     assert "| CASNet (published) | adaptive | **21.97** |" in (ROOT / "docs/results.md").read_text("utf-8")
+
+
+@pytest.mark.parametrize(
+    ("dataset", "rival", "words"),
+    [
+        ("set14", "jpeg", "above JPEG"),
+        ("set14", "webp", "above WebP"),
+        ("set14", "avif-psnr", "below AVIF"),
+        ("bsds100", "jpeg", "over JPEG"),
+        ("bsds100", "webp", "over WebP"),
+    ],
+)
+def test_the_readme_gives_the_measured_leads(dataset, rival, words):
+    def scores(name, method):
+        rows = json.loads((ROOT / f"docs/results/size-{dataset}-{name}.json").read_text())
+        return np.array([row["psnr"] for row in rows if row["method"] == method])
+
+    leads = (scores("adaptive", "adaptive") - scores("codecs", rival)) * (-1 if "below" in words else 1)
+    assert f"{leads.min():.1f} to {leads.max():.1f} dB {words}" in (ROOT / "README.md").read_text("utf-8")
