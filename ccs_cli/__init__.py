@@ -18,11 +18,11 @@ if TYPE_CHECKING:
     from ccs_cli.codec.exporting import export_measurements as export_measurements
     from ccs_cli.codec.exporting import export_patterns as export_patterns
     from ccs_cli.codec.importing import import_measurements as import_measurements
-    from ccs_cli.codec.matrices import sensing_matrix as sensing_matrix
+    from ccs_cli.codec.table import register_model as register_model
     from ccs_cli.errors import CcsError as CcsError
     from ccs_cli.images.picture import Picture as Picture
     from ccs_cli.images.read import read_image as read_image
-    from ccs_cli.models.table import register_model as register_model
+    from ccs_cli.sensing.operators.matrix import sensing_matrix as sensing_matrix
     from ccs_cli.training.loop import train as train
 
 __version__ = "0.2.0"
@@ -38,10 +38,10 @@ _MODULES = {
     "codec.encoded": ("Encoded", "load"),
     "codec.exporting": ("export_measurements", "export_patterns"),
     "codec.importing": ("import_measurements",),
-    "codec.matrices": ("sensing_matrix",),
+    "sensing.operators.matrix": ("sensing_matrix",),
     "errors": ("CcsError",),
     "images.picture": ("Picture",),
-    "models.table": ("register_model",),
+    "codec.table": ("register_model",),
     "training.loop": ("train",),
 }
 __all__ = [name for names in _MODULES.values() for name in names]
@@ -50,5 +50,5 @@ __all__ = [name for names in _MODULES.values() for name in names]
 def __getattr__(name: str) -> Any:
     for module, names in _MODULES.items():
         if name in names:
-            return getattr(import_module(f"ccs_cli.{module}"), name)
+            return globals().setdefault(name, getattr(import_module(f"ccs_cli.{module}"), name))
     raise AttributeError(f"module 'ccs_cli' has no attribute '{name}'")

@@ -1,5 +1,14 @@
 """Errors whose message is one line that a user can act on."""
 
+import re
+
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """With control characters spelt out, as in Python. Those in a name must not reach a terminal, nor break a line."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
 
 class CcsError(Exception):
     """Base of every error that ccs raises on purpose."""

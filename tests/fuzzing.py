@@ -20,10 +20,10 @@ from image_files import SRGB, described_tiff, heic, no_data_tag, saved, tiff
 from PIL import Image
 
 import ccs_cli
+from ccs_cli.codec.table import DEFAULT_MODEL
 from ccs_cli.images.formats.png import chunk, walk
 from ccs_cli.images.picture import Appearance
-from ccs_cli.images.write import choose_format, write_pictures
-from ccs_cli.models.table import DEFAULT_MODEL
+from ccs_cli.images.write import write_pictures
 
 ATTRIBUTES = "ccs size operator rows step noise grid sample range taken brief matrix row_scales".split()
 ATTRIBUTES += "dpi white min_is_white extra_channel no_data stack".split()
@@ -166,7 +166,7 @@ def decode_whole(data):
     header, pixels = encoded.headers[0], pictures[0].pixels
     assert pixels.shape[:2] == (header.height, header.width)
     assert encoded.pages[0].aside is not None or np.isfinite(pixels).all()
-    assert write_pictures(pictures, choose_format(encoded.outlines))
+    assert write_pictures(pictures, encoded.image_format(None))
 
 
 def take_through(data, page):

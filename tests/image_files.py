@@ -7,7 +7,7 @@ from PIL import Image, ImageCms
 
 from ccs_cli import Decoder, encode, load, read_image
 from ccs_cli.images.formats.png import chunk
-from ccs_cli.images.write import choose_format, write_pictures
+from ccs_cli.images.write import write_pictures
 
 SRGB = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
 
@@ -58,5 +58,5 @@ def decoded(image, ratio=None, **options):
 def round_trip(data, wanted=None, **options):
     """The format and bytes of the image that comes back through a .ccs file."""
     encoded = load(encode(data, **options or {"quality": 95}).to_bytes())
-    name = choose_format(encoded.outlines, wanted)
+    name = encoded.image_format(wanted)
     return name, write_pictures(Decoder(initial=True).batch([encoded])[0], name)

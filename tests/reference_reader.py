@@ -11,16 +11,16 @@ from pathlib import Path
 import h5py
 from safetensors.numpy import load_file
 
-CONTAINER = Path(__file__).parent.parent / "ccs_cli/container"
+ENTROPY = Path(__file__).parent.parent / "ccs_cli/entropy"
 
 
 def tensors(name):
-    return {key: array.tolist() for key, array in load_file(CONTAINER / f"{name}.safetensors").items()}
+    return {key: array.tolist() for key, array in load_file(ENTROPY / f"{name}.safetensors").items()}
 
 
-MODEL, PREDICTOR = tensors("by_rows/contexts"), tensors("by_stages/predictor")
+MODEL, PREDICTOR = tensors("contexts"), tensors("predictor")
 STARTS = [[0, *accumulate(table)] for table in MODEL["frequencies"]]
-STAGED_STARTS = [[0, *accumulate(table)] for table in tensors("by_stages/tables")["frequencies"]]
+STAGED_STARTS = [[0, *accumulate(table)] for table in tensors("tables")["frequencies"]]
 TERMS = "own", "vertical", "horizontal", "guide", "bias", "shift"
 EDGES = 1, 3, 5, 8, 11, 15, 19, 24, 30, 36, 43, 51, 60, 70, 81, 93, 106, 120, 135, 152, 170, 190, 211, 233, 256
 

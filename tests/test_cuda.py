@@ -6,8 +6,8 @@ from conftest import psnr
 from PIL import Image
 
 from ccs_cli import Decoder, benchmark, encode
-from ccs_cli.models.config import ModelConfig
-from ccs_cli.models.tensors import read_tensors
+from ccs_cli.decoders.tensors import read_tensors
+from ccs_cli.decoders.weights import ModelConfig
 from ccs_cli.training import loop
 from ccs_cli.training.settings import Settings
 

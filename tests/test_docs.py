@@ -13,7 +13,7 @@ from conftest import ROOT, psnr
 from PIL import Image
 
 from ccs_cli.bench import registry
-from ccs_cli.models import table
+from ccs_cli.codec import table
 
 PAGES = [
     ROOT / "README.md",
@@ -55,7 +55,6 @@ def test_shell_examples_run(ccs_here, workspace, pages, made):
 def test_python_examples_run(workspace, monkeypatch, capsys, request):
     monkeypatch.setattr(table, "_registered", {})
     monkeypatch.setattr(registry, "_METHODS", dict(registry._METHODS))
-    request.addfinalizer(table.find_model.cache_clear)
     exec("\n".join(blocks("docs/api.md", "python")), {"__name__": "examples"})
     assert "bicubic" in capsys.readouterr().out and Path("small.ccs").exists()
 

@@ -17,21 +17,17 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from ccs_cli import Decoder, Encoded, encode, load, sensing_matrix
 from ccs_cli.bench.methods import Method, Outcome, Task, timed
-from ccs_cli.codec.matrices import MatrixChoice, is_seeded
-from ccs_cli.codec.ratio import Ratio, make_rate, parse_ratio
+from ccs_cli.codec.models import build_network, bundled, find_weights, load_network, open_weights, own_ratio, sensor_for
+from ccs_cli.codec.table import BENCH_MODELS, DEFAULT_MODEL, PAPER_MODEL, SOLVERS, is_model, model_names
 from ccs_cli.container.file import payload_size
+from ccs_cli.decoders.device import device_name, has_bfloat16, pick_device
+from ccs_cli.decoders.tensors import read_record
+from ccs_cli.decoders.weights import Weights
 from ccs_cli.errors import FormatError, ModelError, OptionError
-from ccs_cli.models.base import DEFAULT_RATIO
-from ccs_cli.models.catalogue import bundled, find_weights, sensor_for
-from ccs_cli.models.config import ModelConfig
-from ccs_cli.models.device import device_name, has_bfloat16, pick_device
-from ccs_cli.models.fixed.quantise import as_stored, round_nearest
-from ccs_cli.models.networks import build, load_network
-from ccs_cli.models.table import BENCH_MODELS, DEFAULT_MODEL, PAPER_MODEL, find_model, is_model, model_names
-from ccs_cli.models.tensors import read_record
-from ccs_cli.models.weights import Weights
-from ccs_cli.operators.matrix import Matrix, rows_at
-from ccs_cli.solvers.table import SOLVERS
+from ccs_cli.sensing.fixed_size import round_nearest
+from ccs_cli.sensing.operators.matrix import Matrix, MatrixChoice, is_seeded, rows_at
+from ccs_cli.sensing.rate import DEFAULT_RATIO, Ratio, as_stored, make_rate, parse_ratio
+from ccs_cli.sensing.sensor import Measurements
 
 # What the rest of bench takes from the codec through this module.
 __all__ = [
@@ -61,11 +57,11 @@ def _with_noise(clean: Encoded, task: Task) -> Encoded:
     if task.step and clean.sensing != "fixed":
         raise ModelError("adaptive sensing takes --noise or --step, not both")
     page, rng = clean.pages[0], np.random.default_rng(task.seed)
-    planes = zip(page.values, clean.taken(), strict=True)
-    values = [y + task.noise * rng.standard_normal(y.shape, np.float32) * taken for y, taken in planes]
-    step = as_stored(task.step or 0)
-    header = replace(page.header, steps=(step,) * len(values), noise=(task.noise,) * len(values))
-    return Encoded([replace(page, header=header, values=tuple(round_nearest(y, step) if step else y for y in values))])
+    for y, taken in zip(page.planes, clean.taken(), strict=True):
+        y += task.noise * rng.standard_normal(y.shape, np.float32) * taken
+    if step := as_stored(task.step or 0):
+        page = page.with_planes([round_nearest(y, step) for y in page.planes], [step] * len(page.planes))
+    return Encoded([replace(page, header=replace(page.header, noise=(task.noise,) * len(page.planes)))])
 
 
 def _uncounted_bytes(task: Task, data: bytes) -> int:
@@ -133,15 +129,18 @@ def with_matrix(task: Task, choice: MatrixChoice, block: int | None) -> Task:
 
 
 @cache
-def decoder_cost(config: ModelConfig, rows: int) -> tuple[int, int | None]:
+def decoder_cost(weights: Weights, rows: int) -> tuple[int, int | None]:
     """The network's parameters, and the multiply-adds per pixel to decode one grey plane."""
-    with torch.random.fork_rng([]):
-        network = build(config).to("meta")
+    network = load_network(weights).requires_grad_(False).to("meta")
     parameters = sum(parameter.numel() for parameter in network.parameters())
-    side = _COUNTED_SIDE - _COUNTED_SIDE % getattr(network, "block", 1)
     try:
+        operator = network.operator.first(rows)
+        side = _COUNTED_SIDE - _COUNTED_SIDE % operator.grid.block
+        one = torch.ones(1, 1, 1, 1, device="meta")
+        y = one.new_empty(1, rows, *operator.grid.cells(side, side))
+        blank = Measurements(operator, y, one.bool(), one, one, one, one, one.bool())
         with torch.enable_grad(), FlopCounterMode(display=False) as counter:
-            network.rehearse(rows, side)
+            network.reconstruct([blank], fast=False, low_precision=False)
     except RuntimeError:
         if network.tuned:
             raise
@@ -151,8 +150,8 @@ def decoder_cost(config: ModelConfig, rows: int) -> tuple[int, int | None]:
 
 def paper_decoding(plane: torch.Tensor) -> Callable[[], object]:
     """The work of the paper's network on a (1, 1, H, W) plane. Its time does not depend on the weights."""
-    model = find_model(PAPER_MODEL)
-    network = model.network(model.configure(None)).to(plane.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    network = build_network(find_weights(PAPER_MODEL).config).to(plane.device)
+    network.sensing.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     y = network.sensing(plane)
     return lambda: network(y)[1].cpu()
 
@@ -181,7 +180,7 @@ class Learned:
     def from_path(cls, name: str) -> "Learned":
         """A weights file, or a folder of those. Each is loaded, so that a bad one fails before the run."""
         path = Path(name)
-        files = tuple(map(Weights.open, _weights_in(path) if path.is_dir() else [path]))
+        files = tuple(map(open_weights, _weights_in(path) if path.is_dir() else [path]))
         for weights in files:
             load_network(weights)
         divisors = {weights.config.divisor for weights in files} - {0}
@@ -192,7 +191,7 @@ class Learned:
     @property
     def own_ratios(self) -> set[Fraction]:
         """The ratios that its files were made for; none if it takes any."""
-        return set(filter(None, (weights.model.own_ratio(weights) for weights in self.files)))
+        return set(filter(None, map(own_ratio, self.files)))
 
     def _weights(self, task: Task) -> Weights:
         if task.matrix and all(weights.operator != task.matrix.digest for weights in self.files):
@@ -220,10 +219,12 @@ class Learned:
         if self.initial and task.matrix:
             return _round_trip(task, Decoder(matrix=task.matrix, initial=True), matrix=task.matrix)[0]
         weights = self._weights(task)
-        decoder = Decoder(weights, initial=True) if self.initial else Decoder(weights, device=task.device)
+        # Under the paper's protocol, a network is scored as it was published.
+        options: dict[str, Any] = {"device": task.device, "consistent": not task.studio_range}
+        decoder = Decoder(weights, initial=True) if self.initial else Decoder(weights, **options)
         outcome, encoded = _round_trip(task, decoder, model=weights)
         rows = encoded.headers[0].rows[0]
-        parameters, multiply_adds = (None, None) if self.initial else decoder_cost(weights.config, rows)
+        parameters, multiply_adds = (None, None) if self.initial else decoder_cost(weights, rows)
         return replace(outcome, parameters=parameters, multiply_adds=multiply_adds, weights=_checksum(weights))
 
 

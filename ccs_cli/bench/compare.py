@@ -9,18 +9,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ccs_cli import Decoder, Picture, load, read_image
-from ccs_cli.bench.codec import BENCH_MODELS, DEFAULT_RATIO, sensing_facts
+from ccs_cli.bench.codec import sensing_facts
 from ccs_cli.bench.methods import Outcome, Task
 from ccs_cli.bench.ordinary import QUICK_CODECS
 from ccs_cli.bench.protocols import as_scored
 from ccs_cli.bench.registry import find_methods
 from ccs_cli.bench.rows import Row, blank_row, score
 from ccs_cli.bench.run import own_ratios, warm_up
+from ccs_cli.codec.table import BENCH_MODELS
 from ccs_cli.errors import CcsError, LimitError, ModelError
 from ccs_cli.images.convert import to_grey
 from ccs_cli.images.density import draw_density
 from ccs_cli.images.formats.streams import open_seekable
 from ccs_cli.images.planes import find_range
+from ccs_cli.sensing.rate import DEFAULT_RATIO
 
 _SOLVERS_ARE_QUICK_UP_TO = 300_000  # pixels
 _HDF5_START = b"\x89HDF"

@@ -19,8 +19,8 @@ from PIL import Image
 
 from ccs_cli.bench.compare import Comparison
 from ccs_cli.bench.rows import Row, stated, varying
-from ccs_cli.bench.tables import caption, row_table, visible
-from ccs_cli.errors import CcsError
+from ccs_cli.bench.tables import caption, row_table
+from ccs_cli.errors import CcsError, printable
 from ccs_cli.images.density import LEGEND
 from ccs_cli.images.planes import to_eight_bit
 
@@ -47,7 +47,7 @@ def _short_name(name: str, names: Sequence[str]) -> str:
     own = PurePath(name)
     others = {PurePath(other).parts for other in names} - {own.parts}
     length = next(length for length in count(1) if all(other[-length:] != own.parts[-length:] for other in others))
-    return visible(str(PurePath(*own.parts[-length:])))
+    return printable(str(PurePath(*own.parts[-length:])))
 
 
 def _labelled(row: Row, names: Sequence[str]) -> str:
@@ -89,7 +89,7 @@ def plot(rows: Sequence[Row], suffix: str) -> bytes:
                 if points := [(row[axis], row[key]) for row in here if curve(row) == which and row[key]]:
                     panel.plot(*zip(*points, strict=True), style, color=f"C{index}", label=label, markersize=4)
         x_label = "bits per pixel" if axis == "bpp" else "ratio"
-        panel.set(title=visible(dataset), xscale="log", xlabel=x_label, ylabel="PSNR (dB)")
+        panel.set(title=printable(dataset), xscale="log", xlabel=x_label, ylabel="PSNR (dB)")
         ticks = {row["target"]: row[axis] for row in here}
         panel.set_xticks(list(ticks.values()), [f"{x:.2g}" if axis == "bpp" else name for name, x in ticks.items()])
         panel.minorticks_off()
@@ -190,7 +190,7 @@ def _option(tile: _Tile) -> str:
 
 
 def _table_line(tag: str, texts: list[str]) -> str:
-    return "<tr>" + "".join(f"<{tag}>{escape(visible(text))}</{tag}>" for text in texts) + "</tr>"
+    return "<tr>" + "".join(f"<{tag}>{escape(printable(text))}</{tag}>" for text in texts) + "</tr>"
 
 
 def write_page(comparison: Comparison) -> bytes:

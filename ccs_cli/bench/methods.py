@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal, TypeVar
 import numpy as np
 
 if TYPE_CHECKING:
-    from ccs_cli.bench.codec import Matrix
+    from ccs_cli.sensing.operators.matrix import Matrix
 
 _Value = TypeVar("_Value")
 # "every row" is a transform codec and "none" an ordinary one; neither is compressed sensing.

@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from ccs_cli.bench.codec import DEFAULT_MODEL, UNTRAINED, Learned, bundled, is_model, model_names
+from ccs_cli.bench.codec import UNTRAINED, Learned
 from ccs_cli.bench.methods import Method, Outcome, Task
 from ccs_cli.bench.ordinary import CODECS, Ordinary
+from ccs_cli.codec.models import bundled
+from ccs_cli.codec.table import DEFAULT_MODEL, is_model, model_names
 from ccs_cli.errors import CcsError, ModelError, OptionError
 
 _PLUGINS = "ccs.methods"  # the group of entry points

@@ -10,9 +10,9 @@ import numpy as np
 from scipy.interpolate import PchipInterpolator
 
 from ccs_cli import __version__
-from ccs_cli.bench.codec import device_name, pick_device
 from ccs_cli.bench.methods import MethodSensing, Outcome, Task
 from ccs_cli.bench.protocols import as_scored, luma_ssim, psnr, ssim
+from ccs_cli.decoders.device import device_name, pick_device
 from ccs_cli.errors import CcsError
 
 Row = dict[str, Any]

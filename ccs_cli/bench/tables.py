@@ -12,6 +12,7 @@ from io import StringIO
 from typing import Any, NamedTuple
 
 from ccs_cli.bench.rows import CONDITIONS, Row, sensing_of, stated, varying
+from ccs_cli.errors import printable
 
 TABLE_SUFFIXES = {".json": "json", ".csv": "csv", ".md": "markdown", ".tex": "latex"}
 
@@ -48,7 +49,6 @@ LABELS = {title for title, number_format in _COLUMNS.values() if not number_form
 _OPTIONAL = {"published_psnr", "published_ssim", "encode_seconds", "decode_seconds", "parameters", "multiply_adds"}
 
 # Control characters, line breaks, marks that turn the direction of writing, and bytes of a name that are no Unicode.
-_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _FORMULA_STARTS = ("=", "+", "-", "@")
 _LATEX_ESCAPES = str.maketrans(
     {
@@ -86,11 +86,6 @@ class Table(NamedTuple):
 Layout = Callable[[Sequence[Row]], Table]
 
 
-def visible(text: str) -> str:
-    """A name with its unprintable characters spelt out, as in Python."""
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
-
-
 def heading(key: str) -> str:
     return _COLUMNS[key][0]
 
@@ -118,7 +113,7 @@ def caption(rows: Sequence[Row]) -> str:
         "matrix_rate" in row and f"{row['dtype']} at {row['matrix_rate'] / 1e9:.0f} G multiply-adds/s",
         row["device"],
     ]
-    return visible("; ".join(filter(None, parts)))
+    return printable("; ".join(filter(None, parts)))
 
 
 def row_table(rows: Sequence[Row]) -> Table:
@@ -130,11 +125,11 @@ def row_table(rows: Sequence[Row]) -> Table:
 
 
 def _escape_markdown(text: str) -> str:
-    return re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", visible(text))
+    return re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", printable(text))
 
 
 def _escape_latex(text: str) -> str:
-    return visible(text).translate(_LATEX_ESCAPES)
+    return printable(text).translate(_LATEX_ESCAPES)
 
 
 def _marked_up(table: Table, escape: Callable[[str], str], bold: str) -> list[list[str]]:
@@ -157,7 +152,7 @@ def to_markdown(table: Table) -> str:
 def to_latex(table: Table) -> str:
     """A tabular that needs no package. The notes are comments above it, for the author's caption."""
     head, *body = (" & ".join(line) + r" \\" for line in _marked_up(table, _escape_latex, r"\textbf{%s}"))
-    comments = [f"% {visible(note)}" for note in table.notes]
+    comments = [f"% {printable(note)}" for note in table.notes]
     alignment = "".join("l" if name in LABELS else "r" for name in table.head)
     start, rule, end = rf"\begin{{tabular}}{{{alignment}}}", r"\hline", r"\end{tabular}"
     return "\n".join([*comments, start, rule, head, rule, *body, rule, end]) + "\n"
@@ -173,7 +168,7 @@ def _inert(value: Any) -> Any:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     if not isinstance(value, str):
         return value
-    return ("'" if value.lstrip().startswith(_FORMULA_STARTS) else "") + visible(value)
+    return ("'" if value.lstrip().startswith(_FORMULA_STARTS) else "") + printable(value)
 
 
 def to_csv(rows: Sequence[Row]) -> str:

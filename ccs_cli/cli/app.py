@@ -46,7 +46,7 @@ def _show_version(wanted: bool) -> None:
 def _ccs(
     version: Annotated[bool, typer.Option("--version", "-V", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
-    """Image compressed sensing: a very cheap linear encoder and a neural decoder."""
+    """Image compressed sensing: a linear encoder and a neural decoder."""
 
 
 def _skip_last_collection() -> None:

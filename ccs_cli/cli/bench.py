@@ -11,9 +11,9 @@ from ccs_cli.cli.console import progress_bar
 from ccs_cli.cli.guard import guard_outputs
 from ccs_cli.cli.options import split_list
 from ccs_cli.cli.report import check_outputs, only, print_rows, save_rows
+from ccs_cli.codec.table import BENCH_MODELS, PAPER_DIVISORS
 from ccs_cli.cores import keep_freed_memory
 from ccs_cli.errors import OptionError
-from ccs_cli.models.table import BENCH_MODELS, PAPER_DIVISORS
 
 Names = list[str] | None
 Number = TypeVar("Number", int, float)

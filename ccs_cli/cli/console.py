@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from ccs_cli.errors import CcsError
+from ccs_cli.errors import CcsError, printable
 
 FAILURES = (CcsError, OSError, MemoryError)
 Progress = Callable[[str, float], None]
@@ -55,11 +55,6 @@ def drop_unwritten() -> None:
             stream.flush()
         except OSError:
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-
-
-def printable(text: str) -> str:
-    """Control characters in a name must not reach the terminal, nor break the line."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
 
 
 def say(message: str) -> None:

@@ -15,10 +15,10 @@ from ccs_cli.cli.console import FAILURES, describe, plain_errors, progress_bar, 
 from ccs_cli.cli.guard import check_free
 from ccs_cli.cli.jobs import Job, check_source, check_targets, deliver, is_finished, list_encoded, plan
 from ccs_cli.cli.tally import Result, Tally
+from ccs_cli.codec.table import DEFAULT_SOLVER, SOLVERS
 from ccs_cli.cores import keep_few_kernels, keep_freed_memory
 from ccs_cli.errors import CcsError, OptionError
 from ccs_cli.limits import MAX_PIXELS, spell
-from ccs_cli.solvers.table import DEFAULT_SOLVER, SOLVERS
 
 _GATHER_PIXELS = 8_000_000
 _GATHER_FILES = 256
@@ -63,25 +63,22 @@ class _DecodeQueue:
 
     def _gather(self, job: Job) -> bool:
         """Loads a file, and says whether to wait for more before decoding."""
-        from ccs_cli.codec.imported import outlines_for
         from ccs_cli.container.header import pixel_count
-        from ccs_cli.images.write import choose_format
 
         check_source(job)
         encoded = ccs_cli.load(job.source, page=self.page, max_pixels=self.max_pixels)
-        name = choose_format(outlines_for(encoded.pages, self.image_format), self.image_format)
+        name = encoded.image_format(self.image_format)
         job = _with_format(job, name)
         check_free(job.target, self.force)
-        batches = self.decoder.engine(encoded).batches
+        batches = self.decoder.parts(encoded)[1].batches
         self._gathered.append(_Loaded(job, encoded, name))
         pixels = sum(pixel_count(each.encoded.headers) for each in self._gathered)
         return batches and pixels < _GATHER_PIXELS and len(self._gathered) < _GATHER_FILES
 
-    def _write(self, job: Job, name: str, pictures: "list[ccs_cli.Picture]") -> Result:
-        from ccs_cli.images.write import write_pictures
-
+    def _write(self, loaded: _Loaded, pictures: "list[ccs_cli.Picture]") -> Result:
+        job, encoded, name = loaded
         try:
-            data = write_pictures(pictures, name)
+            data = encoded.image_file(pictures, name)
             deliver(job, data, self.force)
         except FAILURES as error:
             return Result.failure(job, error)
@@ -95,8 +92,6 @@ class _DecodeQueue:
             self.tally.add(self._writing.pop(0).result())
 
     def _decode(self, writer: ThreadPoolExecutor) -> None:
-        from ccs_cli.codec.imported import pictures_for
-
         batch, self._gathered = self._gathered, []
         tally = self.tally
 
@@ -111,8 +106,8 @@ class _DecodeQueue:
                 tally.add(Result.failure(each.job, error))
             return
         self._finish_writing()
-        for (job, encoded, name), pictures in zip(batch, decoded, strict=True):
-            self._writing.append(writer.submit(self._write, job, name, pictures_for(pictures, encoded.pages, name)))
+        for loaded, pictures in zip(batch, decoded, strict=True):
+            self._writing.append(writer.submit(self._write, loaded, pictures))
 
     def run(self, jobs: Sequence[Job]) -> None:
         with ThreadPoolExecutor(2) as writer:

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -14,10 +13,10 @@ from ccs_cli.cli.console import FAILURES, plain_errors, progress_bar, say
 from ccs_cli.cli.guard import check_free
 from ccs_cli.cli.jobs import Job, check_source, deliver, is_finished, list_encoded, plan
 from ccs_cli.cli.tally import Result, Tally, summarise
+from ccs_cli.codec.table import DEFAULT_MODEL
 from ccs_cli.cores import map_in_processes
 from ccs_cli.errors import OptionError
 from ccs_cli.limits import MAX_PIXELS
-from ccs_cli.models.table import DEFAULT_MODEL
 
 
 def _run(work: Callable[[Job], Result], jobs: Sequence[Job], quiet: bool, as_json: bool, workers: int = 1) -> None:
@@ -30,19 +29,12 @@ def _run(work: Callable[[Job], Result], jobs: Sequence[Job], quiet: bool, as_jso
     tally.finish()
 
 
-def _verify(max_pixels: int, path: Path) -> None:
-    from ccs_cli.container.file import inspect
-
-    with path.open("rb") as stream:
-        inspect(stream, max_pixels)
-
-
 def _encode_one(settings: dict[str, Any], page: int | None, force: bool, skip_existing: bool, job: Job) -> Result:
     from ccs_cli.images.formats.streams import open_seekable
     from ccs_cli.images.read import read_pictures
 
     try:
-        if skip_existing and is_finished(job.target, partial(_verify, settings["max_pixels"]), force):
+        if skip_existing and is_finished(job.target, partial(ccs_cli.load, max_pixels=settings["max_pixels"]), force):
             return Result(job, "skipped")
         check_source(job)
         check_free(job.target, force)
@@ -90,9 +82,9 @@ def encode(
     quiet: options.Quiet = False,
 ) -> None:
     """Sense images into .ccs files."""
-    from ccs_cli.codec.ratio import make_rate
+    from ccs_cli.codec.models import find_weights, sensor_for
     from ccs_cli.images.folders import list_images
-    from ccs_cli.models.catalogue import find_weights, sensor_for
+    from ccs_cli.sensing.rate import make_rate
 
     budget = options.parse_size(size)
     wanted = make_rate(ratio, step, plain, bpp, budget, quality).ratio
@@ -121,7 +113,7 @@ def trim(
     quiet: options.Quiet = False,
 ) -> None:
     """Lower the ratio or the size of .ccs files without their source images."""
-    from ccs_cli.codec.ratio import make_rate
+    from ccs_cli.sensing.rate import make_rate
 
     if [ratio, bpp, size].count(None) != 2:
         raise OptionError("trim takes one of --ratio, --bpp and --size")

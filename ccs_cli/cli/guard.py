@@ -37,8 +37,8 @@ def _files_of(name: str | Path) -> list[str | Path]:
 
 def option_files(names: Iterable[Name]) -> Iterator[str | Path]:
     """The files that a command with these option values may read. The bundled weights are always among them."""
+    from ccs_cli.codec.models import bundled_folder
     from ccs_cli.images.datasets import dataset_folder
-    from ccs_cli.models.weights import bundled_folder
 
     yield from bundled_folder().glob("*.safetensors")
     for name in filter(None, names):

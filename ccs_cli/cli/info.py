@@ -1,30 +1,24 @@
 """ccs info."""
 
 import json
-from dataclasses import asdict
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Annotated, Any
 
 from typer import Exit, Option
 
 from ccs_cli.cli import options
-from ccs_cli.cli.console import FAILURES, describe, printable, say
+from ccs_cli.cli.console import FAILURES, describe, say
 from ccs_cli.cli.guard import guard_outputs
 from ccs_cli.cli.jobs import given_inputs
 from ccs_cli.cli.tally import summarise
-from ccs_cli.errors import OptionError
+from ccs_cli.errors import OptionError, printable
 from ccs_cli.limits import MAX_PIXELS
 
 if TYPE_CHECKING:
-    from ccs_cli.container.header import Header
     from ccs_cli.images.ranges import Aside
 
 
-def _matrix_in_words(header: "Header") -> str | None:
-    if header.matrix is None:
-        return None
-    seeded = f", {header.matrix.kind} with seed {header.matrix.seed}" if header.matrix.kind else ""
-    return f"a matrix for blocks of {header.grid.block}{seeded}"
+_CHANNELS = ("", ", red", ", green", ", blue")
 
 
 def _aside_in_words(aside: "Aside") -> str:
@@ -35,43 +29,28 @@ def _aside_in_words(aside: "Aside") -> str:
     return f"{aside.samples:,} samples stored aside, not sensed: outliers or no-data{ends}"
 
 
-def _as_data(header: "Header", aside: "Aside | None") -> dict[str, Any]:
-    note = header.matrix and {
-        "kind": header.matrix.kind,
-        "seed": header.matrix.seed,
-        "imported": bool(header.matrix.origin),
-    }
-    chosen = header.selection and header.selection._asdict()
-    nested = {"grid": header.grid._asdict(), "matrix": note, "selection": chosen}
-    return asdict(header) | nested | {"samples_aside": aside.samples if aside else 0}
-
-
 def _inspect(name: str, stream: IO[bytes], max_pixels: int) -> tuple[list[str], dict[str, Any]]:
-    from ccs_cli.container.file import inspect, parse, stored_version
-    from ccs_cli.models.catalogue import bundled
+    from ccs_cli.codec.models import bundled
+    from ccs_cli.container.file import parse, stored_version
 
-    headers, size = inspect(stream, max_pixels), stream.seek(0, 2)
-    version = stored_version(stream)
-    # Version 1 stores nothing aside, and so is spared the entropy decoding.
-    asides = [page.aside for page in parse(stream, max_pixels)] if version > 1 else [None] * len(headers)
-    first = headers[0]
+    pages, size = parse(stream, max_pixels), stream.seek(0, 2)
+    version, first = stored_version(stream), pages[0].header
     model = next((name for name, weights in bundled().items() if weights.operator == first.operator), None)
-    text, facts = summarise(headers, size)
+    text, facts = summarise([page.header for page in pages], size)
     layout = "plain" if first.plain else "packed"
-    sensor = model or _matrix_in_words(first) or "not bundled"
-    lines = [f"{name}: {text}", f"  format {version}, {layout}; operator {first.operator} ({sensor})"]
-    for number, (header, aside) in enumerate(zip(headers, asides, strict=True), 1):
-        low, high = header.value_range
-        lines.append(f"  page {number}: {header.width}×{header.height}, {header.dtype} from {low:g} to {high:g}")
-        if aside is not None:
-            lines.append(f"    {_aside_in_words(aside)}")
-        if header.sensing == "adaptive":
-            lines.append(f"    {header.taken:,} measurements, at a threshold of about {header.threshold:.3g}")
-        for plane, rows, step, noise in zip(("Y", "Cb", "Cr"), header.rows, header.steps, header.noise, strict=False):
-            lines.append(f"    {plane:2} {rows:3} rows, step {step:.4g}, noise {noise:g}")
-    pages = list(map(_as_data, headers, asides))
+    lines = [f"{name}: {text}", f"  format {version}, {layout}; operator {first.operator} ({model or 'not bundled'})"]
+    number, records = 0, []
+    for page in pages:
+        header, (low, high) = page.header, page.header.value_range
+        number += header.begins_picture
+        samples = f"{header.width}×{header.height}, {header.dtype} from {low:g} to {high:g}"
+        lines.append(f"  page {number}{_CHANNELS[header.channel]}: {samples}")
+        if page.aside is not None:
+            lines.append(f"    {_aside_in_words(page.aside)}")
+        lines += [f"    {line}" for line in header.describe()]
+        records.append(header.to_record() | {"samples_aside": page.aside.samples if page.aside else 0})
     about = {"file": name, "version": version, "layout": layout, "model": model, "operator": first.operator}
-    return lines, about | {"width": first.width, "height": first.height} | facts | {"pages": pages}
+    return lines, about | {"width": first.width, "height": first.height} | facts | {"pages": records}
 
 
 def _draw_map(data: bytes, target: Path, page: int, max_pixels: int, force: bool) -> str:

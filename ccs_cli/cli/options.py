@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from typer import Argument, Option
 
 import ccs_cli
+from ccs_cli.codec.table import built_in_names
 from ccs_cli.errors import OptionError
-from ccs_cli.models.table import built_in_names
 
 if TYPE_CHECKING:
-    from ccs_cli.operators.matrix import Matrix
+    from ccs_cli.sensing.operators.matrix import Matrix
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 

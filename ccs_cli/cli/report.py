@@ -47,10 +47,11 @@ def _for_terminal(table: "Table", columns: int, stacked: bool) -> "rich.table.Ta
     from rich.table import Table
     from rich.text import Text
 
-    from ccs_cli.bench.tables import LABELS, visible
+    from ccs_cli.bench.tables import LABELS
+    from ccs_cli.errors import printable
 
     def shown(cell: "Cell") -> Text:
-        spans = [Text(visible(span.text), style="bold" if span.bold else "") for span in cell]
+        spans = [Text(printable(span.text), style="bold" if span.bold else "") for span in cell]
         return Text("\n").join(spans[::2]) if stacked else Text().join(spans)  # every other span is a separator
 
     drawn = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True, padding=(0, 0, 0, 1))
@@ -66,7 +67,7 @@ def _for_terminal(table: "Table", columns: int, stacked: bool) -> "rich.table.Ta
 def _print_table(table: "Table") -> None:
     from rich.console import Console
 
-    from ccs_cli.bench.tables import visible
+    from ccs_cli.errors import printable
 
     console = Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else _UNLIMITED)
     unlimited = console.options.update_width(_UNLIMITED)
@@ -79,7 +80,7 @@ def _print_table(table: "Table") -> None:
         columns -= 1
     console.print(_for_terminal(table, columns, stacked=not fits(columns)))
     for note in table.notes:
-        console.print(visible(note), style="dim")
+        console.print(printable(note), style="dim")
     if columns < len(table.head):
         console.print("a wider terminal or --format shows more columns", style="dim")
 

@@ -60,8 +60,7 @@ class Tally:
 
 def summarise(headers: "list[Header]", size: int) -> tuple[str, dict[str, Any]]:
     """A .ccs file's real ratio, bytes and bits per pixel, in words and as data."""
-    from ccs_cli.codec.encoded import overall_ratio
-    from ccs_cli.container.header import pixel_count
+    from ccs_cli.container.header import overall_ratio, pixel_count
 
     ratio, bpp = overall_ratio(headers), 8 * size / pixel_count(headers)
     facts = {"sensing": headers[0].sensing, "ratio": float(ratio), "bytes": size, "bpp": bpp}

@@ -13,9 +13,9 @@ import ccs_cli
 from ccs_cli.cli import options
 from ccs_cli.cli.console import Progress, progress_bar, say
 from ccs_cli.cli.guard import guard_outputs
+from ccs_cli.codec.table import DEFAULT_MODEL
 from ccs_cli.cores import keep_freed_memory
 from ccs_cli.limits import MAX_PIXELS
-from ccs_cli.models.table import DEFAULT_MODEL
 
 _STOPPING = signal.SIGINT, signal.SIGTERM
 _SMOOTHING = 0.05  # the weight of the last step in the figures that are shown

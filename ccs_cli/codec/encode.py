@@ -8,46 +8,74 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ccs_cli.codec.decode import Decoder
 from ccs_cli.codec.encoded import Encoded
-from ccs_cli.codec.ratio import Ratio, make_rate, parse_ratio
-from ccs_cli.codec.source import Source, checked_range
+from ccs_cli.codec.models import ModelChoice, find_sensor
+from ccs_cli.codec.table import DEFAULT_MODEL
 from ccs_cli.container.extras import pack_aside
+from ccs_cli.container.header import Header, range_fits
+from ccs_cli.container.page import Page, Plain
 from ccs_cli.errors import LimitError, ModelError, OptionError
 from ccs_cli.images.convert import to_grey
-from ccs_cli.images.picture import Picture
+from ccs_cli.images.picture import Appearance, Picture
+from ccs_cli.images.planes import Planes, Range
 from ccs_cli.images.ranges import EXACT, Part, separate
 from ccs_cli.images.read import Images, as_pictures
 from ccs_cli.limits import MAX_PIXELS
-from ccs_cli.models.base import Sensor
-from ccs_cli.models.catalogue import ModelChoice, find_weights, sensor_for
-from ccs_cli.models.table import DEFAULT_MODEL
-from ccs_cli.operators.base import Operator
+from ccs_cli.sensing.operators.base import Operator
+from ccs_cli.sensing.rate import Ratio, make_rate, parse_ratio
+from ccs_cli.sensing.sensor import Sensor, Source
 
 if TYPE_CHECKING:
-    from ccs_cli.codec.matrices import MatrixChoice
+    from ccs_cli.sensing.operators.matrix import MatrixChoice
 
 _SMALL_SHARE = 1 / 8  # of a budget; samples stored aside that take no more are not worth a second thought
 _OUTLIER_BITS = (EXACT, 8, 5)
+_MOST_DISTINCT = 65535  # sample values in a range; steps go no finer
 
 
-def _choose_sensor(model: ModelChoice, matrix: "MatrixChoice | None", ratio: Fraction | None) -> Sensor:
+def choose_sensor(model: ModelChoice, matrix: "MatrixChoice | None", ratio: Fraction | None) -> Sensor:
     """That of the matrix if there is one, else the model's."""
     if matrix is None:
-        return sensor_for(find_weights(model, ratio))
+        return find_sensor(model, ratio)
     if model != DEFAULT_MODEL:
         raise OptionError("--model and --matrix cannot be used together")
-    from ccs_cli.codec.matrices import sensing_matrix
-    from ccs_cli.models.matrix.sensor import sensor_of
+    from ccs_cli.sensing.matrix import matrix_sensor
+    from ccs_cli.sensing.operators.matrix import sensing_matrix
 
-    return sensor_of(sensing_matrix(matrix, ratio))
+    return matrix_sensor(sensing_matrix(matrix, ratio))
+
+
+def _checked_range(value_range: Range, pictures: Sequence[Picture]) -> Range:
+    """A user's range as Python numbers, if it fits every page."""
+    low, high = (end.item() if isinstance(end, np.generic) else end for end in value_range)
+    for dtype in {picture.pixels.dtype.name for picture in pictures}:
+        if not (range_fits(dtype, low, high) and low < high):
+            raise OptionError(f"value_range must be two rising {dtype} values")
+    return low, high
+
+
+def _source(part: Part, sensor: Sensor) -> Source:
+    picture, planes = part.picture, Planes(part.pixels, part.value_range)
+    height, width = picture.pixels.shape[:2]
+    rows, zeros = (1,) * planes.count, (0.0,) * planes.count
+    samples = picture.pixels.dtype.name, planes.value_range
+    header = Header(height, width, sensor.digest, rows, zeros, zeros, sensor.grid, *samples, channel=part.channel)
+    if not header.begins_picture:
+        picture = Picture(picture.pixels, None, Appearance(no_data=picture.appearance.no_data))
+    low, high = planes.value_range
+    distinct = _MOST_DISTINCT if picture.pixels.dtype.kind == "f" else min(max(high - low, 255), _MOST_DISTINCT)
+    return Source(planes, Page(header, Plain(()), picture.alpha, picture.appearance, part.aside), 255 / distinct)
 
 
 @np.errstate(over="ignore", invalid="ignore")
 def _squared_error(parts: Sequence[Part], decoded: Sequence[Picture]) -> float:
     """Over the samples that were sensed."""
-    total = 0.0
-    for part, picture in zip(parts, decoded, strict=True):
-        errors = np.subtract(part.pixels, picture.pixels, dtype=np.float64)
+    total, pictures = 0.0, iter(decoded)
+    for part in parts:
+        if part.channel <= 1:
+            back = next(pictures).pixels
+        errors = np.subtract(part.pixels, back[..., part.channel - 1] if part.channel else back, dtype=np.float64)
         total += np.square(errors).sum(where=~part.holes)
     return total
 
@@ -74,30 +102,30 @@ def encode(
     A block `matrix` senses in place of a model; `sensing_matrix` has more options for it.
     `value_range` fixes the values that count as black and white; docs/ranges.md says how else they are found.
     """
-    sensor = _choose_sensor(model, matrix, make_rate(ratio, step, plain, bpp, size, quality).ratio)
+    sensor = choose_sensor(model, matrix, make_rate(ratio, step, plain, bpp, size, quality).ratio)
     pictures = as_pictures(image, max_pixels)
     pixels = sum(math.prod(picture.pixels.shape[:2]) for picture in pictures)
     rate = make_rate(ratio, step, plain, bpp, size, quality, pixels)
     if gray:
         pictures = [to_grey(picture) for picture in pictures]
-    value_range = None if value_range is None else checked_range(value_range, pictures)
+    value_range = None if value_range is None else _checked_range(value_range, pictures)
+
+    # Unrounded measurements by a matrix stand for a real sensor's, which sees every sample as it is.
+    as_is = plain and matrix is not None
 
     def parts_with(outlier_bits: int) -> list[Part]:
-        return separate(pictures, value_range, outlier_bits, one_scale=rate.size is not None)
+        return separate(pictures, value_range, outlier_bits, one_scale=rate.size is not None, split=not as_is)
 
     def sense(parts: list[Part]) -> Encoded:
-        sources = [Source(part, sensor.operator.digest, sensor.operator.grid) for part in parts]
+        sources = [_source(part, sensor) for part in parts]
         return Encoded(*sensor.encode(sources, rate))
 
-    # Unrounded measurements by a matrix stand for a real sensor's, and that sees every sample.
-    parts = parts_with(0 if plain and matrix is not None else EXACT)
+    parts = parts_with(0 if as_is else EXACT)
     aside_sizes = (len(pack_aside(part.aside)) for part in parts if part.aside)
     if rate.size is None or sum(aside_sizes) <= _SMALL_SHARE * rate.size:
         return sense(parts)
 
     # Outliers compete with measurements for the budget. Try sensing them, and storing them as exactly as fits.
-    from ccs_cli.codec.decode import Decoder
-
     linear = Decoder(model if matrix is None else None, initial=True, matrix=matrix)
 
     def attempt(outlier_bits: int) -> tuple[float, Encoded]:
@@ -116,8 +144,7 @@ def encode(
 def operator(model: ModelChoice = DEFAULT_MODEL, ratio: Ratio | None = None) -> Operator:
     """A model's linear operator, with the rows that sense a grey plane at `ratio`; or else with all its rows."""
     wanted = None if ratio is None else parse_ratio(ratio)
-    sensor = sensor_for(find_weights(model, wanted))
-    return sensor.operator_at(wanted) if wanted else sensor.operator
+    return find_sensor(model, wanted).operator_at(wanted)
 
 
 def sensing_kernel(model: ModelChoice = DEFAULT_MODEL) -> np.ndarray:

@@ -2,29 +2,27 @@
 
 from collections.abc import Sequence
 from fractions import Fraction
+from functools import partial
 from os import PathLike
 from pathlib import Path
 
 import numpy as np
 
 from ccs_cli.atomic import write_atomically
-from ccs_cli.codec.ratio import Ratio, make_rate
+from ccs_cli.codec.models import find_sensor, format_model
+from ccs_cli.codec.table import resolve
 from ccs_cli.container import file as container
-from ccs_cli.container.header import Header, Sensing, pixel_count
+from ccs_cli.container.header import Header, Sensing, overall_ratio, pixel_count
 from ccs_cli.container.page import Page
+from ccs_cli.container.samples import outline_in, picture_in
 from ccs_cli.errors import ModelError, OptionError
 from ccs_cli.images.formats.streams import File, open_seekable
-from ccs_cli.images.picture import Outline
+from ccs_cli.images.picture import Picture
+from ccs_cli.images.write import choose_format, write_pictures
 from ccs_cli.limits import MAX_PIXELS, pick_page
-from ccs_cli.models.catalogue import trim_any
+from ccs_cli.sensing.rate import Ratio, make_rate
 
 _RATIO_TOLERANCE = 1.001  # a file made at a ratio may fall this much short of it
-
-
-def overall_ratio(headers: Sequence[Header]) -> Fraction:
-    """Measurements over colour samples, for all pages together."""
-    samples = [len(header.rows) * header.cells[0] * header.cells[1] for header in headers]
-    return sum(header.ratio * count for header, count in zip(headers, samples, strict=True)) / Fraction(sum(samples))
 
 
 class Encoded:
@@ -38,8 +36,12 @@ class Encoded:
         return [page.header for page in self.pages]
 
     @property
-    def outlines(self) -> list[Outline]:
-        return [page.outline for page in self.pages]
+    def pictures(self) -> list[Page]:
+        """The first page of each picture. One whose channels were sensed apart has two more."""
+        return [page for page in self.pages if page.header.begins_picture]
+
+    def _page(self, number: int) -> Page:
+        return self.pages[pick_page(len(self.pages), number)[0]]
 
     @property
     def ratio(self) -> Fraction:
@@ -52,18 +54,23 @@ class Encoded:
 
     def taken(self, page: int = 1) -> list[np.ndarray]:
         """For each plane, a mask of the shape of its measurements: which of them were taken."""
-        window = self.pages[pick_page(len(self.pages), page)[0]].window()
-        return list(window.taken) or [np.ones(y.shape, bool) for y in window.ys]
+        return [np.broadcast_to(taken, y.shape).copy() for y, taken in self._page(page).window()]
 
     def density(self, page: int = 1) -> np.ndarray:
         """(h, w): each cell's measurements over its samples. Where every row is taken, the non-zero ones count."""
-        header = self.headers[pick_page(len(self.pages), page)[0]]
-        masks = [y != 0 for y in self.measurements(page)] if header.every_row else self.taken(page)
-        return np.sum([mask.sum(0) for mask in masks], 0) / (len(masks) * header.grid.stride**2)
+        return self._page(page).density
 
     def measurements(self, page: int = 1) -> list[np.ndarray]:
         """A float32 (rows, height, width) array in grey levels for each plane. Pages count from 1."""
-        return self.pages[pick_page(len(self.pages), page)[0]].measurements()
+        return self._page(page).measurements()
+
+    def image_format(self, wanted: str | None) -> str:
+        """The image format that the pages go to. Raises if the one that is `wanted` would lose something."""
+        return choose_format([outline_in(wanted, page) for page in self.pictures], wanted)
+
+    def image_file(self, pictures: Sequence[Picture], image_format: str) -> bytes:
+        """The decoded `pictures` of the pages, written in that format."""
+        return write_pictures(list(map(partial(picture_in, image_format), self.pictures, pictures)), image_format)
 
     def to_bytes(self) -> bytes:
         if self._data is None:
@@ -85,7 +92,11 @@ class Encoded:
             )
         if rate.size is not None and len(self.to_bytes()) <= rate.size:
             return self
-        trimmed = Encoded(*trim_any(self.pages, rate))
+        # Fixed rows are trimmed without their operator, so files made with a user's own weights need none.
+        model = format_model(self.headers[0])
+        trimmed = Encoded(
+            *(find_sensor(model).trim if model else resolve("sensing.fixed:trim_pages"))(self.pages, rate)
+        )
         # Fewer measurements can still take more bytes, if they are coded for speed rather than size.
         return trimmed if len(trimmed.to_bytes()) <= len(self.to_bytes()) else self
 

@@ -7,15 +7,14 @@ from numbers import Integral
 import numpy as np
 
 from ccs_cli.codec.encoded import Encoded
-from ccs_cli.codec.imported import guess_range
-from ccs_cli.codec.matrices import MatrixChoice, sensing_matrix
-from ccs_cli.container.header import MAX_LEVELS, Header, range_fits
-from ccs_cli.container.matrix_note import Origin
-from ccs_cli.container.page import Page
+from ccs_cli.container.header import MAX_LEVELS, Header, Origin, range_fits
+from ccs_cli.container.page import Page, Plain
+from ccs_cli.container.samples import guess_range
 from ccs_cli.errors import FormatError, OptionError
 from ccs_cli.exchange.arrays import ArraySource, read_array
 from ccs_cli.limits import MAX_PIXELS, check_sizes, spell
-from ccs_cli.models.matrix.sensor import MatrixSensor, sensor_of
+from ccs_cli.sensing.matrix import MatrixSensor, matrix_sensor
+from ccs_cli.sensing.operators.matrix import MatrixChoice, sensing_matrix
 
 _USUAL_NAMES = ("y", "measurements")
 _MUCH_SMOOTHER = 0.7
@@ -53,7 +52,7 @@ def _arrange(y: np.ndarray, rows: int, cells: tuple[int, int], shape: Sequence[i
 
 def _estimate_range(per_length: np.ndarray, sensor: MatrixSensor) -> tuple[float, float]:
     peak = float(np.abs(per_length).max()) or 1.0
-    return guess_range(sensor.initial((per_length / peak).astype(np.float32)).astype(np.float64) * peak)
+    return guess_range(sensor.operator.initial((per_length / peak).astype(np.float32)).astype(np.float64) * peak)
 
 
 def import_measurements(
@@ -71,7 +70,7 @@ def import_measurements(
     decoded scene is in those of x. `value_range` gives the x of black and of white, and is estimated if it is None.
     """
     matrix = sensing_matrix(matrix)
-    sensor, grid = sensor_of(matrix), matrix.operator.grid
+    sensor, grid = matrix_sensor(matrix), matrix.operator.grid
     shape = (matrix.block, matrix.block) if shape is None else tuple(shape)
     if len(shape) != 2 or not all(isinstance(side, Integral) for side in shape):
         raise OptionError("the shape must be a height and a width")
@@ -93,4 +92,4 @@ def import_measurements(
 
     note = replace(sensor.note(), origin=Origin.IMPORTED_WITH_RANGE if value_range else Origin.IMPORTED)
     header = Header(height, width, matrix.digest, (matrix.rows,), (0.0,), (sigma,), grid, "float32", (low, high))
-    return Encoded([Page(replace(header, matrix=note), (values.astype(np.float32),))])
+    return Encoded([Page(replace(header, matrix=note), Plain([values.astype(np.float32)]))])

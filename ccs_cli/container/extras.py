@@ -17,22 +17,12 @@ from ccs_cli.container.header import Header
 from ccs_cli.container.page import Page
 from ccs_cli.errors import FormatError
 from ccs_cli.images.formats.png import check_colour_chunks
-from ccs_cli.images.picture import CALIBRATION, COLOUR_TABLE_TAG, MAX_DPI, Appearance, Stack, Tags, is_tag
+from ccs_cli.images.picture import COLOUR_TABLE_TAG, MAX_DPI, Appearance, Stack, Tags, is_tag
 from ccs_cli.images.ranges import Aside, clean_marker_text
 from ccs_cli.limits import MAX_TAGS, check_tags_size, inflate
 
 _LONGEST_TEXT = 4096
 _TAG_RECORD = struct.Struct("<HHI")  # the page from which it holds, the tag's code, and the length of its values
-
-
-def lowest_version(page: Page) -> int:
-    """The oldest format version that holds what this module stores of the page."""
-    appearance = page.appearance
-    stack = appearance.stack
-    if appearance.tiff_tags or (stack and ("S" in stack.axes or dict(stack.scale).keys() & {*CALIBRATION, "vunit"})):
-        return 3
-    described = appearance.no_data or stack or appearance.extra_channel
-    return 2 if described or page.aside is not None else 1
 
 
 def sample_count(header: Header) -> int:

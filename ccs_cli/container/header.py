@@ -1,20 +1,65 @@
 """A page's header as numeric HDF5 attributes. Those that have their usual value are left out."""
 
 import struct
-from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from enum import IntEnum
 from fractions import Fraction
-from typing import Literal, NamedTuple
+from itertools import pairwise
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from ccs_cli.container.hdf5 import Node, numbers
-from ccs_cli.container.matrix_note import MatrixNote, read_note, write_note
 from ccs_cli.errors import FormatError
 from ccs_cli.images.picture import SAMPLE_TYPES
-from ccs_cli.images.planes import needs_integers
+from ccs_cli.images.planes import EIGHT_BIT, needs_integers
 
-FORMAT_VERSION = 3  # the newest that ccs reads; file.py chooses the one that a file carries
+FORMAT_VERSION = 3
+MOST_SEED = 2**32
+_KINDS = (None, "gaussian", "binary", "hadamard")  # by their number in the file
+
+
+class Origin(IntEnum):
+    """Where the measurements come from. An imported scene has no limits to its values, only a range for viewing."""
+
+    IMAGE = 0
+    IMPORTED_WITH_RANGE = 1
+    IMPORTED = 2  # its range is an estimate
+
+
+@dataclass(frozen=True)
+class MatrixNote:
+    """`kind` and `seed` make a seeded matrix again. `lengths` and `sums`, if given, are those of the rows."""
+
+    kind: str | None = None
+    seed: int = 0
+    origin: Origin = Origin.IMAGE
+    lengths: tuple[float, ...] = field(default=(), repr=False)
+    sums: tuple[float, ...] = field(default=(), repr=False)
+
+
+def _write_note(node: Node, note: MatrixNote) -> None:
+    """Adds the note's attributes to a page."""
+    node.attrs["matrix"] = np.array([_KINDS.index(note.kind), note.seed, note.origin], "<u8")
+    if note.lengths:
+        node.attrs["row_scales"] = np.array([note.lengths, note.sums], "<f4")
+
+
+def _read_note(node: Node) -> MatrixNote | None:
+    """None for a page of any other operator."""
+    if "matrix" not in node.attrs:
+        return None
+    values = numbers(node, "matrix", (3,))
+    limits = len(_KINDS) - 1, MOST_SEED, max(Origin)
+    if any(value % 1 or not 0 <= value <= most for value, most in zip(values, limits, strict=True)):
+        raise FormatError("the attribute 'matrix' has an impossible value")
+    kind, seed, origin = map(int, values)
+    rows = int(numbers(node, "rows", (1, 3))[0])
+    scales = numbers(node, "row_scales", (2 * rows,), [])
+    return MatrixNote(_KINDS[kind], seed, Origin(origin), tuple(scales[:rows]), tuple(scales[rows:]))
+
+
 MAX_LEVELS = 1e6  # no step, sigma or measurement in grey levels comes near this
 LARGEST_BLOCK = 128  # its side
 # One attribute in place of five, which spares a small file 270 bytes: size, operator, rows, step and taken.
@@ -37,7 +82,7 @@ class Grid(NamedTuple):
 
 
 class Selection(NamedTuple):
-    """Of a page whose measurements were chosen: how many were taken, and about what size they had to promise."""
+    """Of a page whose measurements were chosen: how many were taken, and the threshold of their predicted size."""
 
     taken: int
     threshold: float
@@ -58,21 +103,25 @@ class Header:
     value_range: tuple[float, float] = (0, 255)  # the sample values that grey levels 0 and 255 stand for
     selection: Selection | None = None  # None if every cell has the same rows
     matrix: MatrixNote | None = field(default=None, kw_only=True)  # if a block matrix sensed the page
+    channel: int = field(default=0, kw_only=True)  # 1, 2 or 3 if the page is only the red, green or blue of a picture
 
     @property
-    def outgrows_version_1(self) -> bool:
-        """Whether an unordered page has a block that does not divide 32, or a ratio above 1/2."""
-        return not self.grid.ordered and bool(32 % self.grid.block or 2 * max(self.rows) > self.grid.stride**2)
-
-    @property
-    def lowest_version(self) -> int:
-        """The oldest format version that holds the header."""
-        is_new = self.selection or self.matrix or self.outgrows_version_1 or needs_integers(self.value_range)
-        return 2 if is_new else 1
+    def begins_picture(self) -> bool:
+        return self.channel <= 1
 
     @property
     def plain(self) -> bool:
         return not any(self.steps)
+
+    @property
+    def unbounded(self) -> bool:
+        """Whether samples may lie outside `value_range`, as in a scene that was measured outside ccs."""
+        return self.matrix is not None and self.matrix.origin != Origin.IMAGE and self.dtype == "float32"
+
+    @property
+    def eight_bit(self) -> bool:
+        """Whether rounded grey levels are the samples themselves."""
+        return self.dtype == "uint8" and self.value_range == EIGHT_BIT
 
     @property
     def cells(self) -> tuple[int, int]:
@@ -104,10 +153,47 @@ class Header:
     def sensing(self) -> Sensing:
         return "every row" if self.every_row else "adaptive" if self.selection else "fixed"
 
+    def to_record(self) -> dict[str, Any]:
+        """As plain data, for JSON."""
+        note = self.matrix and {
+            "kind": self.matrix.kind,
+            "seed": self.matrix.seed,
+            "imported": bool(self.matrix.origin),
+        }
+        selection = self.selection and self.selection._asdict()
+        return asdict(self) | {"grid": self.grid._asdict(), "matrix": note, "selection": selection}
+
+    def describe(self) -> Iterator[str]:
+        """What was measured, in lines of words."""
+        if self.matrix:
+            seeded = f", {self.matrix.kind} with seed {self.matrix.seed}" if self.matrix.kind else ""
+            yield f"a matrix for blocks of {self.grid.block}{seeded}"
+        if self.sensing == "adaptive":
+            yield f"{self.taken:,} measurements, at a threshold of about {self.threshold:.3g}"
+        for plane, rows, step, noise in zip(("Y", "Cb", "Cr"), self.rows, self.steps, self.noise, strict=False):
+            yield f"{plane:2} {rows:3} rows, step {step:.4g}, noise {noise:g}"
+
 
 def pixel_count(headers: Iterable[Header]) -> int:
-    """Of all pages together."""
-    return sum(header.height * header.width for header in headers)
+    """Of all pictures together."""
+    return sum(header.height * header.width for header in headers if header.begins_picture)
+
+
+def by_picture(headers: Sequence[Header]) -> list[slice]:
+    """The pages of each picture: one, or its red, green and blue."""
+    starts = [index for index, header in enumerate(headers) if header.begins_picture]
+    pictures = [slice(start, stop) for start, stop in pairwise([0, *starts[1:], len(headers)])]
+    for pages in (headers[picture] for picture in pictures):
+        kinds = [(header.channel, len(header.rows)) for header in pages]
+        alike = len({(header.height, header.width, header.dtype) for header in pages}) == 1
+        if not (alike and kinds in ([(0, 1)], [(0, 3)], [(1, 1), (2, 1), (3, 1)])):
+            raise FormatError("the attribute 'channel' does not fit the pages")
+    return pictures
+
+
+def overall_ratio(headers: Sequence[Header]) -> Fraction:
+    """Measurements over colour samples, for all pages together."""
+    return Fraction(sum(header.taken for header in headers), sum(header.places for header in headers))
 
 
 def _as_brief(header: Header) -> np.ndarray:
@@ -127,9 +213,9 @@ def _write_in_full(node: Node, header: Header) -> None:
         attributes["taken"] = np.array(header.selection, "<f8")
 
 
-def write_header(node: Node, header: Header, version: int, page_count: int) -> None:
+def write_header(node: Node, header: Header, coder: int, page_count: int) -> None:
     attributes = node.attrs
-    attributes["ccs"] = np.array([version, page_count], "<u2")
+    attributes["ccs"] = np.array([FORMAT_VERSION, page_count, coder], "<u2")
     if header.selection and not header.plain:
         attributes["brief"] = _as_brief(header)
     else:
@@ -139,7 +225,9 @@ def write_header(node: Node, header: Header, version: int, page_count: int) -> N
     if not header.grid.ordered:
         attributes["grid"] = np.array(header.grid[:2], "u1")
     if header.matrix:
-        write_note(node, header.matrix)
+        _write_note(node, header.matrix)
+    if header.channel:
+        attributes["channel"] = np.uint8(header.channel)
     if header.dtype != "uint8":
         dtype = np.dtype(header.dtype)
         attributes["sample"] = np.array([_SAMPLE_KINDS.index(dtype.kind) + 1, 8 * dtype.itemsize], "u1")
@@ -169,13 +257,19 @@ def read_version(first: Node) -> int:
     version = numbers(first, "ccs", tuple(range(1, 9)))[0]
     if version > FORMAT_VERSION:
         raise FormatError(f"format version {version:g} is newer than this ccs reads; upgrade ccs")
-    return _whole(first, "ccs", (2,), np.inf)[0]
+    return _whole(first, "ccs", (2, 3), np.inf, least=0)[0]
 
 
 def read_page_count(first: Node) -> int:
     """The number of pages that the file declares, once its version is known to be readable."""
     read_version(first)
-    return _whole(first, "ccs", (2,), np.inf)[1]
+    return _whole(first, "ccs", (2, 3), np.inf, least=0)[1]
+
+
+def read_coder(node: Node, header: Header) -> int:
+    """The number of a packed page's entropy coder. Before version 3 it follows from the header."""
+    named = numbers(node, "ccs", (2, 3), [])[2:]
+    return int(named[0]) if named else 2 if header.selection else 1
 
 
 def _read_grid(node: Node) -> Grid:
@@ -221,12 +315,15 @@ def _read_brief(node: Node) -> Header:
     return _with_selection(header, taken, threshold)
 
 
-def read_header(node: Node) -> Header:
-    if "brief" in node.attrs:
-        return _read_brief(node)
+def _read_in_full(node: Node) -> Header:
     height, width = _whole(node, "size", (2,), np.inf)
     operator, grid = bytes(_whole(node, "operator", (8,), 255, least=0)).hex(), _read_grid(node)
     rows = tuple(_whole(node, "rows", (1, 3), grid.stride**2))
     steps, noise = _levels(node, "step", len(rows)), _levels(node, "noise", len(rows))
-    header = Header(height, width, operator, rows, steps, noise, grid, *_read_samples(node), matrix=read_note(node))
+    header = Header(height, width, operator, rows, steps, noise, grid, *_read_samples(node), matrix=_read_note(node))
     return _with_selection(header, *numbers(node, "taken", (2,))) if "taken" in node.attrs else header
+
+
+def read_header(node: Node) -> Header:
+    header = _read_brief(node) if "brief" in node.attrs else _read_in_full(node)
+    return replace(header, channel=_whole(node, "channel", (1,), 3)[0]) if "channel" in node.attrs else header

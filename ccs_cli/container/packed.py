@@ -1,15 +1,13 @@
 """The packed layout: one uint8 dataset per page, with everything coded and a CRC-32 at the end."""
 
 import zlib
-from dataclasses import replace
 
 import numpy as np
 
-from ccs_cli.container import extras, hdf5, sections
-from ccs_cli.container.by_rows import coder as entropy
-from ccs_cli.container.by_stages.values import StagedValues
-from ccs_cli.container.header import Header
-from ccs_cli.container.page import Page
+from ccs_cli.container import extras, hdf5
+from ccs_cli.container.header import Header, read_coder
+from ccs_cli.container.page import CODERS, Page
+from ccs_cli.entropy import sections
 from ccs_cli.errors import FormatError
 from ccs_cli.images.picture import Appearance
 from ccs_cli.limits import MAX_PROFILE, check_profile_size, inflate
@@ -33,20 +31,15 @@ def _unpack_alpha(data: bytes, header: Header) -> np.ndarray:
     return np.frombuffer(data, np.uint8).reshape(header.height, -1).cumsum(0, np.uint8).view(dtype)
 
 
-def write(file: hdf5.Node, name: str, page: Page, coded: bytes | None = None) -> hdf5.Node:
-    """`coded` spares the entropy coding of measurements that the caller has coded already."""
-    if coded is None and page.staged:
-        coded = page.staged.data
-    if coded is None:
-        ordered = page.header.grid.ordered
-        coded = entropy.encode(entropy.analyse(page.values, ordered), ordered, entropy.QUICK)
+def write(file: hdf5.Node, name: str, page: Page) -> hdf5.Node:
     icc, alpha = page.appearance.icc, b"" if page.alpha is None else _pack_alpha(page.alpha)
     aside = b"" if page.aside is None else extras.pack_aside(page.aside)
+    coded = page.values.pack(page.header)
     body = sections.join([coded, alpha, icc and zlib.compress(icc, 9), page.appearance.png_colour]) + aside
     return hdf5.create_array(file, name, np.frombuffer(body + zlib.crc32(body).to_bytes(4, "little"), np.uint8))
 
 
-def verify(node: hdf5.Node, header: Header) -> list[bytes]:
+def _verified_sections(node: hdf5.Node, header: Header) -> list[bytes]:
     hdf5.check_array(node, "u")
     data = node[()].tobytes()
     if zlib.crc32(data[:-4]).to_bytes(4, "little") != data[-4:]:
@@ -57,11 +50,13 @@ def verify(node: hdf5.Node, header: Header) -> list[bytes]:
 
 
 def read(node: hdf5.Node, header: Header) -> Page:
-    coded, alpha, icc, png_colour, runs = verify(node, header)
+    coded, alpha, icc, png_colour, runs = _verified_sections(node, header)
     icc = icc and inflate(icc, MAX_PROFILE)
     check_profile_size(len(icc))
     aside = extras.unpack_aside(runs, header) if runs else None
-    page = Page(header, (), _unpack_alpha(alpha, header) if alpha else None, Appearance(icc, png_colour), aside=aside)
-    if header.selection:
-        return replace(page, staged=StagedValues(coded, header))
-    return replace(page, values=entropy.decode(coded, header.rows, header.cells, header.grid.ordered))
+    coder = CODERS.get(read_coder(node, header))
+    if coder is None:
+        raise FormatError("the page's entropy coder is unknown; if a newer ccs wrote it, upgrade")
+    return Page(
+        header, coder(coded), _unpack_alpha(alpha, header) if alpha else None, Appearance(icc, png_colour), aside
+    )

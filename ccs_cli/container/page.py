@@ -1,58 +1,168 @@
-"""One page of a .ccs file, once read."""
+"""One page of a .ccs file, once read, and the forms in which it can hold its measurements."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 
 import numpy as np
 
-from ccs_cli.container.by_stages.values import StagedValues
 from ccs_cli.container.header import Header
-from ccs_cli.images.picture import Appearance, Outline
+from ccs_cli.cores import map_on_cores
+from ccs_cli.entropy import by_rows, by_stages, sections
+from ccs_cli.entropy.predictor import Patch, patches
+from ccs_cli.errors import FormatError
+from ccs_cli.images.picture import Appearance
 from ccs_cli.images.ranges import Aside
 
+_ALL = np.ones((1, 1, 1), bool)
+# For each plane: float32 measurements (rows, h, w) in grey levels, and a mask of those taken that broadcasts to them.
+Window = list[tuple[np.ndarray, np.ndarray]]
 
-class Window(NamedTuple):
-    """The measurements of one tile and its margin: for each plane, float32 (rows, h, w) in grey levels."""
 
-    header: Header
-    ys: list[np.ndarray]
-    taken: Sequence[np.ndarray] = ()  # masks of the same shapes, if measurements were chosen
+class Values(ABC):
+    """The measurements of a page, as it stores them. Those that were read coded stay so until they are needed."""
+
+    coder = 0  # the number by which a file names their entropy coder; 0 for none
+
+    def __init__(self, coded: bytes | None = None) -> None:
+        self.coded = coded
+
+    @abstractmethod
+    def window(self, header: Header, down: slice, across: slice) -> Window:
+        """The measurements of some cells."""
+
+    def pack(self, header: Header) -> bytes:
+        """Their entropy-coded bytes."""
+        assert self.coded is not None
+        return self.coded
+
+
+class Plain(Values):
+    """A float32 array for each plane, and if the measurements were chosen, a mask for each."""
+
+    def __init__(self, planes: Sequence[np.ndarray], masks: Sequence[np.ndarray] = ()) -> None:
+        self.planes, self.masks = planes, masks
+
+    def window(self, header: Header, down: slice, across: slice) -> Window:
+        masks = [mask[:, down, across] for mask in self.masks] or [_ALL] * len(self.planes)
+        return [(plane[:, down, across].copy(), mask) for plane, mask in zip(self.planes, masks, strict=True)]
+
+
+class ByRows(Values):
+    """An int32 array for each plane, in steps."""
+
+    coder = 1
+
+    def __init__(self, coded: bytes | None = None, planes: Sequence[np.ndarray] = ()) -> None:
+        self.coded, self._planes = coded, planes
+
+    def planes(self, header: Header) -> Sequence[np.ndarray]:
+        if not self._planes:
+            self._planes = by_rows.decode(self.pack(header), header.rows, header.cells, header.grid.ordered)
+        return self._planes
+
+    def window(self, header: Header, down: slice, across: slice) -> Window:
+        planes = zip(self.planes(header), header.steps, strict=True)
+        return [(np.multiply(plane[:, down, across], step, dtype=np.float32), _ALL) for plane, step in planes]
+
+    def pack(self, header: Header) -> bytes:
+        if self.coded is None:
+            ordered = header.grid.ordered
+            self.coded = by_rows.encode(by_rows.analyse(self._planes, ordered), ordered, by_rows.QUICK)
+        return self.coded
+
+
+def _overlap(first: slice, second: slice) -> tuple[slice, slice] | None:
+    """What two spans share, as a part of each."""
+    start, stop = max(first.start, second.start), min(first.stop, second.stop)
+    if start >= stop:
+        return None
+    return slice(start - first.start, stop - first.start), slice(start - second.start, stop - second.start)
+
+
+class ByStages(Values):
+    """Patches that are coded apart, each with the measurements that were chosen in it."""
+
+    coder = 2
+    _patches: Sequence[tuple[Patch, by_stages.DecodedPatch]] = ()
+
+    def decoded(self, header: Header) -> Sequence[tuple[Patch, by_stages.DecodedPatch]]:
+        if self._patches:
+            return self._patches
+        places = patches(*header.cells)
+
+        def decode_one(job: tuple[Patch, bytes]) -> by_stages.DecodedPatch:
+            (down, across), data = job
+            cells = down.stop - down.start, across.stop - across.start
+            return by_stages.decode(data, len(header.rows), cells, header.every_row)
+
+        coded = sections.split(self.pack(header), len(places))
+        decoded = map_on_cores(decode_one, list(zip(places, coded, strict=True)))
+        counted = header.every_row or sum(patch.taken for patch in decoded) == header.taken
+        most_rows = header.rows[0], min(header.rows[-2:])  # of luma and of chroma
+        overfull = any(
+            len(group) >= most for patch in decoded for group, most in zip(patch.values, most_rows, strict=False)
+        )
+        if overfull or not counted:
+            raise FormatError("damaged: the coded measurements do not fit the header")
+        self._patches = list(zip(places, decoded, strict=True))
+        return self._patches
+
+    def window(self, header: Header, down: slice, across: slice) -> Window:
+        down, across = (slice(*span.indices(size)) for span, size in zip((down, across), header.cells, strict=True))
+        shape = down.stop - down.start, across.stop - across.start
+        ys = [np.zeros((rows, *shape), np.float32) for rows in header.rows]
+        masks = [_ALL if header.every_row else np.zeros(y.shape, bool) for y in ys]
+        for (patch_down, patch_across), patch in self.decoded(header):
+            lines, columns = _overlap(down, patch_down), _overlap(across, patch_across)
+            if not (lines and columns):
+                continue
+            here, there = np.s_[..., lines[0], columns[0]], np.s_[..., lines[1], columns[1]]
+            planes = [values for group in patch.values for values in group[there].swapaxes(0, 1)]
+            for y, mask, step, means, values in zip(ys, masks, header.steps, patch.means, planes, strict=True):
+                rows = slice(1, 1 + len(values))
+                y[0][here] = means[there] * by_stages.mean_step(step)
+                if not header.every_row:
+                    mask[0][here], mask[rows][here] = True, values != np.iinfo(values.dtype).min
+                    values = values * mask[rows][here]
+                np.multiply(values, np.float32(step), out=y[rows][here])
+        return list(zip(ys, masks, strict=True))
+
+
+CODERS: dict[int, type[Values]] = {kind.coder: kind for kind in (ByRows, ByStages)}
 
 
 @dataclass(frozen=True, eq=False)
 class Page:
-    """`values` holds a (rows, *cells) array per plane: int32 multiples of the step, or float32 if plain.
-
-    Where measurements were chosen, a plain page adds the masks `taken`, and a packed one has `staged` instead.
-    """
-
     header: Header
-    values: tuple[np.ndarray, ...]
+    values: Values
     alpha: np.ndarray | None = None
     appearance: Appearance = field(default_factory=Appearance)
-    taken: tuple[np.ndarray, ...] = ()
-    staged: StagedValues | None = None
     aside: Aside | None = None
+
+    def window(self, down: slice = slice(None), across: slice = slice(None)) -> Window:
+        return self.values.window(self.header, down, across)
 
     def measurements(self, down: slice = slice(None), across: slice = slice(None)) -> list[np.ndarray]:
         """Float32 measurements of each plane in grey levels, optionally of some cells only."""
-        return self.window(down, across).ys
+        return [y for y, _ in self.window(down, across)]
 
-    def window(self, down: slice = slice(None), across: slice = slice(None)) -> Window:
-        """What a decoder needs of some cells."""
-        if self.staged:
-            return Window(self.header, *self.staged.window(down, across))
-        planes = zip(self.values, self.header.steps, strict=True)
-        ys = [np.multiply(values[:, down, across], step or 1, dtype=np.float32) for values, step in planes]
-        return Window(self.header, ys, [mask[:, down, across] for mask in self.taken])
-
-    def with_values(self, values: Sequence[np.ndarray], steps: Sequence[float]) -> "Page":
-        """The same picture with other measurements."""
-        header = replace(self.header, rows=tuple(map(len, values)), steps=tuple(steps), selection=None)
-        return replace(self, header=header, values=tuple(values), taken=(), staged=None)
+    def with_planes(self, planes: Sequence[np.ndarray], steps: Sequence[float], coded: bytes | None = None) -> "Page":
+        """The same picture with the same rows in every cell: in whole steps, or in grey levels if those are 0."""
+        header = replace(self.header, rows=tuple(map(len, planes)), steps=tuple(steps), selection=None)
+        return replace(self, header=header, values=ByRows(coded, planes) if any(steps) else Plain(planes))
 
     @property
-    def outline(self) -> Outline:
-        header = self.header
-        return Outline(header.height, header.width, header.dtype, self.alpha is not None, self.appearance)
+    def planes(self) -> Sequence[np.ndarray]:
+        """The arrays that hold the measurements, as `with_planes` takes them."""
+        if isinstance(self.values, ByRows):
+            return self.values.planes(self.header)
+        if not isinstance(self.values, Plain):
+            raise FormatError("the header's rows do not fit its entropy coder")
+        return self.values.planes
+
+    @property
+    def density(self) -> np.ndarray:
+        """(h, w): each cell's measurements over its samples. Where every row is taken, the non-zero ones count."""
+        masks = [y != 0 if self.header.every_row else np.broadcast_to(taken, y.shape) for y, taken in self.window()]
+        return np.sum([mask.sum(0) for mask in masks], 0) / (len(masks) * self.header.grid.stride**2)

@@ -7,7 +7,7 @@ import numpy as np
 
 from ccs_cli.container import extras, hdf5
 from ccs_cli.container.header import MAX_LEVELS, Header
-from ccs_cli.container.page import Page
+from ccs_cli.container.page import Page, Plain
 from ccs_cli.errors import FormatError
 from ccs_cli.images.picture import Appearance
 from ccs_cli.images.ranges import Aside
@@ -24,8 +24,9 @@ def _checksum(arrays: Iterable[np.ndarray]) -> int:
 
 
 def write(file: hdf5.Node, name: str, page: Page) -> hdf5.Node:
-    arrays = {f"plane{index}": np.asarray(values, "<f4") for index, values in enumerate(page.values)}
-    arrays |= {f"taken{index}": mask.view(np.uint8) for index, mask in enumerate(page.taken)}
+    assert isinstance(page.values, Plain)
+    arrays = {f"plane{index}": np.asarray(values, "<f4") for index, values in enumerate(page.values.planes)}
+    arrays |= {f"taken{index}": mask.view(np.uint8) for index, mask in enumerate(page.values.masks)}
     if page.alpha is not None:
         arrays["alpha"] = page.alpha
     blobs = {"icc": page.appearance.icc, "png_colour": page.appearance.png_colour}
@@ -105,7 +106,4 @@ def read(group: hdf5.Node, header: Header) -> Page:
     values = tuple(np.asarray(plane, np.float32) for plane in planes)
     aside = extras.checked_aside(Aside(*runs), header) if runs else None
     taken = _check_masks(masks, planes, header)
-    return Page(header, values, alpha, Appearance(icc, png_colour), taken=taken, aside=aside)
-
-
-verify = read
+    return Page(header, Plain(values, taken), alpha, Appearance(icc, png_colour), aside)

@@ -14,22 +14,21 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from ccs_cli.codec.ratio import Ratio
+from ccs_cli.codec.models import build_network, find_weights, load_network
+from ccs_cli.codec.table import DEFAULT_MODEL, FIXED_MODEL
+from ccs_cli.decoders.device import cudnn_settings, device_name, has_bfloat16, seed_device
+from ccs_cli.decoders.estimator import Network
+from ccs_cli.decoders.tensors import read_tensors
+from ccs_cli.decoders.weights import SensingLayers, Storage, Weights, write_weights
 from ccs_cli.errors import ModelError, OptionError
 from ccs_cli.images.datasets import dataset_images
 from ccs_cli.limits import MAX_PIXELS
-from ccs_cli.models.catalogue import find_weights
-from ccs_cli.models.config import SensingLayers
-from ccs_cli.models.device import cudnn_settings, device_name, has_bfloat16, seed_device
-from ccs_cli.models.network import Network, Objective, ObjectiveOptions
-from ccs_cli.models.networks import build, load_network
-from ccs_cli.models.table import DEFAULT_MODEL, FIXED_MODEL, MATRIX_MODEL, find_model
-from ccs_cli.models.tensors import read_tensors
-from ccs_cli.models.weights import Storage, Weights, write_weights
-from ccs_cli.operators.matrix import Matrix
+from ccs_cli.sensing.operators.matrix import Matrix
+from ccs_cli.sensing.rate import Ratio
 from ccs_cli.training.data import Crops, PageReader, fingerprint, hold_back, validation_crop
+from ccs_cli.training.objectives.base import Objective, ObjectiveOptions
 from ccs_cli.training.outputs import Output, Position, plot_log, read_position, read_settings
-from ccs_cli.training.settings import RecipeName, Settings, choose_model
+from ccs_cli.training.settings import RecipeName, Settings, choose_model, for_matrix
 from ccs_cli.training.trainer import Trainer, max_over_ranks, process_group, rank, world_size
 
 _CHECKPOINT_SECONDS = 45
@@ -43,9 +42,9 @@ def _starting_objective(settings: Settings, init: Weights | None, crops: Crops, 
     device = crops.pixels.device
     as_in_paper = settings.recipe == "paper"
     seed_device(device, settings.seed)
-    network = (load_network(init, settings.model) if init else build(settings.model)).to(device)
+    network = (load_network(init, settings.model) if init else build_network(settings.model)).to(device)
     options = ObjectiveOptions(has_bfloat16(device) and not as_in_paper, settings.noise, as_in_paper)
-    objective = settings.kind.objective(network, options)
+    objective = settings.objective(network, options)
     if not init and not resume:
         objective.warm_start(crops, settings.usual_side, settings.steps)
     if settings.freeze_sensing:
@@ -200,12 +199,14 @@ def train(
         raise OptionError("--model and --matrix cannot be used together")
     start: Weights | None
     if matrix:
-        start = find_model(MATRIX_MODEL).for_matrix(matrix, find_weights(init or FIXED_MODEL))
+        start = for_matrix(matrix, output.held_network() if resumed else find_weights(init or FIXED_MODEL))
         config, _ = choose_model(None, None, None, switches, start.config)
     else:
         config, start = choose_model(model, ratio, init, switches, resumed.model if resumed else None)
     output.check(start, resume, force)
-    checksum = start.checksum() if start else None
+    origin = resumed.init if resumed else start.checksum() if start else None
+    if matrix:  # a run resumes with its own matrix only
+        origin = f"{str(origin).partition(' and ')[0]} and matrix {matrix.digest}"
     settings = Settings(
         str(data),
         config,
@@ -216,7 +217,7 @@ def train(
         crop=crop,
         rate=rate,
         seed=seed,
-        init=resumed.init if resumed and not matrix else checksum,
+        init=origin,
         freeze_sensing=freeze_sensing,
         noise=noise,
     )

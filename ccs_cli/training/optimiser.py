@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ccs_cli.models.network import Network
+from ccs_cli.decoders.estimator import Network
 from ccs_cli.training.settings import Settings
 
 _USUAL_RATE = 1e-3
@@ -30,7 +30,7 @@ _ADAM_MOMENTS = {"mean": "exp_avg", "square": "exp_avg_sq"}  # a checkpoint's na
 def _group(settings: Settings, network: Network) -> dict[tuple[float, bool], list[Tensor]]:
     """The parameters that are not frozen, by their peak learning rate and by whether Muon moves them."""
     fast = settings.recipe == "fast"
-    relative_rates = settings.kind.recipe.relative_rates if fast else {}
+    relative_rates = settings.objective.recipe.relative_rates if fast else {}
     groups: dict[tuple[float, bool], list[Tensor]] = defaultdict(list)
     for name, parameter in network.named_parameters():
         part = name.split(".")[0]

@@ -11,9 +11,9 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from ccs_cli.atomic import write_atomically
+from ccs_cli.decoders.tensors import read_record, read_tensors, starting_with, write_tensors
+from ccs_cli.decoders.weights import HeldWeights, Storage, Weights
 from ccs_cli.errors import CcsError, ModelError, OptionError
-from ccs_cli.models.tensors import read_record, write_tensors
-from ccs_cli.models.weights import Storage, Weights
 from ccs_cli.training.settings import Settings
 
 CHECKPOINT_VERSION = 1
@@ -79,6 +79,12 @@ class Output:
             "position": asdict(position),
         }
         write_tensors(self.checkpoint, state, record, self.shard_size)
+
+    def held_network(self) -> Weights:
+        """The network in the checkpoint."""
+        stored = starting_with("network.", read_tensors(self.checkpoint))
+        tensors = {name.removeprefix("network."): array for name, array in stored.items()}
+        return HeldWeights(self.checkpoint, read_settings(self.checkpoint).model, "", {}, 0, tensors)
 
     def open_log(self, steps_done: int) -> IO[str]:
         """For a line of JSON per step. Lines past `steps_done` belong to work that a kill lost, and are dropped."""

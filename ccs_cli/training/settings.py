@@ -2,18 +2,21 @@
 
 import math
 from dataclasses import asdict, dataclass, replace
+from fractions import Fraction
 from typing import Any, Literal, get_args
 
 import numpy as np
 
-from ccs_cli.codec.ratio import Ratio, parse_ratio
-from ccs_cli.errors import OptionError
+from ccs_cli.codec.models import bundled, find_weights
+from ccs_cli.codec.table import DEFAULT_MODEL, FIXED_MODEL, MATRIX_MODEL, find_model, is_model
+from ccs_cli.decoders.custom import check_factory
+from ccs_cli.decoders.tensors import starting_with
+from ccs_cli.decoders.weights import HeldWeights, ModelConfig, SensingLayers, Weights
+from ccs_cli.errors import ModelError, OptionError
 from ccs_cli.images.datasets import TEST_SETS, dataset_name
-from ccs_cli.models.base import Model
-from ccs_cli.models.catalogue import bundled, find_weights
-from ccs_cli.models.config import ModelConfig, SensingLayers
-from ccs_cli.models.table import DEFAULT_MODEL, find_model, is_model
-from ccs_cli.models.weights import Weights
+from ccs_cli.sensing.operators.matrix import Matrix
+from ccs_cli.sensing.rate import DEFAULT_RATIO, Ratio, parse_ratio
+from ccs_cli.training.objectives.base import Objective, objective_of
 
 RecipeName = Literal["fast", "paper"]
 
@@ -54,18 +57,18 @@ class Settings:
         return asdict(self) | {"model": self.model.to_record()}
 
     @property
-    def kind(self) -> Model:
-        return find_model(self.model.architecture)
+    def objective(self) -> type[Objective]:
+        return objective_of(self.model.architecture)
 
     @property
     def batch(self) -> int:
-        return self.batch_size or self.kind.recipe.batch
+        return self.batch_size or self.objective.recipe.batch
 
     @property
     def sides(self) -> dict[int, float]:
         if self.crop or self.recipe == "paper":
             return {self.crop or _PAPER_SIDE: 1.0}
-        return dict(self.kind.recipe.sides)
+        return dict(self.objective.recipe.sides)
 
     @property
     def usual_side(self) -> int:
@@ -97,7 +100,7 @@ class Settings:
             raise OptionError("--recipe must be fast or paper, and --sensing gsm, block or no-shortcuts")
         if any(value is not None and not 0 < value < math.inf for value in (self.minutes, self.rate)):
             raise OptionError("--minutes and --rate must be above 0")
-        if self.recipe == "paper" and not self.kind.recipe.has_paper_recipe:
+        if self.recipe == "paper" and not self.objective.recipe.has_paper_recipe:
             raise OptionError(f"--recipe paper is for the published networks, not {self.model.architecture}")
 
     def with_length(self, images: int) -> "Settings":
@@ -107,6 +110,36 @@ class Settings:
         if self.recipe == "paper":
             return replace(self, steps=_PAPER_EPOCHS * math.ceil(images / self.batch))
         return replace(self, minutes=_DEFAULT_MINUTES)
+
+
+def _untrained(name: str, ratio: Fraction | None) -> ModelConfig:
+    """The network to train for `ratio`, which is None if the user gave none."""
+    model = find_model(name)
+    if not (model.divisors or model.factory):
+        if ratio:
+            raise OptionError(f"{name} learns every ratio at once; --ratio is for single-ratio networks")
+        return ModelConfig(name, widths=model.widths)
+    divisor = 1 / (ratio or DEFAULT_RATIO)
+    if model.factory:
+        check_factory(name, model.factory, 1 / divisor)
+        return ModelConfig(name, divisor)
+    if divisor not in model.divisors:
+        ratios = ", ".join(f"1/{each}" for each in model.divisors)
+        raise OptionError(f"{name} has no network for the ratio {ratio}; its ratios are {ratios}")
+    return ModelConfig(name, int(divisor))
+
+
+def for_matrix(matrix: Matrix, donor: Weights) -> Weights:
+    """Where training for a user's matrix begins: the luma decoder of `donor`, behind `matrix`."""
+    if donor.config.architecture not in (FIXED_MODEL, MATRIX_MODEL):
+        raise ModelError(f"a decoder for a matrix starts from {FIXED_MODEL} weights, or from another such decoder")
+    decoder = {
+        name: array for name, array in starting_with("decoder.", donor.tensors()).items() if ".doubt." not in name
+    }
+    config = replace(donor.config, architecture=MATRIX_MODEL)
+    return HeldWeights(
+        donor.path, config, matrix.digest, {}, donor.modified, decoder | {"sensing.values": matrix.values}
+    )
 
 
 def choose_model(
@@ -126,15 +159,15 @@ def choose_model(
     if architecture in bundled() and not is_model(architecture):  # as `ccs info` prints it
         known = bundled()[architecture].config
         architecture = known.architecture
-    model = find_model(architecture or (known.architecture if known else DEFAULT_MODEL))
-    if known and known.architecture == model.name:
-        config = replace(known, divisor=model.configure(wanted).divisor) if wanted else known
+    architecture = architecture or (known.architecture if known else DEFAULT_MODEL)
+    if known and known.architecture == architecture:
+        config = replace(known, divisor=_untrained(architecture, wanted).divisor) if wanted else known
     else:
-        config = model.configure(wanted)
+        config = _untrained(architecture, wanted)
     for name, value in switches.items():
         if value is not None:
-            if name not in model.switches:
-                raise OptionError(f"{model.name} has no {name} switch")
+            if name not in find_model(architecture).switches:
+                raise OptionError(f"{architecture} has no {name} switch")
             config = replace(config, **{name: value})
     if start and replace(config, attention=start.config.attention) != start.config:
         raise OptionError(f"{init} is a different network from the one asked for")

@@ -10,11 +10,11 @@ import torch.distributed as distributed
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ccs_cli.decoders.device import pick_device, seed_device, usable_gpus
+from ccs_cli.decoders.tensors import Tensors
 from ccs_cli.errors import OptionError
-from ccs_cli.models.device import pick_device, seed_device, usable_gpus
-from ccs_cli.models.network import Objective
-from ccs_cli.models.tensors import Tensors
 from ccs_cli.training.data import Crops
+from ccs_cli.training.objectives.base import Objective
 from ccs_cli.training.optimiser import Optimiser
 from ccs_cli.training.settings import Settings
 

@@ -7,7 +7,7 @@ from crops import plane_crops
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ccs_cli.operators.lattice import CELL, Lattice
+from ccs_cli.sensing.operators.lattice import CELL, Lattice
 
 STEPS, RATE, WARM_UP = 3500, 1.5e-3, 50
 ROWS, HALF = CELL**2, CELL // 2

@@ -8,11 +8,12 @@ from crops import SIDE, plane_crops
 from safetensors.numpy import save_file
 from torch import Tensor
 
-from ccs_cli.container.by_stages.stages import ROWS, STAGES, guide_rows
-from ccs_cli.models.adaptive.rules import GROUP_THRESHOLDS
-from ccs_cli.models.adaptive.simulate import Draw, FloatPredictor, Simulated, places, random_draw, simulate
-from ccs_cli.operators.arrays import rows_last
-from ccs_cli.operators.lattice import Lattice, lattice_matrices
+from ccs_cli.decoders.mrb.adaptive import FloatPredictor, Stages, with_neighbours
+from ccs_cli.entropy.predictor import ROWS, STAGES, guide_rows
+from ccs_cli.sensing.operators.arrays import rows_last
+from ccs_cli.sensing.operators.lattice import Lattice, lattice_matrices
+from ccs_cli.sensing.selection import GROUP_THRESHOLDS
+from ccs_cli.training.objectives.adaptive_sensing import Draw, random_draw, simulate
 
 STEPS, BATCH, RATE = 1800, 20, 0.06
 UNITS = 16  # of evidence, to the larger of the step and the threshold
@@ -39,11 +40,13 @@ def from_logs(logs: list[Tensor]) -> FloatPredictor:
     return FloatPredictor(weight * EARLIER[..., None], guide * GUIDING, bias)
 
 
-def loss_of(y: Tensor, predictor: FloatPredictor, draw: Draw, luma: Tensor | None) -> tuple[Tensor, Simulated]:
+def loss_of(y: Tensor, predictor: FloatPredictor, draw: Draw, luma: Tensor | None) -> tuple[Tensor, Stages]:
     """The policy itself chooses what the predictor sees."""
     with torch.no_grad():
         seen = simulate(y, predictor, draw, luma)
-    predicted = places(seen.evidence).flatten(-2) @ predictor.weight.flatten(1).T + predictor.bias * draw.scale()
+    predicted = (
+        with_neighbours(seen.evidence).flatten(-2) @ predictor.weight.flatten(1).T + predictor.bias * draw.scale()
+    )
     if luma is not None:
         predicted = predicted + luma @ predictor.guide.T
     # Errors far below the threshold and the step change neither the choice nor the bits.

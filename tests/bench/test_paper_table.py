@@ -18,8 +18,8 @@ from ccs_cli.bench.rows import bd_rate, blank_row, score
 from ccs_cli.bench.speed import _grey_plane
 from ccs_cli.bench.tables import render
 from ccs_cli.cli.app import app
+from ccs_cli.codec.models import find_weights
 from ccs_cli.images.density import draw_density
-from ccs_cli.models.catalogue import find_weights
 
 
 def row(method, sensing, rate, psnr, ssim=0.9, **changes):

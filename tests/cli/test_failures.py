@@ -86,7 +86,7 @@ def test_a_package_that_the_small_encoder_lacks_is_named(ccs_here, monkeypatch, 
         raise ModuleNotFoundError("No module named 'skimage'", name="skimage")
 
     encode(small).save("a.ccs")
-    monkeypatch.setattr(Decoder, "engine", absent)
+    monkeypatch.setattr(Decoder, "parts", absent)
     (line,) = ccs_here("decode", "a.ccs", status=1).err.splitlines()
     assert "pip install scikit-image" in line
 

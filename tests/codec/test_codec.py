@@ -12,12 +12,10 @@ from PIL import Image
 import ccs_cli
 from ccs_cli import Decoder, decode, encode, load
 from ccs_cli.bench.codec import decoder_cost
-from ccs_cli.codec.ratio import parse_ratio
+from ccs_cli.codec.models import bundled, find_weights
 from ccs_cli.errors import FormatError, LimitError, ModelError, OptionError
-from ccs_cli.models.catalogue import bundled, find_weights
-from ccs_cli.models.fixed.rows import share_rows
-from ccs_cli.models.mrb import fused
-from ccs_cli.operators.arrays import has_onednn
+from ccs_cli.sensing.fixed import share_rows
+from ccs_cli.sensing.rate import parse_ratio
 
 
 @pytest.mark.parametrize("text", ["0.0625", "1/16", "6.25%", " 6.25 % ", ".0625", "625e-4", 0.0625, Fraction(1, 16)])
@@ -102,18 +100,18 @@ def test_tiles_agree_with_the_whole_image(photo, options):
 
 def test_running_out_of_device_memory_retries_with_smaller_tiles(photo, monkeypatch):
     encoded, sizes = encode(photo[:64], gray=True), []
-    network = Decoder().engine(encoded).network
+    network = Decoder().parts(encoded)[1].network
     reconstruct = network.reconstruct
     expected = decode(encoded)
 
-    def cramped(windows, run):
-        sizes.append(windows[0].ys[0].shape[2])
+    def cramped(planes, *options):
+        sizes.append(planes[0].values.shape[3])
         if sizes[-1] > 30:
             raise torch.OutOfMemoryError
-        return reconstruct(windows, run)
+        return reconstruct(planes, *options)
 
     monkeypatch.setattr(network, "reconstruct", cramped)
-    monkeypatch.setattr(Decoder().engine(encoded), "side", 1024)
+    monkeypatch.setattr(Decoder().parts(encoded)[1], "tile", 1024)
     assert psnr(decode(encoded), expected) > 55 and sizes[0] > 30
 
 
@@ -122,38 +120,16 @@ def test_batched_images_equal_single_ones(photo, monkeypatch, model):
     steps = {0: 2, 100: 30, 200: 9}
     files = [encode(photo[top : top + 40, 200:250], model=model, step=step) for top, step in steps.items()]
     singles = [decode(file) for file in files]
-    monkeypatch.setattr(Decoder().engine(files[0]), "batches", True)
+    monkeypatch.setattr(Decoder().parts(files[0])[1], "batches", True)
     for (picture,), single in zip(Decoder().batch(files), singles, strict=True):
         assert psnr(picture.pixels, single) > 50
-
-
-def test_fused_kernels_and_bfloat16_keep_the_quality(small, monkeypatch):
-    image = small[:48, :48]
-    encoded = encode(image, "1/4", model="multirate")
-    engine, results = Decoder(device="cpu").engine(encoded), []
-    for onednn, low_precision in ((False, False), (has_onednn(), False), (False, True)):
-        monkeypatch.setattr(fused, "has_onednn", lambda onednn=onednn: onednn)
-        monkeypatch.setattr(engine, "settings", engine.settings._replace(low_precision=low_precision))
-        results.append(Decoder(device="cpu").levels(encoded)[0])
-    np.testing.assert_allclose(results[1], results[0], atol=0.01)
-    assert abs(psnr(results[2], image) - psnr(results[0], image)) < 0.02
-
-
-@pytest.mark.skipif(not (has_onednn() and torch.ops.mkldnn._is_mkldnn_bf16_supported()), reason="needs AVX-512")
-def test_fused_kernels_run_in_bfloat16(small, monkeypatch):
-    encoded, decoder, scores = encode(small, "1/4", model="multirate"), Decoder(device="cpu"), []
-    for low_precision in (False, True):
-        engine = decoder.engine(encoded)
-        monkeypatch.setattr(engine, "settings", engine.settings._replace(low_precision=low_precision))
-        scores.append(psnr(decoder.levels(encoded)[0], small))
-    assert abs(scores[0] - scores[1]) < 0.02
 
 
 @both_models
 def test_knowing_the_noise_helps(small, model):
     image = small[..., 1]
     encoded = encode(image, "1/4", model=model, plain=True)
-    y = encoded.pages[0].values[0]
+    y = encoded.pages[0].planes[0]
     y += np.random.default_rng(0).normal(0, 15, y.shape) * encoded.taken()[0]
     assert psnr(Decoder(noise=15).decode(encoded), image) > psnr(decode(encoded), image) + 1
 
@@ -210,7 +186,7 @@ def test_published_networks_work_behind_the_same_interface(small, model):
 def test_bundled_weights_keep_to_their_budgets():
     assert sum(path.stat().st_size for path in (ROOT / "weights").glob("*.*")) < 30e6
     assert len({weights.operator for weights in bundled().values()}) == len(bundled()) == 5
-    assert 100_000 < decoder_cost(find_weights("multirate").config, 128)[1] <= 250_000
+    assert 100_000 < decoder_cost(find_weights("multirate"), 128)[1] <= 250_000
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from PIL import Image
 
 import ccs_cli
 from ccs_cli import CcsError, Decoder, encode, export_measurements, export_patterns, import_measurements, load
-from ccs_cli.models.table import FIXED_MODEL, PAPER_MODEL
+from ccs_cli.codec.table import FIXED_MODEL, PAPER_MODEL
 
 BLOCK = 11
 GAUSSIAN = np.random.default_rng(0).standard_normal((48, BLOCK**2))
@@ -118,12 +118,11 @@ def test_exported_patterns_give_the_exported_measurements(photo, model):
     assert np.allclose(measured["y"][:, cell * measured["cells"][1] + cell], expected, atol=0.05)
 
 
-def test_the_largest_block_fits_the_header_and_needs_version_2(scene):
+def test_the_largest_block_fits_the_header(scene):
     matrix = np.random.default_rng(0).integers(0, 2, (3, 128**2))
     data = encode(scene, matrix=matrix).to_bytes()
     assert load(data).headers[0].grid.block == 128
     with h5py.File(stream := BytesIO(data), "r+") as file:
-        assert file["page0"].attrs["ccs"][0] == 2
         file["page0"].attrs["matrix"] = [9, 0, 0]
     with pytest.raises(CcsError, match="'matrix' has an impossible value"):
         load(stream.getvalue())

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from conftest import ROOT, both_models, psnr
 from fuzzing import fuzz
+from PIL import Image
 from reference_reader import read_planes
 
 import ccs_cli
@@ -15,21 +16,6 @@ from ccs_cli.errors import FormatError, LimitError, ModelError
 
 SAMPLES = ROOT / "formats/samples"
 EXPECTED = json.loads((SAMPLES / "expected.json").read_text())
-
-
-def stored_arrays(page):
-    """The numbers as stored, with no floating-point arithmetic: each plane, and then each mask."""
-    if not page.staged:
-        return [*page.values, *page.taken]
-    ((_, patch),) = page.staged.decoded
-    later_rows = [plane for group in patch.values for plane in group.swapaxes(0, 1)]
-    planes = [np.zeros((rows, *page.header.cells), np.int32) for rows in page.header.rows]
-    masks = [np.zeros(plane.shape, bool) for plane in planes]
-    for plane, mask, means, values in zip(planes, masks, patch.means, later_rows, strict=True):
-        rows, taken = slice(1, 1 + len(values)), values != np.iinfo(values.dtype).min
-        plane[0], plane[rows] = means, values * taken
-        mask[0], mask[rows] = True, taken
-    return planes if page.header.every_row else planes + masks
 
 
 def edited(data, change):
@@ -42,18 +28,29 @@ def edited(data, change):
 @pytest.mark.parametrize("name", EXPECTED)
 def test_frozen_samples_open_whole(name, photo):
     encoded, expected = ccs_cli.load(SAMPLES / name), EXPECTED[name]
-    values = b"".join(array.tobytes() for page in encoded.pages for array in stored_arrays(page))
-    assert sha256(values).hexdigest() == expected["values_sha256"]
-    pictures = ccs_cli.Decoder().batch([encoded])[0]
-    assert [[*p.with_alpha().shape, p.pixels.dtype.name] for p in pictures] == expected["pages"]
-    green = np.atleast_3d(pictures[0].pixels)[..., pictures[0].pixels.ndim - 2]
-    assert psnr(green / expected["scale"], photo[60:108, 200:270, 1]) > expected["least_psnr"]
+    pages = range(1, len(encoded.pages) + 1)
+    arrays = [array for page in pages for array in encoded.measurements(page) + encoded.taken(page)]
+    assert sha256(b"".join(array.tobytes() for array in arrays)).hexdigest() == expected["measurements_sha256"]
+
+    def decoded(**options):
+        files = {option: SAMPLES / expected[option] for option in ("matrix", "model") if option in expected}
+        pictures = ccs_cli.Decoder(**options, **files).batch([encoded])[0]
+        assert [[*p.with_alpha().shape, p.pixels.dtype.name] for p in pictures] == expected["pages"]
+        top, left = expected.get("at", (0, 0))
+        return np.atleast_3d(pictures[0].pixels)[top : top + 48, left : left + 70] / expected.get("scale", 1)
+
+    linear = np.atleast_3d(Image.open(SAMPLES / "pictures" / name.replace(".ccs", ".png")))
+    assert np.abs(decoded(initial=True).clip(0, 255) - linear).max() <= 1
+    if "psnr" in expected:
+        picture = decoded()
+        # The figures are those of float32. Other CPUs use 8 bits or bfloat16, and networks are retrained.
+        assert psnr(picture[..., picture.shape[2] // 2], photo[60:108, 200:270, 1]) > expected["psnr"] - 0.1
 
 
 @pytest.mark.parametrize("options", [{}, {"step": 0.02}, {"bpp": 3}, {"model": "mrccsnet"}])
 def test_a_reader_written_from_the_specification_agrees(small, options):
     encoded = ccs_cli.encode(small[:48, :70], **{"model": "multirate"} | options)
-    assert read_planes(BytesIO(encoded.to_bytes())) == [plane.tolist() for plane in encoded.pages[0].values]
+    assert read_planes(BytesIO(encoded.to_bytes())) == [plane.tolist() for plane in encoded.pages[0].planes]
 
 
 @both_models

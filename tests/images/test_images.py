@@ -13,7 +13,7 @@ from PIL import Image, ImageOps
 from ccs_cli import Decoder, encode, read_image
 from ccs_cli.errors import FormatError, LimitError
 from ccs_cli.images.formats.png import chunk
-from ccs_cli.images.write import FORMATS, choose_format
+from ccs_cli.images.write import FORMATS
 
 
 @pytest.mark.parametrize("kind", ["png", "jpeg", "tiff", "webp", "avif", "bmp", "gif", "ppm"])
@@ -206,7 +206,7 @@ def test_an_output_format_that_would_lose_something_is_refused(small):
     ]
     for image, name, reason in cases:
         with pytest.raises(FormatError, match=reason):
-            choose_format(encode(image).outlines, name)
+            encode(image).image_format(name)
 
 
 def test_limits_are_checked_on_headers(small):

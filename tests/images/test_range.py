@@ -9,11 +9,10 @@ from conftest import psnr
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
-from image_files import decoded, described_tiff, no_data_tag, round_trip, saved, tiff
+from image_files import decoded, described_tiff, no_data_tag, round_trip, tiff
 
 from ccs_cli import Picture, encode, read_image
 from ccs_cli.container.extras import pack_aside, unpack_aside
-from ccs_cli.container.file import stored_version
 from ccs_cli.container.header import Header
 from ccs_cli.images.picture import SAMPLE_TYPES, Appearance
 from ccs_cli.images.ranges import put_back, separate, set_aside
@@ -21,10 +20,6 @@ from ccs_cli.images.ranges import put_back, separate, set_aside
 DOWN, ACROSS = np.mgrid[:75, :90]
 CORNER = DOWN + ACROSS < 50
 LOWEST = float(np.finfo(np.float32).min)
-
-
-def version(encoded):
-    return stored_version(BytesIO(encoded.to_bytes()))
 
 
 def spot(down, across, radius):
@@ -216,18 +211,6 @@ def test_an_unnamed_channel_hides_nothing(small):
     name, data = round_trip(tiff(bands, photometric="rgb", extrasamples=["unspecified"]))
     page = tifffile.TiffFile(BytesIO(data)).pages[0]
     assert name == "tiff" and page.extrasamples == (0,) and psnr(page.asarray(), bands) > 34
-
-
-def test_a_file_has_the_lowest_version_that_holds_it(small):
-    deep = small[..., 1].astype(np.uint16)
-    old = [small, [deep, deep], saved(np.dstack([small, CORNER * np.uint8(255)]), "png"), described_tiff(deep)]
-    new = [
-        [deep, painted(spot(9, 9, 0), 65535)(deep)],
-        tiff(deep, extratags=no_data_tag("65535")),
-        described_tiff(deep, imagej=True, metadata={"unit": "nm"}),
-        deep + np.uint64(2**60),
-    ]
-    assert [version(encode(image, model="multirate")) for image in old + new] == [1] * 4 + [2] * 4
 
 
 def test_a_large_hole_is_filled_without_seams():

@@ -123,12 +123,6 @@ def test_imagejs_calibration_comes_back(grey):
     assert version(encode(data).to_bytes()) == 3
 
 
-def test_only_a_file_with_such_tags_needs_version_3(grey, bands):
-    planar = tiff(np.stack([grey] * 3), photometric="rgb", planarconfig="separate")
-    files = [planar, tiff(grey, extratags=PLACE), tiff(bands, photometric="minisblack", planarconfig="contig")]
-    assert [version(encode(data).to_bytes()) for data in files] == [2, 3, 3]
-
-
 @pytest.mark.parametrize("planar", [False, True])
 @pytest.mark.parametrize(
     ("count", "frames", "options"),

@@ -6,6 +6,7 @@ size is fixed, started from zeros, so that the archive is small.
 """
 
 import json
+import shutil
 from hashlib import sha256
 from pathlib import Path
 from zipfile import ZipFile
@@ -13,14 +14,16 @@ from zipfile import ZipFile
 import numpy as np
 import pytest
 import torch
-from conftest import psnr
+from conftest import ROOT, psnr
+from PIL import Image
 
 import ccs_cli
-from ccs_cli.models.networks import build
-from ccs_cli.models.tensors import read_tensors
-from ccs_cli.models.weights import Weights
+from ccs_cli.codec.models import build_network
+from ccs_cli.decoders.tensors import read_tensors
+from ccs_cli.decoders.weights import Weights
 from ccs_cli.training import loop
 from ccs_cli.training.optimiser import Optimiser
+from ccs_cli.training.outputs import read_settings
 from ccs_cli.training.settings import Settings, choose_model
 
 SAMPLE = Path(__file__).parent / "samples/run-of-0.2.0.zip"
@@ -68,9 +71,25 @@ def test_parameters_keep_their_places_in_a_checkpoint(name):
     """A checkpoint joins the moments of a group with no names, so a new order would mix them up in silence."""
     config, _ = choose_model(name, None, None, {})
     with torch.device("meta"):
-        network = build(config)
+        network = build_network(config)
     optimiser = Optimiser(Settings("photos", config), network, False)
     names = {parameter: name for name, parameter in network.named_parameters()}
     groups = [group["params"] for group in optimiser.adam.param_groups] + [muon.parameters for muon in optimiser.muons]
     order = [[names[parameter] for parameter in group] for group in groups]
     assert sha256(repr(order).encode()).hexdigest()[:12] == ORDERS[name]
+
+
+def test_a_checkpoint_for_a_matrix_resumes_with_that_matrix_alone(tmp_path, monkeypatch, photo):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(loop, "plot_log", lambda log, target: None)
+    monkeypatch.setattr(loop, "fingerprint", lambda paths: read_settings(Path("m.checkpoint.safetensors")).fingerprint)
+    Path("photos").mkdir()
+    Image.fromarray(photo[:128, :128]).save("photos/a.png")
+    shutil.copy(SAMPLE.with_name("matrix-0.2.0.checkpoint.safetensors"), "m.checkpoint.safetensors")
+    matrix = np.load(ROOT / "formats/samples/own-matrix.npy")
+    options = {"steps": 40, "crop": 32, "rate": 0.005, "resume": True}
+    with pytest.raises(ccs_cli.CcsError, match="was made with init"):
+        ccs_cli.train("photos", "m.safetensors", matrix=ccs_cli.sensing_matrix(1 - matrix), **options)
+    weights = ccs_cli.train("photos", "m.safetensors", matrix=ccs_cli.sensing_matrix(matrix), **options)
+    decoded = ccs_cli.decode(ROOT / "formats/samples/own-matrix-trained.ccs", weights)
+    assert psnr(decoded, photo[60:108, 200:270, 1]) > 38.5

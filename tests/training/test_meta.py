@@ -11,12 +11,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import ccs_cli
-from ccs_cli.models.catalogue import find_weights
-from ccs_cli.models.network import ObjectiveOptions, RunOptions
-from ccs_cli.models.networks import build, load_network
-from ccs_cli.models.table import FIXED_MODEL, MATRIX_MODEL, built_in_names, find_model
+from ccs_cli.codec.models import build_network, find_weights, load_network, sensor_for
+from ccs_cli.codec.table import FIXED_MODEL, MATRIX_MODEL, built_in_names
+from ccs_cli.decoders.estimator import upload
+from ccs_cli.images.planes import tiles
+from ccs_cli.sensing.sensor import Measurements
 from ccs_cli.training.data import Crops
-from ccs_cli.training.settings import Settings
+from ccs_cli.training.objectives.base import ObjectiveOptions
+from ccs_cli.training.settings import Settings, for_matrix
 from ccs_cli.training.trainer import Trainer
 
 META = torch.device("meta")
@@ -50,7 +52,7 @@ class OneDevice(TorchDispatchMode):
 def weights_of(name):
     if name == MATRIX_MODEL:
         matrix = ccs_cli.sensing_matrix("gaussian", "1/16", block=16)
-        return find_model(MATRIX_MODEL).for_matrix(matrix, find_weights(FIXED_MODEL))
+        return for_matrix(matrix, find_weights(FIXED_MODEL))
     return find_weights(name)
 
 
@@ -69,9 +71,9 @@ def test_the_check_notices_a_tensor_on_the_cpu_and_a_wait():
 def test_a_training_step_stays_on_the_device(name):
     weights = weights_of(name)
     config = replace(weights.config, blocks=2)
-    network = (load_network(weights) if name == MATRIX_MODEL else build(config)).to(META)
+    network = (load_network(weights) if name == MATRIX_MODEL else build_network(config)).to(META)
     settings = Settings("photos", config, steps=1)
-    objective = settings.kind.objective(network, ObjectiveOptions())
+    objective = settings.objective(network, ObjectiveOptions())
     trainer = Trainer(settings, objective, Crops([], 32, True, 0, META), False, print)
     with OneDevice(uploads=False):  # a CUDA graph cannot hold an upload
         trainer._step(3, 32)
@@ -81,10 +83,11 @@ def test_a_training_step_stays_on_the_device(name):
 @pytest.mark.parametrize("name", [*built_in_names(), MATRIX_MODEL])
 def test_a_batch_of_tiles_stays_on_the_device(name, small):
     weights = weights_of(name)
-    sensing = {"matrix": weights.matrix} if name == MATRIX_MODEL else {"model": name}
-    (page,) = ccs_cli.encode(small[:32, :64], **sensing).pages
+    (page,) = ccs_cli.encode(small[:32, :64], model=weights).pages
     network = load_network(weights).requires_grad_(False).eval().to(META)
-    windows = [page.window(*(slice(0, cells) for cells in page.header.cells))] * 2
+    ((down, across),) = tiles(32, 64, page.header.grid.block, 64, 0)
+    planes = [Measurements.joined([plane] * 2) for plane in sensor_for(weights).measurements(page, down, across)]
     with torch.no_grad(), OneDevice(uploads=True):
-        planes = network.reconstruct(windows, RunOptions(META, False, False))
-    assert planes.is_meta and planes.shape == (2, 3, 32, 64)
+        planes = [upload(replace(plane, operator=network.own(plane.operator)), META) for plane in planes]
+        decoded = torch.stack(network.reconstruct(planes, False, False))
+    assert decoded.is_meta and decoded.shape == (3, 2, 32, 64)

@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch import nn
 
-from ccs_cli.models.config import ModelConfig
-from ccs_cli.models.network import Objective, ObjectiveOptions
-from ccs_cli.models.tensors import read_tensors
+from ccs_cli.decoders.tensors import read_tensors
+from ccs_cli.decoders.weights import ModelConfig
+from ccs_cli.training.objectives.base import Objective, ObjectiveOptions
 from ccs_cli.training.outputs import read_position
 from ccs_cli.training.settings import Settings, choose_model
 from ccs_cli.training.trainer import Trainer

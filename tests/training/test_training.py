@@ -14,14 +14,13 @@ from conftest import ROOT, psnr
 from PIL import Image
 
 import ccs_cli
+from ccs_cli.codec.models import find_weights
+from ccs_cli.decoders.tensors import read_tensors, write_tensors
+from ccs_cli.decoders.weights import ModelConfig, Weights, write_weights
 from ccs_cli.errors import ModelError, OptionError
-from ccs_cli.models.catalogue import find_weights
-from ccs_cli.models.config import ModelConfig
-from ccs_cli.models.network import ObjectiveOptions
-from ccs_cli.models.tensors import read_tensors, write_tensors
-from ccs_cli.models.weights import Weights, write_weights
 from ccs_cli.training import data, loop, trainer
 from ccs_cli.training.data import PageReader, hold_back
+from ccs_cli.training.objectives.base import ObjectiveOptions
 from ccs_cli.training.outputs import plot_log
 from ccs_cli.training.settings import Settings, choose_model
 from ccs_cli.training.trainer import Trainer
@@ -70,7 +69,7 @@ def test_a_published_network_learns_and_works_as_a_model(photos, small):
 
     def score(network):
         crops = torch.tensor(data.validation_crop(PageReader()(photos[0])))[None] / 255
-        return settings.kind.objective(network, ObjectiveOptions()).score(crops).item()
+        return settings.objective(network, ObjectiveOptions()).score(crops).item()
 
     before = score(run(settings, photos, "a")[0])
     network, output = run(replace(settings, steps=30), photos, "b")

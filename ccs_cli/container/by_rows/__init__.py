@@ -1,1 +1,0 @@
-"""The entropy coder for fixed sensing, which has served since format version 1."""

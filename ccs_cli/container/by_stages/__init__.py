@@ -1,1 +1,0 @@
-"""The entropy coder for adaptive sensing. formats/adaptive.md defines it."""

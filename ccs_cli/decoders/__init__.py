@@ -1,0 +1,1 @@
+"""How a picture is brought back from its measurements."""

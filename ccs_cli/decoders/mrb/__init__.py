@@ -1,0 +1,1 @@
+"""Our own decoders: stacks of Measurements Reuse Blocks (MRBs) on one driver."""

@@ -1,0 +1,1 @@
+"""Classical reconstruction, which needs no weights."""

@@ -1,0 +1,1 @@
+"""Lossless coders: arrays of integers in, bytes out."""

@@ -1,1 +1,0 @@
-"""What needs no weights of a block matrix: its sensor, the best linear estimate, and the solvers on it."""

@@ -1,1 +1,0 @@
-"""The MRBs, trained for one block matrix."""

@@ -1,1 +1,0 @@
-"""The parts that our own decoders share."""

@@ -1,1 +1,0 @@
-"""The three published single-ratio networks: MR-CCSNet, CSNet+ and RK-CCSNet."""

@@ -1,0 +1,1 @@
+"""What is measured: the operators, and how measurements are chosen and rounded."""

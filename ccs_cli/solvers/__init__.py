@@ -1,1 +1,0 @@
-"""Classical reconstruction for any block sensing operator."""

@@ -1,0 +1,1 @@
+"""For each network: the sensing that training simulates, its loss, and its recipe."""

@@ -1,0 +1,79 @@
+"""The adaptive encoder's choices, simulated in torch and in floating point."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ccs_cli.decoders.mrb.adaptive import MOST_STEP, MOST_THRESHOLD, FloatPredictor, Stages, walk_stages
+from ccs_cli.entropy.predictor import ROWS, STAGES
+from ccs_cli.sensing.selection import TILT, WIDEST_DEAD_ZONE
+from ccs_cli.sensing.sensor import ROUND_UP_FROM
+
+_TINY = 1e-9
+# The dead zone that the tables give, in steps: it grows by this much each time the predicted size halves.
+_DEAD_ZONE_GROWTH, _BUSY = 0.22, 0.6
+
+
+class Draw(NamedTuple):
+    """Each (n, 1, 1, 1), in grey levels. A threshold of 0 takes every row, and a step of 0 does not round."""
+
+    threshold: Tensor
+    step: Tensor
+    noise: Tensor
+    rows: Tensor  # no row from this one on is taken
+    drift: Tensor  # log of the last stage's threshold over the middle one's, as under a budget
+    dead_zone: Tensor  # 1 for the encoder's usual dead zone, 0 for none
+
+    def scale(self) -> Tensor:
+        return torch.maximum(self.step, self.threshold)
+
+
+def simulate(y: Tensor, predictor: FloatPredictor, draw: Draw, luma: Tensor | None = None) -> Stages:
+    """Chooses among `y`, (n, h, w, 256), and rounds. For chroma, `luma` is the luma's evidence."""
+    rounds, step = draw.step > 0, draw.step.clamp(min=_TINY)
+    y = y + draw.noise * torch.randn_like(y)
+    size = y.abs() / step
+    rounded = torch.where(rounds, y.sign() * (size + 1 - ROUND_UP_FROM).floor().clamp(min=1) * step, y)
+    size = torch.where(rounds, size, torch.inf)
+    allowed = torch.arange(ROWS, device=y.device) < draw.rows
+
+    def decide(stage: int, predicted: Tensor) -> tuple[Tensor, Tensor]:
+        rows = STAGES[stage]
+        threshold = draw.threshold * TILT[stage] * torch.exp(draw.drift * (2 * stage / len(STAGES) - 1))
+        taken = (predicted >= threshold) & allowed[..., rows]
+        quietness = (_BUSY * step / (predicted + _TINY)).log2().clamp(min=0)
+        dead_zone = (ROUND_UP_FROM + draw.dead_zone * _DEAD_ZONE_GROWTH * quietness).clamp(max=WIDEST_DEAD_ZONE)
+        return rounded[..., rows] * (taken & (size[..., rows] >= dead_zone)), taken
+
+    means = torch.where(rounds, (y[..., :1] / step).round() * step, y[..., :1])
+    return walk_stages(means, predictor, draw.scale(), draw.step, luma, decide)
+
+
+# Shares of the crops, by how they are sensed. The rest take every row.
+_FIXED_ROWS, _UNROUNDED, _ROUNDED = 0.1, 0.3, 0.2
+_NOISY, _CUT_SHORT = 0.05, 0.03
+_DRIFT = 0.25
+
+
+def random_draw(count: int, noisy: bool, device: torch.device) -> tuple[Draw, Tensor]:
+    """A random way to sense for each crop, and whether it has the fixed rows of a plain sensor."""
+
+    def chance() -> Tensor:
+        return torch.rand(count, 1, 1, 1, device=device)
+
+    def log_between(low: float, high: float, lean: float = 1.0) -> Tensor:
+        return low * (high / low) ** (chance() ** lean)
+
+    kind = chance()
+    fixed, unrounded = kind < _FIXED_ROWS, kind < _FIXED_ROWS + _UNROUNDED
+    at_ratio = ~fixed & (kind < _FIXED_ROWS + _UNROUNDED + _ROUNDED)
+    threshold = log_between(0.6, MOST_THRESHOLD, lean=0.95) * at_ratio
+    # Most rounded files have a step near their threshold, but --step and `trim` make it much finer.
+    relative_step = torch.where(chance() < 0.7, log_between(0.75, 1.4), log_between(0.1, 3))
+    step = torch.where(at_ratio, threshold * relative_step, log_between(1.5, MOST_STEP, lean=0.7))
+    step = step.clamp(max=MOST_STEP) * ~unrounded
+    noise = log_between(1, 24) * (chance() < torch.where(fixed, 0.5, _NOISY)) * noisy
+    rows = torch.where(fixed | (at_ratio & (chance() < _CUT_SHORT)), log_between(1, ROWS, lean=0.7).round(), ROWS)
+    drift = _DRIFT * torch.randn_like(step)
+    return Draw(threshold, step, noise, rows, drift, 0.4 + 0.9 * chance()), fixed

@@ -1,0 +1,117 @@
+from dataclasses import replace
+from io import BytesIO
+
+import h5py
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from reference_reader import read_chosen
+
+import ccs_cli
+from ccs_cli.container.page import ByStages
+from ccs_cli.entropy import by_stages, predictor, rans
+from ccs_cli.errors import FormatError
+from ccs_cli.sensing.selection import WithinBudget, round_by_policy, round_every_row
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"quality": 10}, {"ratio": "1/16"}, {"ratio": "1/8", "step": 0.02, "gray": True}], ids=str
+)
+def test_a_reader_written_from_the_specification_agrees(photo, monkeypatch, options):
+    monkeypatch.setattr(predictor, "_PATCH_SIDE", 2)
+    monkeypatch.setattr(predictor, "_PATCH_CELLS", 4)
+    monkeypatch.setattr(by_stages, "_COMPACT", 20)
+    image = photo[60:92, 200:245].copy()
+    image[:, 20:] = 255
+    image[9, 40] = 0  # makes escapes
+    encoded = ccs_cli.load(ccs_cli.encode(image, **options).to_bytes())
+    read, ys = read_chosen(BytesIO(encoded.to_bytes()), 4, 2), encoded.measurements()
+    expected = [np.zeros_like(y) for y in ys]
+    for (plane, *place), value in read.items():
+        expected[plane][*place] = value
+    for y, other in zip(ys, expected, strict=True):
+        np.testing.assert_allclose(y, other, rtol=1e-6)
+    if encoded.sensing == "adaptive":
+        assert set(read) == {(p, *place) for p, mask in enumerate(encoded.taken()) for place in np.argwhere(mask)}
+
+
+@given(
+    seed=st.integers(0, 999),
+    shape=st.tuples(st.sampled_from([1, 3]), st.integers(1, 4), st.integers(1, 4)),
+    share=st.none() | st.floats(1 / 256, 0.99),
+    step=st.sampled_from([0.01, 1, 30]),
+)
+def test_any_patch_returns_as_it_was_rounded(seed, shape, share, step):
+    rng = np.random.default_rng(seed)
+    y = (rng.standard_cauchy((256, *shape)) * 10 ** rng.uniform(-2, 1)).clip(-4000, 4000).astype(np.float32)
+    if share is None:
+        draft = round_every_row(y, step)
+    else:
+        draft = round_by_policy(y, step, 5.0, WithinBudget(int(share * y.size)), seed % 2)
+    turns, expected = list(draft.turns), np.full(y.shape, 0 if share is None else np.nan)
+    for turn in turns:
+        flat = expected[predictor.STAGES[turn.stage], predictor.GROUPS[turn.group]].flat
+        flat[turn.coded], flat[turn.coded[turn.nonzero]], flat[turn.escapes] = 0, turn.values, turn.escape_values
+    assert not (np.abs(expected - y / step)[1:] > 1.25).any()
+
+    patch = by_stages.decode(by_stages.encode(draft._replace(turns=turns)).data, shape[0], shape[1:], share is None)
+    np.testing.assert_array_equal(patch.means, draft.means)
+    for values, planes in zip(patch.values, predictor.GROUPS, strict=False):
+        found = np.where(values == np.iinfo(values.dtype).min, np.nan, values)
+        np.testing.assert_array_equal(found, expected[1 : 1 + len(values), planes])
+        assert not (np.abs(expected[1 + len(values) :, planes]) > 0).any()
+
+
+@given(st.integers(1, 70_000), st.integers(1, 400), st.booleans())
+def test_patches_cover_a_page_and_keep_to_their_size(long, short, tall):
+    height, width = (long, short) if tall else (short, long)
+    areas = [
+        (down.stop - down.start) * (across.stop - across.start) for down, across in predictor.patches(height, width)
+    ]
+    assert sum(areas) == height * width and max(areas) <= 16384 and len(areas) <= 1 + sum(areas) // 3000
+
+
+def test_no_sum_of_the_predictor_can_round_and_no_token_is_impossible():
+    stored = predictor.safetensors.numpy.load(predictor.PREDICTOR_FILE.read_bytes())
+    own, vertical, horizontal, guide = (stored[name].sum(2, int) for name in ("own", "vertical", "horizontal", "guide"))
+    assert (4095 * (own + 2 * vertical + 2 * horizontal + guide) + stored["bias"]).max() < 2**24
+    assert stored["bias"].min() > 0 and predictor.frequencies().min() > 0
+    assert (predictor.frequencies().sum(1) == rans.TOTAL).all()
+
+
+@pytest.mark.parametrize("options", [{}, {"ratio": "1/16"}])
+def test_damage_behind_a_good_checksum_is_refused_or_harmless(small, options):
+    page, rng, refused = ccs_cli.encode(small[:32, :32], **options).pages[0], np.random.default_rng(0), 0
+    for position in range(60):
+        data = bytearray(page.values.coded)
+        data[position] ^= 1 << rng.integers(8)
+        try:
+            ys = replace(page, values=ByStages(bytes(data))).measurements()
+            assert [len(y) for y in ys] == list(page.header.rows)
+        except FormatError:
+            refused += 1
+    assert refused > 50
+
+
+def in_brief(position, value):
+    return lambda page: page.attrs.update(brief=np.where(np.arange(36) == position, value, page.attrs["brief"]))
+
+
+@pytest.mark.parametrize(
+    ("plain", "change", "message"),
+    [
+        (False, in_brief(31, 1), "impossible"),
+        (False, in_brief(24, 1), "do not fit"),
+        (False, in_brief(18, 1), "do not fit"),
+        (False, in_brief(23, 255), "impossible"),
+        (True, lambda page: page.pop("taken1"), "missing"),
+        (True, lambda page: page.attrs.update(taken=[100, 1]), "as many"),
+    ],
+)
+def test_a_header_that_contradicts_its_measurements_is_refused(small, plain, change, message):
+    stream = BytesIO(ccs_cli.encode(small, "1/16", plain=plain).to_bytes())
+    with h5py.File(stream, "r+") as file:
+        change(file["page0"])
+    with pytest.raises(FormatError, match=message):
+        ccs_cli.load(stream.getvalue()).measurements()
