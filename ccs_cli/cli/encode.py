@@ -62,6 +62,7 @@ def encode(
     output: options.OutputName = None,
     ratio: Annotated[str | None, Option(help="Take this share of measurements: 0.0625, 1/16 or 6.25%.")] = None,
     quality: Annotated[int | None, Option(help="1 to 100, as for JPEG.  [default: 75, with no other rate]")] = None,
+    tune: Annotated[str | None, Option(help="eye or psnr.  [default: eye for 8-bit samples, else psnr]")] = None,
     step: options.Step = None,
     plain: Annotated[bool, Option("--plain", help="Store unrounded float32 arrays.")] = False,
     bpp: options.Bpp = None,
@@ -87,7 +88,7 @@ def encode(
     from ccs_cli.sensing.rate import make_rate
 
     budget = options.parse_size(size)
-    wanted = make_rate(ratio, step, plain, bpp, budget, quality).ratio
+    wanted = make_rate(ratio, step, plain, bpp, budget, quality, tune=tune).ratio
     settings: dict[str, Any] = {"ratio": wanted, "step": step, "plain": plain, "bpp": bpp, "size": budget, "gray": gray}
     if matrix is not None and model != DEFAULT_MODEL:
         raise OptionError("--model and --matrix cannot be used together")
@@ -95,7 +96,7 @@ def encode(
     settings |= {"matrix": chosen} if chosen else {"model": find_weights(model, wanted)}
     if wanted and not chosen:
         sensor_for(settings["model"]).operator_at(wanted)  # a ratio beyond the model is bad usage, not a bad input
-    settings |= {"quality": quality, "max_pixels": max_pixels}
+    settings |= {"quality": quality, "tune": tune, "max_pixels": max_pixels}
     jobs = plan(inputs, output, ".ccs", list_images if recursive else None, as_json, [model, matrix])
     _run(partial(_encode_one, settings, page, force, skip_existing), jobs, quiet, as_json, workers)
 

@@ -89,6 +89,7 @@ def encode(
     bpp: float | None = None,
     size: int | None = None,
     quality: float | None = None,
+    tune: str | None = None,
     gray: bool = False,
     model: ModelChoice = DEFAULT_MODEL,
     matrix: "MatrixChoice | None" = None,
@@ -99,13 +100,14 @@ def encode(
 
     Give a `ratio`, optionally with a `step` or `plain`; a `quality`; or a budget, `bpp` or `size` in bytes. With none,
     the model chooses: a quality of 75 if it is adaptive, and else a ratio.
+    At a quality or a size, `tune` is "eye" or "psnr": the default is "eye" for 8-bit samples, and else "psnr".
     A block `matrix` senses in place of a model; `sensing_matrix` has more options for it.
     `value_range` fixes the values that count as black and white; docs/ranges.md says how else they are found.
     """
-    sensor = choose_sensor(model, matrix, make_rate(ratio, step, plain, bpp, size, quality).ratio)
+    sensor = choose_sensor(model, matrix, make_rate(ratio, step, plain, bpp, size, quality, tune=tune).ratio)
     pictures = as_pictures(image, max_pixels)
     pixels = sum(math.prod(picture.pixels.shape[:2]) for picture in pictures)
-    rate = make_rate(ratio, step, plain, bpp, size, quality, pixels)
+    rate = make_rate(ratio, step, plain, bpp, size, quality, pixels, tune)
     if gray:
         pictures = [to_grey(picture) for picture in pictures]
     value_range = None if value_range is None else _checked_range(value_range, pictures)

@@ -14,6 +14,7 @@ _FINEST_STEP, _COARSEST_STEP = 2.0**-10, 1024
 _MOST_BUDGET = 1e15
 _HAIR = Fraction(1, 10**9)  # a ratio that was given as a float, such as 49 / 768, may fall just short
 DEFAULT_RATIO = Fraction(1, 16)
+TUNES = "eye", "psnr"
 
 
 class Rate(NamedTuple):
@@ -24,6 +25,7 @@ class Rate(NamedTuple):
     plain: bool = False
     size: int | None = None
     quality: float | None = None
+    tune: str | None = None  # one of TUNES; with None, the samples decide
 
 
 def measurements_at(ratio: Fraction, samples: int) -> int:
@@ -53,6 +55,7 @@ def make_rate(
     size: int | None = None,
     quality: float | None = None,
     pixels: int = 1,
+    tune: str | None = None,
 ) -> Rate:
     """Checks the options for the rate. `pixels` turns `bpp` into bytes."""
     given = {"ratio": ratio, "step": step, "plain": plain or None, "bpp": bpp, "size": size, "quality": quality}
@@ -65,9 +68,13 @@ def make_rate(
         raise OptionError("a budget must be a number above 0")
     if quality is not None and not 1 <= quality <= 100:
         raise OptionError("the quality must be from 1 to 100")
+    if tune is not None and tune not in TUNES:
+        raise OptionError(f"--tune takes {' or '.join(TUNES)}, not '{tune}'")
+    if tune == "eye" and {"ratio", "step", "plain"} & set(names):
+        raise OptionError(f"--tune eye needs a quality or a size; with --{names[0]}, all measurements share one step")
     if bpp is not None:
         size = math.floor(bpp * pixels / 8)
-    return Rate(None if ratio is None else parse_ratio(ratio), step, plain, size, quality)
+    return Rate(None if ratio is None else parse_ratio(ratio), step, plain, size, quality, tune)
 
 
 FINEST_FROM_PLAIN = 2.0**-9  # the least step when unrounded pages are trimmed: half the spacing of 16-bit samples
