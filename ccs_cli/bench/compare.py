@@ -14,7 +14,7 @@ from ccs_cli.bench.methods import Outcome, Task
 from ccs_cli.bench.ordinary import QUICK_CODECS
 from ccs_cli.bench.protocols import as_scored
 from ccs_cli.bench.registry import find_methods
-from ccs_cli.bench.rows import Row, blank_row, score
+from ccs_cli.bench.rows import Metrics, Row, blank_row, score
 from ccs_cli.bench.run import own_ratios, warm_up
 from ccs_cli.codec.table import BENCH_MODELS
 from ccs_cli.errors import CcsError, LimitError, ModelError
@@ -96,14 +96,14 @@ def _levels(pixels: np.ndarray, reference: np.ndarray) -> np.ndarray:
     return ((samples - low) / ((high - low) or 1) * 255).astype(np.float32)
 
 
-def _entry(name: str, task: Task, outcome: Outcome) -> Entry:
-    row = blank_row(name, task, "native") | score(task, outcome, interpolate=False)
+def _entry(name: str, task: Task, outcome: Outcome, metrics: Metrics) -> Entry:
+    row = blank_row(name, task, "native", metrics) | score(task, outcome, metrics, interpolate=False)
     height, width = task.image.shape[:2]
     density_map = None if outcome.density is None else draw_density(outcome.density, height, width, outcome.cell)
     return Entry(row, as_scored(task.image, outcome.image), density_map)
 
 
-def compare_files(files: Sequence[Opened], gray: bool, device: str) -> Comparison:
+def compare_files(files: Sequence[Opened], gray: bool, device: str, metrics: Metrics) -> Comparison:
     """All are scored on RGB, or all on luma if any of them is grey."""
     first, *others = files
     for other in others:
@@ -114,14 +114,19 @@ def compare_files(files: Sequence[Opened], gray: bool, device: str) -> Compariso
     reference, *images = ((to_grey(file.picture) if gray else file.picture).pixels for file in files)
     task = Task(_levels(reference, reference), device=device)
     entries = [
-        _entry(file.name, task, Outcome(_levels(image, reference), **file.facts))
+        _entry(file.name, task, Outcome(_levels(image, reference), **file.facts), metrics)
         for file, image in zip(others, images, strict=True)
     ]
     return Comparison(first.name, task.image, entries)
 
 
 def compare_methods(
-    given: Opened, names: Sequence[str], settings: Task, gray: bool, progress: Callable[[str, float], None]
+    given: Opened,
+    names: Sequence[str],
+    settings: Task,
+    gray: bool,
+    metrics: Metrics,
+    progress: Callable[[str, float], None],
 ) -> Comparison:
     """`settings` is the task but for its image. With no `names`, the quick methods and codecs run.
 
@@ -140,7 +145,7 @@ def compare_methods(
         progress(name, len(entries) / len(methods))
         warm_up(method, task)
         try:
-            entries.append(_entry(name, task, method(task)))
+            entries.append(_entry(name, task, method(task), metrics))
         except (ModelError, LimitError) as error:
-            entries.append(Entry(blank_row(name, task, "native") | {"absent": str(error)}, None))
+            entries.append(Entry(blank_row(name, task, "native", metrics) | {"absent": str(error)}, None))
     return Comparison(given.name, task.image, entries)

@@ -1,4 +1,4 @@
-"""Methods by name: ours, the ordinary codecs, and those of users."""
+"""Methods and metrics by name: ours, the ordinary codecs, and those of users."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 
 from ccs_cli.bench.codec import UNTRAINED, Learned
 from ccs_cli.bench.methods import Method, Outcome, Task
+from ccs_cli.bench.metrics import BUILT_IN, Metric
 from ccs_cli.bench.ordinary import CODECS, Ordinary
 from ccs_cli.codec.models import bundled
 from ccs_cli.codec.table import DEFAULT_MODEL, is_model, model_names
@@ -16,6 +17,8 @@ from ccs_cli.errors import CcsError, ModelError, OptionError
 
 _PLUGINS = "ccs.methods"  # the group of entry points
 _METHODS: dict[str, Method] = UNTRAINED | {name: Ordinary(name, Learned(DEFAULT_MODEL)) for name in CODECS}
+_METRICS = dict(BUILT_IN)
+_ALWAYS_SCORED = ("psnr", "ssim")
 _FIELDS_READ: WeakKeyDictionary[Task, set[str]] = WeakKeyDictionary()
 
 
@@ -78,3 +81,14 @@ def find_methods(names: Sequence[str]) -> dict[str, Method]:
     found = {name: _find_method(name) for given in names for name in (_known() if given == "all" else [given])}
     networks = [method for method in found.values() if isinstance(method, Learned)]
     return found | {name: Ordinary(name, networks[0]) for name in found if networks and name in CODECS}
+
+
+def _find_metric(name: str) -> Metric:
+    if name in _METRICS:
+        return _METRICS[name]
+    raise OptionError(f"'{name}' is not a metric; the metrics are {', '.join([*_ALWAYS_SCORED, *_METRICS])}")
+
+
+def find_metrics(names: Sequence[str]) -> dict[str, Metric]:
+    """Those of `names` that rows do not hold anyway."""
+    return {name: _find_metric(name) for name in names if name not in _ALWAYS_SCORED}

@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from numbers import Real
 from statistics import fmean
 from typing import Any, get_args
 
@@ -11,12 +12,14 @@ from scipy.interpolate import PchipInterpolator
 
 from ccs_cli import __version__
 from ccs_cli.bench.methods import MethodSensing, Outcome, Task
+from ccs_cli.bench.metrics import Metric
 from ccs_cli.bench.protocols import as_scored, luma_ssim, psnr, ssim
 from ccs_cli.decoders.device import device_name, pick_device
 from ccs_cli.errors import CcsError
 
 Row = dict[str, Any]
-Curve = Sequence[tuple[float, float]]  # points of bits per pixel and PSNR
+Metrics = Mapping[str, Metric]
+Curve = Sequence[tuple[float, float]]  # points of bits per pixel and a score that rises with quality
 
 CONDITIONS = ("step", "noise")  # a run may have several values of each, beside its rates
 _SCORES = ("psnr", "ssim", "luma_ssim")
@@ -25,13 +28,14 @@ _COSTS = ("encode_seconds", "decode_seconds", *_COUNTS)
 _MEASURES = ("ratio", "bpp", *_SCORES, *_COSTS)
 
 
-def blank_row(method: str, task: Task, protocol: str) -> Row:
+def blank_row(method: str, task: Task, protocol: str, metrics: Metrics) -> Row:
     """What was asked and where it ran, with no measure filled in."""
+    falling = [name for name, metric in metrics.items() if metric.lower_is_better]
     return {
         "method": method,
         "sensing": None,
         "target": task.target,
-        **dict.fromkeys(_MEASURES),
+        **dict.fromkeys([*_MEASURES, *metrics]),
         "ratio": task.ratio and float(task.ratio),
         "absent": None,
         "protocol": protocol,
@@ -45,8 +49,19 @@ def blank_row(method: str, task: Task, protocol: str) -> Row:
         "weights": None,
         "sized_by": None,
         **({"matrix": task.matrix.digest} if task.matrix else {}),
+        **({"metrics": ",".join(metrics), "lower_is_better": ",".join(falling)} if metrics else {}),
         "version": __version__,
     }
+
+
+def metrics_of(rows: Sequence[Row]) -> list[str]:
+    """The keys of the scores that were asked for beside PSNR and SSIM."""
+    return list(dict.fromkeys(name for row in rows for name in row.get("metrics", "").split(",") if name))
+
+
+def direction(rows: Sequence[Row], score_name: str) -> int:
+    """1 if a higher score is better, and -1 if a lower one is."""
+    return -1 if any(score_name in row.get("lower_is_better", "").split(",") for row in rows) else 1
 
 
 def sensing_of(row: Row) -> str:
@@ -70,14 +85,28 @@ def stated(row: Row, conditions: Sequence[str]) -> list[str]:
     return [f"{name} {row[name]:g}" for name in conditions if row.get(name)]
 
 
-def _between(smaller: Row, larger: Row, bpp: float) -> Row:
+def _between(smaller: Row, larger: Row, bpp: float, metrics: Metrics) -> Row:
     """The scores at `bpp`, linear in its logarithm."""
     share = math.log(bpp / smaller["bpp"]) / math.log(larger["bpp"] / smaller["bpp"])
-    known = [name for name in _SCORES if smaller[name] is not None and math.isfinite(smaller[name] + larger[name])]
+    given = [name for name in (*_SCORES, *metrics) if None not in (smaller[name], larger[name])]
+    known = [name for name in given if math.isfinite(smaller[name] + larger[name])]
     return {name: smaller[name] + share * (larger[name] - smaller[name]) for name in known} | {"bpp": bpp}
 
 
-def score(task: Task, outcome: Outcome, interpolate: bool) -> Row:
+def _measured(name: str, metric: Metric, reference: np.ndarray, image: np.ndarray) -> float | None:
+    """A user's metric gets copies, so that it cannot spoil the next score. It may answer with a tensor."""
+    value: Any = metric.measure(reference.copy(), image.copy())
+    if value is None:
+        return None
+    number = value.item() if hasattr(value, "item") and math.prod(value.shape) == 1 else value
+    if not isinstance(number, Real):
+        raise CcsError(f"the metric {name} must return one number, but its {type(value).__name__} is not one")
+    if not math.isfinite(number):
+        raise CcsError(f"the metric {name} returned {number}; it must return a finite number, or None")
+    return float(number)
+
+
+def score(task: Task, outcome: Outcome, metrics: Metrics, interpolate: bool) -> Row:
     """With `interpolate`, a codec is scored at exactly the size wanted, between its two settings around it."""
     if np.shape(outcome.image) != task.image.shape:
         raise CcsError(f"the method returned the shape {np.shape(outcome.image)} for an image of {task.image.shape}")
@@ -90,34 +119,36 @@ def score(task: Task, outcome: Outcome, interpolate: bool) -> Row:
         "psnr": psnr(task.image, image),
         "ssim": ssim(task.image, image),
         "luma_ssim": luma_ssim(task.image, image) if image.ndim == 3 else None,
+        **{name: _measured(name, metric, task.image, image) for name, metric in metrics.items()},
         "bpp": outcome.size and 8 * outcome.size / task.pixels,
     }
     if outcome.ratio:
         row["ratio"] = float(outcome.ratio)
     if interpolate and outcome.above and outcome.size:
         wanted, larger = outcome.above
-        row |= _between(row, score(task, larger, False), 8 * wanted / task.pixels)
+        row |= _between(row, score(task, larger, metrics, False), 8 * wanted / task.pixels, metrics)
     return row
 
 
 def average(rows: list[Row]) -> Row:
     """The first row, with the mean of each measure that all rows have."""
-    means = {name: fmean(row[name] for row in rows) for name in _MEASURES if all(row[name] is not None for row in rows)}
+    measures = [*_MEASURES, *metrics_of(rows)]
+    means = {name: fmean(row[name] for row in rows) for name in measures if all(row[name] is not None for row in rows)}
     counts = {name: round(means[name]) for name in _COUNTS if name in means}
-    return rows[0] | dict.fromkeys(_MEASURES) | means | counts
+    return rows[0] | dict.fromkeys(measures) | means | counts
 
 
 def _log_rate(curve: Curve) -> PchipInterpolator | None:
-    """The logarithm of the rate as a function of PSNR, through the points that no cheaper point matches."""
+    """The logarithm of the rate as a function of the score, through the points that no cheaper point matches."""
     log_rates: dict[float, float] = {}
-    for bpp, decibels in sorted(curve):
-        if max(log_rates, default=-math.inf) < decibels < math.inf:
-            log_rates[decibels] = math.log(bpp)
+    for bpp, value in sorted(curve):
+        if max(log_rates, default=-math.inf) < value < math.inf:
+            log_rates[value] = math.log(bpp)
     return PchipInterpolator(list(log_rates), list(log_rates.values())) if len(log_rates) > 1 else None
 
 
 def bd_rate(curve: Curve, anchor: Curve) -> float | None:
-    """The Bjøntegaard delta rate: -0.2 is 20% fewer bits than `anchor`, over the PSNRs that both reach, if any."""
+    """The Bjøntegaard delta rate: -0.2 is 20% fewer bits than `anchor`, over the scores that both reach, if any."""
     own, theirs = _log_rate(curve), _log_rate(anchor)
     if own is None or theirs is None:
         return None
@@ -127,13 +158,26 @@ def bd_rate(curve: Curve, anchor: Curve) -> float | None:
     return math.expm1((own.integrate(low, high) - theirs.integrate(low, high)) / (high - low))
 
 
-def with_bd_rates(rows: Sequence[Row], anchor: str) -> list[Row]:
-    """Each row gains the BD-rate of the curve that it lies on, against the method `anchor` on the same images."""
-    curves = defaultdict(list)
-    for row in rows:
-        if row["bpp"]:
-            curves[row["dataset"], row["image"], row["method"]].append((row["bpp"], row["psnr"]))
+def bd_key(score_name: str) -> str:
+    """Where a row holds its BD-rate by that score."""
+    return "bd_rate" if score_name == "psnr" else f"bd_rate:{score_name}"
+
+
+def _bd_rates(rows: Sequence[Row], anchor: str, score_name: str) -> list[float | None]:
+    """For each row, that of the curve that it lies on."""
+    sign, curves = direction(rows, score_name), defaultdict(list)
+    keys = [(row["dataset"], row["image"], row["method"]) for row in rows]
+    for key, row in zip(keys, rows, strict=True):
+        if row["bpp"] and row.get(score_name) is not None:
+            curves[key].append((row["bpp"], sign * row[score_name]))
     rates = {key: bd_rate(curve, curves.get((*key[:2], anchor), [])) for key, curve in curves.items()}
+    return [rates.get(key) for key in keys]
+
+
+def with_bd_rates(rows: Sequence[Row], anchor: str) -> list[Row]:
+    """Each row gains BD-rates, by PSNR and by each metric, against the method `anchor` on the same images."""
+    columns = {bd_key(name): _bd_rates(rows, anchor, name) for name in ("psnr", *metrics_of(rows))}
     return [
-        row | {"bd_rate": rates.get((row["dataset"], row["image"], row["method"])), "bd_anchor": anchor} for row in rows
+        row | {key: rates[index] for key, rates in columns.items()} | {"bd_anchor": anchor}
+        for index, row in enumerate(rows)
     ]

@@ -19,8 +19,8 @@ from ccs_cli.bench import codec
 from ccs_cli.bench.methods import Method, Task
 from ccs_cli.bench.paper_table import with_published
 from ccs_cli.bench.protocols import PROTOCOLS, prepare
-from ccs_cli.bench.registry import find_methods
-from ccs_cli.bench.rows import Row, average, blank_row, score, stated, varying
+from ccs_cli.bench.registry import find_methods, find_metrics
+from ccs_cli.bench.rows import Metrics, Row, average, blank_row, score, stated, varying
 from ccs_cli.errors import CcsError, LimitError, ModelError, OptionError
 from ccs_cli.images.datasets import dataset_images, dataset_name
 from ccs_cli.images.planes import to_eight_bit
@@ -122,7 +122,9 @@ class _Gallery:
                 self._saved.add(path)
 
 
-def _run_cell(method: Method, task: Task, cell: Row, paths: Iterable[Path], gallery: _Gallery | None) -> list[Row]:
+def _run_cell(
+    method: Method, task: Task, cell: Row, paths: Iterable[Path], metrics: Metrics, gallery: _Gallery | None
+) -> list[Row]:
     """A row per image, then their mean; or one absent row, if the method cannot do this."""
     rows: list[Row] = []
     for path in paths:
@@ -134,7 +136,7 @@ def _run_cell(method: Method, task: Task, cell: Row, paths: Iterable[Path], gall
             outcome = method(task)
         except (ModelError, LimitError) as error:
             return [cell | {"absent": str(error), "images": 0}]
-        rows.append(cell | {"image": path.name, "images": 1} | score(task, outcome, interpolate=True))
+        rows.append(cell | {"image": path.name, "images": 1} | score(task, outcome, metrics, interpolate=True))
         if gallery:
             gallery.keep(cell, path, image, outcome.image)
     return [*rows, average(rows) | {"image": None, "images": len(rows)}]
@@ -147,6 +149,7 @@ def benchmark(
     *,
     bpps: Sequence[float] = (),
     qualities: Sequence[int] = (),
+    metrics: Sequence[str] = (),
     matrix: codec.MatrixChoice | None = None,
     block: int | None = None,
     protocol: str = "native",
@@ -165,6 +168,7 @@ def benchmark(
 ) -> Iterator[Row]:
     """Yields a row for each data set, method, step, noise sigma and ratio, size or quality, as each is finished.
 
+    Each name in `metrics` is a further key of the rows.
     `save` is a folder for every reconstruction. Pictures that are there already are an error, unless `overwrite`.
     With a `matrix`, all methods sense with it; by default they are those that need no training.
     """
@@ -172,6 +176,7 @@ def benchmark(
         raise OptionError("the protocol must be native or paper, and paper scores luma only")
     if not 0 < scale <= 1:
         raise OptionError("--scale must be above 0 and at most 1")
+    measures = find_metrics(metrics)
     found = find_methods(methods or (list(codec.UNTRAINED) if matrix is not None else codec.BENCH_MODELS))
     usual_ratios = own_ratios(found)
     if matrix is not None and not codec.is_seeded(matrix):  # a seeded one is made anew for each ratio
@@ -196,7 +201,7 @@ def benchmark(
 
     sets = {dataset_name(name): dataset_images(name, lambda done: progress("downloading", done)) for name in datasets}
     cells: list[tuple[Task, Row]] = [
-        (task, {"dataset": dataset, "image": None} | blank_row(name, task, protocol) | {"scale": scale})
+        (task, {"dataset": dataset, "image": None} | blank_row(name, task, protocol, measures) | {"scale": scale})
         for dataset, name, task in product(sets, found, tasks)
     ]
     gallery = None if save is None else _Gallery(Path(save), [cell for _, cell in cells], overwrite)
@@ -210,5 +215,5 @@ def benchmark(
             yield path
 
     for index, (task, cell) in enumerate(cells):
-        rows = _run_cell(found[cell["method"]], task, cell, images(index, cell), gallery)
+        rows = _run_cell(found[cell["method"]], task, cell, images(index, cell), measures, gallery)
         yield from map(with_published, rows if per_image else rows[-1:])

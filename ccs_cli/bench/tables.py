@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from io import StringIO
 from typing import Any, NamedTuple
 
-from ccs_cli.bench.rows import CONDITIONS, Row, sensing_of, stated, varying
+from ccs_cli.bench.rows import CONDITIONS, Row, bd_key, metrics_of, sensing_of, stated, varying
 from ccs_cli.errors import printable
 
 TABLE_SUFFIXES = {".json": "json", ".csv": "csv", ".md": "markdown", ".tex": "latex"}
@@ -30,6 +30,8 @@ _COLUMNS = {
     "psnr": ("PSNR", ".2f"),
     "ssim": ("SSIM", ".4f"),
     "luma_ssim": ("luma SSIM", ".4f"),
+    "ms-ssim": ("MS-SSIM", ".4f"),
+    "ssimulacra2": ("SSIMULACRA 2", ".2f"),
     "bd_rate": ("BD-rate", "+.1%"),
     "published_psnr": ("published PSNR", ".2f"),
     "published_ssim": ("published SSIM", ".4f"),
@@ -45,6 +47,7 @@ _COLUMNS = {
     "speed_up": ("times as fast", ".1f"),
     "matrix_share": ("of matrix rate", ".0%"),
 }
+_USERS_FORMAT = ".4f"
 LABELS = {title for title, number_format in _COLUMNS.values() if not number_format} - {"target"}  # set to the left
 _OPTIONAL = {"published_psnr", "published_ssim", "encode_seconds", "decode_seconds", "parameters", "multiply_adds"}
 
@@ -86,8 +89,20 @@ class Table(NamedTuple):
 Layout = Callable[[Sequence[Row]], Table]
 
 
+def _column(key: str) -> tuple[str, str]:
+    """A key that is not listed is a BD-rate by some metric, or a user's metric."""
+    listed, _, metric = key.partition(":")
+    title, number_format = _COLUMNS.get(listed, (key, _USERS_FORMAT))
+    return f"{title} by {heading(metric)}" if metric else title, number_format
+
+
 def heading(key: str) -> str:
-    return _COLUMNS[key][0]
+    return _column(key)[0]
+
+
+def printed(key: str, value: Any) -> str:
+    """With as many digits as tables give it."""
+    return format(value, _column(key)[1])
 
 
 def cell_of(row: Row, key: str) -> Cell:
@@ -95,7 +110,7 @@ def cell_of(row: Row, key: str) -> Cell:
     value = sensing_of(row) if key == "sensing" else row.get(key)
     if value is None:
         return [Phrase({"psnr": "absent", "image": "mean"}.get(key, ""))]
-    return [Phrase(format(value, _COLUMNS[key][1]))]
+    return [Phrase(printed(key, value))]
 
 
 def caption(rows: Sequence[Row]) -> str:
@@ -103,6 +118,9 @@ def caption(rows: Sequence[Row]) -> str:
     row = rows[0]
     peer = next(filter(None, (each.get("sized_by") for each in rows)), None)
     every_row = any(each.get("sensing") == "every row" for each in rows)
+    unscored = [
+        name for name in metrics_of(rows) if any(each.get(name, 0) is None and not each["absent"] for each in rows)
+    ]
     parts: list[Any] = [
         "protocol" in row and f"{row['protocol']} protocol, scored on {row['planes']}",
         *stated(row, [name for name in CONDITIONS if name not in varying(rows)]),
@@ -110,6 +128,7 @@ def caption(rows: Sequence[Row]) -> str:
         every_row and "taking every row is transform coding, not compressed sensing",
         peer and f"codecs at the bytes of {peer}'s rounded files",
         row.get("bd_anchor") and f"BD-rate against {row['bd_anchor']}, by PSNR",
+        *(f"no {heading(name)} where an image is too small for it" for name in unscored),
         "matrix_rate" in row and f"{row['dtype']} at {row['matrix_rate'] / 1e9:.0f} G multiply-adds/s",
         row["device"],
     ]
@@ -119,7 +138,11 @@ def caption(rows: Sequence[Row]) -> str:
 def row_table(rows: Sequence[Row]) -> Table:
     """A line per row. Columns that are empty throughout are left out, as are the conditions in the caption."""
     filled = {key for row in rows for key, value in row.items() if value is not None or key in ("psnr", "sensing")}
-    keys = [key for key in _COLUMNS if key in (varying(rows) if key in CONDITIONS else filled)]
+    metrics = metrics_of(rows)
+    columns = [key for key in _COLUMNS if key not in metrics]
+    place = columns.index("bd_rate")
+    columns[place : place + 1] = [*metrics, *map(bd_key, ["psnr", *metrics])]
+    keys = [key for key in columns if key in (varying(rows) if key in CONDITIONS else filled)]
     body = [[cell_of(row, key) for key in keys] for row in rows]
     return Table(list(map(heading, keys)), body, [caption(rows)], len(set(keys) - _OPTIONAL))
 
@@ -174,7 +197,7 @@ def _inert(value: Any) -> Any:
 def to_csv(rows: Sequence[Row]) -> str:
     """A heading, and exactly one line for each row."""
     text = StringIO()
-    writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
+    writer = csv.DictWriter(text, list({key: None for row in rows for key in row}), lineterminator="\n")
     writer.writeheader()
     writer.writerows({key: _inert(value) for key, value in row.items()} for row in rows)
     return text.getvalue()

@@ -10,7 +10,7 @@ from ccs_cli.cli import options
 from ccs_cli.cli.console import progress_bar
 from ccs_cli.cli.guard import guard_outputs
 from ccs_cli.cli.options import split_list
-from ccs_cli.cli.report import check_outputs, only, print_rows, save_rows
+from ccs_cli.cli.report import MetricNames, check_outputs, only, print_rows, save_rows
 from ccs_cli.codec.table import BENCH_MODELS, PAPER_DIVISORS
 from ccs_cli.cores import keep_freed_memory
 from ccs_cli.errors import OptionError
@@ -51,7 +51,9 @@ def _anchor(named: str | None, methods: list[str], sizes: int) -> str | None:
 
 
 def bench(
-    dataset: Annotated[Names, Option(help="set5, set14, set11, bsds100 or folders.  [default: set14]")] = None,
+    dataset: Annotated[
+        Names, Option(help="set5, set14, set11, bsds100, cbsd68, urban100 or folders.  [default: set14]")
+    ] = None,
     method: Annotated[
         Names, Option(help=f"Methods, weights files or folders, or all.  [default: {', '.join(BENCH_MODELS)}]")
     ] = None,
@@ -61,6 +63,7 @@ def bench(
     quality: Annotated[
         Names, Option(help="Qualities from 1 to 100, in place of ratios; encode's default is 75.")
     ] = None,
+    metric: MetricNames = None,
     matrices: Annotated[Names, Option("--matrix", help=options.MATRIX_HELP)] = None,
     blocks: Annotated[
         list[int] | None, Option("--block", help="The side of a seeded matrix's blocks.  [default: 32]")
@@ -106,7 +109,7 @@ def bench(
     matrix, block = only(matrices, "--matrix"), only(blocks, "--block")
     seed = only(seeds, "--seed") or 0
     if speed and any(
-        (dataset, matrix, method, model, ratio, bpp, quality, step, noise, plot, paper_table, bd_rate, save)
+        (dataset, matrix, method, model, ratio, bpp, quality, metric, step, noise, plot, paper_table, bd_rate, save)
     ):
         raise OptionError("--speed times fixed stages; it takes no option for data sets, methods, rates or pictures")
     check_outputs(output or [], TABLE_SUFFIXES)
@@ -135,6 +138,7 @@ def bench(
                     _ratios(ratio),
                     bpps=bpps,
                     qualities=qualities,
+                    metrics=split_list(metric),
                     matrix=chosen and (chosen.kind or chosen),
                     block=block,
                     protocol=only(protocol, "--protocol") or "native",

@@ -10,7 +10,7 @@ from ccs_cli.atomic import write_atomically
 from ccs_cli.cli import options
 from ccs_cli.cli.console import progress_bar
 from ccs_cli.cli.guard import guard_outputs
-from ccs_cli.cli.report import check_outputs, only, print_rows, save_rows
+from ccs_cli.cli.report import MetricNames, check_outputs, only, print_rows, save_rows
 from ccs_cli.cores import keep_freed_memory
 from ccs_cli.errors import OptionError
 from ccs_cli.limits import MAX_PIXELS
@@ -28,6 +28,7 @@ def compare(
     method: Annotated[list[str] | None, Option(help="Methods, weights files, or all.  [default: quick ones]")] = None,
     steps: Annotated[list[float] | None, Option("--step", help="Round measurements to this many grey levels.")] = None,
     as_file: Annotated[bool, Option("--as-file", help="Score the file that encode writes by default.")] = False,
+    metric: MetricNames = None,
     gray: options.Gray = False,
     model: Annotated[str | None, Option(help="The weights for given .ccs files, if they are not bundled.")] = None,
     page: options.PageNumber = None,
@@ -49,6 +50,7 @@ def compare(
     from ccs_cli.bench.compare import compare_files, compare_methods, read_given
     from ccs_cli.bench.figures import SHEET_SUFFIXES, draw_sheet, write_page
     from ccs_cli.bench.methods import Task
+    from ccs_cli.bench.registry import find_metrics
     from ccs_cli.bench.run import plan_tasks
     from ccs_cli.bench.tables import TABLE_SUFFIXES
 
@@ -61,14 +63,15 @@ def compare(
         settings = replace(settings, ratio=None)
     if (len(inputs) > 1 and any((ratios, bpps, qualities, method, steps, as_file))) or (len(inputs) == 1 and model):
         raise OptionError("a rate, --step, --as-file and --method are for one image, and --model is for given files")
+    metrics = find_metrics(options.split_list(metric))
     check_outputs(output or [], [*SHEET_SUFFIXES, ".html", *TABLE_SUFFIXES])
     guard_outputs(output or [], [*inputs, model, *options.split_list(method)], force)
     with progress_bar(not quiet) as progress:
         given = [read_given(name, Decoder(model, device=device), page, max_pixels) for name in inputs]
         if len(given) > 1:
-            comparison = compare_files(given, gray, device)
+            comparison = compare_files(given, gray, device, metrics)
         else:
-            comparison = compare_methods(given[0], options.split_list(method), settings, gray, progress)
+            comparison = compare_methods(given[0], options.split_list(method), settings, gray, metrics, progress)
     print_rows(comparison.rows, "json" if as_json else table_format)
     for path in output or []:
         suffix = path.suffix.lower()

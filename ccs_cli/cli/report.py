@@ -3,7 +3,9 @@
 import sys
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
+
+from typer import Option
 
 from ccs_cli.atomic import write_atomically
 from ccs_cli.cli.console import say
@@ -15,6 +17,9 @@ if TYPE_CHECKING:
     from ccs_cli.bench.tables import Cell, Layout, Table
 
 Rows = Sequence[dict[str, Any]]
+MetricNames = Annotated[
+    list[str] | None, Option("--metric", help="Scores to add to PSNR and SSIM: ms-ssim, ssimulacra2 or your own.")
+]
 Value = TypeVar("Value")
 _UNLIMITED = 1000  # columns, for a pipe
 

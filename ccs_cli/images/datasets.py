@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from requests import Session
 
 HOST = "https://raw.githubusercontent.com"
-TEST_SETS = ("set5", "set14", "set11", "bsds100")
+TEST_SETS = ("set5", "set14", "set11", "bsds100", "cbsd68", "urban100")
 _BUSY = (429, 500, 502, 503, 504)
 _RETRIES_IF_BUSY = 7  # without Retry-After, the waits double from 2 s and add up to two minutes
 _RETRIES_IF_CUT = 3

@@ -143,7 +143,9 @@ def test_given_files_are_scored_against_the_first(tmp_path, small, monkeypatch):
     ccs_cli.encode(grey, "1/16").save("coded")
 
     def rows(*names):
-        return compare_files([read_given(name, ccs_cli.Decoder(), None, 10**6) for name in names], False, "cpu").rows
+        return compare_files(
+            [read_given(name, ccs_cli.Decoder(), None, 10**6) for name in names], False, "cpu", {}
+        ).rows
 
     off, deep, coded = rows("a", "off", "deep", "coded")
     assert off["psnr"] == deep["psnr"] == pytest.approx(48.1308) and coded["ratio"] == 1 / 16

@@ -24,7 +24,7 @@ from ccs_cli.images.density import draw_density
 
 def row(method, sensing, rate, psnr, ssim=0.9, **changes):
     task = Task(np.empty((0, 0)), Fraction(rate)) if isinstance(rate, str) else Task(np.empty((0, 0)), bpp=rate)
-    base = {"dataset": "set11", "image": None, "scale": 1} | blank_row(method, task, "native")
+    base = {"dataset": "set11", "image": None, "scale": 1} | blank_row(method, task, "native", {})
     return base | {"sensing": sensing, "psnr": psnr, "ssim": ssim, "bpp": task.bpp} | changes
 
 
@@ -118,7 +118,7 @@ def test_luma_ssim_is_that_of_the_luma(small):
     noisy = (small + np.random.default_rng(0).normal(0, 9, small.shape)).clip(0, 255).astype(np.uint8)
     lumas = [image @ [0.299, 0.587, 0.114] for image in (small, noisy)]
     expected = structural_similarity(*lumas, data_range=255, gaussian_weights=True, use_sample_covariance=False)
-    assert score(Task(small), Outcome(noisy), False)["luma_ssim"] == pytest.approx(expected, abs=1e-6)
+    assert score(Task(small), Outcome(noisy), {}, False)["luma_ssim"] == pytest.approx(expected, abs=1e-6)
 
 
 def test_save_keeps_every_reconstruction_and_replaces_nothing_unasked(folder, small):
