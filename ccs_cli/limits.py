@@ -13,6 +13,7 @@ MAX_PROFILE = 8 << 20
 MAX_NUMBERS = 128**4  # in a user's array; a square matrix for the largest block
 MAX_UNPACKED_BYTES = 2 << 30  # of a zip archive of tensors
 MAX_TAGS = 8 << 20  # bytes of all the TIFF tags that a file keeps
+MAX_METADATA = 8 << 20  # bytes of all the EXIF and XMP that a file keeps
 _SPARE_PADDING = 1 << 20  # pixels; a small image may lie in one large tile
 _PIPED_BYTES_PER_PIXEL, _SPARE_PIPED_BYTES = 4, 64 << 20
 
@@ -32,6 +33,11 @@ def check_profile_size(size: int) -> None:
 def check_tags_size(size: int) -> None:
     if size > MAX_TAGS:
         raise LimitError(f"the colour tables and map tags are over the limit of {MAX_TAGS >> 20} MiB")
+
+
+def check_metadata_size(size: int) -> None:
+    if size > MAX_METADATA:
+        raise LimitError(f"the EXIF and XMP are over the limit of {MAX_METADATA >> 20} MiB; leave out --keep-metadata")
 
 
 def check_sizes(sizes: Sequence[tuple[int, int]], max_pixels: int) -> None:

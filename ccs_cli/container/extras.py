@@ -4,7 +4,7 @@ import json
 import math
 import struct
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from io import BytesIO
 from itertools import accumulate
@@ -15,14 +15,16 @@ import numpy as np
 from ccs_cli.container import hdf5
 from ccs_cli.container.header import Header
 from ccs_cli.container.page import Page
-from ccs_cli.errors import FormatError
+from ccs_cli.errors import CcsError, FormatError
+from ccs_cli.images.exif import EXIF_TAG, XMP_TAG
 from ccs_cli.images.formats.png import check_colour_chunks
-from ccs_cli.images.picture import COLOUR_TABLE_TAG, MAX_DPI, Appearance, Stack, Tags, is_tag
+from ccs_cli.images.picture import COLOUR_TABLE_TAG, MAX_DPI, Appearance, Metadata, Stack, Tags, is_tag
 from ccs_cli.images.ranges import Aside, clean_marker_text
-from ccs_cli.limits import MAX_TAGS, check_tags_size, inflate
+from ccs_cli.limits import MAX_METADATA, MAX_TAGS, check_metadata_size, check_tags_size, inflate
 
 _LONGEST_TEXT = 4096
 _TAG_RECORD = struct.Struct("<HHI")  # the page from which it holds, the tag's code, and the length of its values
+_METADATA_TAGS = EXIF_TAG, XMP_TAG
 
 
 def sample_count(header: Header) -> int:
@@ -83,7 +85,7 @@ def write_appearance(node: hdf5.Node, appearance: Appearance) -> None:
         _write_text(node, "no_data", appearance.no_data)
 
 
-def read_appearance(node: hdf5.Node, page: Page, stack: Stack | None, tags: Tags) -> Appearance:
+def read_appearance(node: hdf5.Node, page: Page, stack: Stack | None, tags: Tags, metadata: Metadata) -> Appearance:
     """The page's appearance so far, with what its attributes add."""
     header = page.header
     check_colour_chunks(page.appearance.png_colour)
@@ -101,6 +103,7 @@ def read_appearance(node: hdf5.Node, page: Page, stack: Stack | None, tags: Tags
         no_data=no_data,
         stack=stack,
         tiff_tags=tags,
+        metadata=metadata,
     )
 
 
@@ -127,36 +130,66 @@ def read_stack(first: hdf5.Node, page_count: int) -> Stack | None:
     return stack
 
 
-def write_tags(file: hdf5.Node, pages: Sequence[Page]) -> None:
-    """Stores each TIFF tag at the pages where it changes, since a stack repeats its colour table on every one."""
+def _write_records(
+    file: hdf5.Node, name: str, by_page: Iterable[dict[int, bytes]], check_size: Callable[[int], None]
+) -> None:
+    """Stores each tag at the pages where it changes, since a stack repeats its colour table on every one."""
     records, before = bytearray(), dict[int, bytes]()
-    for index, page in enumerate(pages):
-        tags = dict(page.appearance.tiff_tags)
+    for index, tags in enumerate(by_page):
         for code, values in sorted((dict.fromkeys(before, b"") | tags).items() - before.items()):
             if code == COLOUR_TABLE_TAG:  # a ramp deflates only as differences
                 values = np.diff(np.frombuffer(values, "<u2"), prepend=np.uint16(0)).astype("<u2").tobytes()
             records += _TAG_RECORD.pack(index, code, len(values)) + values
-            check_tags_size(len(records))
+            check_size(len(records))
         before = tags
     if records:
-        hdf5.create_array(file, "tags", np.frombuffer(zlib.compress(records, 9), np.uint8))
+        hdf5.create_array(file, name, np.frombuffer(zlib.compress(records, 9), np.uint8))
 
 
-def read_tags(file: hdf5.Node, page_count: int) -> list[Tags]:
-    """The TIFF tags of each page."""
+def _inflated(file: hdf5.Node, name: str, limit: int) -> bytes:
+    if (node := hdf5.child(file, name)) is None:
+        return b""
+    hdf5.check_array(node, "u")
+    return inflate(node[()].tobytes(), limit)
+
+
+def _read_records(data: bytes, page_count: int, is_valid: Callable[[int, bytes], bool]) -> Iterator[dict[int, bytes]]:
+    """The tags of each page. One that was removed is empty."""
     changes: list[dict[int, bytes]] = [{} for _ in range(page_count)]
-    data = b""
-    if (node := hdf5.child(file, "tags")) is not None:
-        hdf5.check_array(node, "u")
-        data = inflate(node[()].tobytes(), MAX_TAGS)
-        check_tags_size(len(data))
     records, last = BytesIO(data), (-1, 0)
     while head := records.read(_TAG_RECORD.size):
         index, code, length = _TAG_RECORD.unpack(head.ljust(_TAG_RECORD.size, b"\xff"))
         values = records.read(length)
-        if not (last < (index, code) and index < page_count and len(values) == length and is_tag(code, values)):
+        if not (last < (index, code) and index < page_count and len(values) == length and is_valid(code, values)):
             raise FormatError("damaged: the TIFF tags are unreadable")
         if code == COLOUR_TABLE_TAG:
             values = np.frombuffer(values, "<u2").cumsum().astype("<u2").tobytes()
         changes[index][code], last = values, (index, code)
-    return [tuple(sorted(tag for tag in tags.items() if tag[1])) for tags in accumulate(changes, or_)]
+    return accumulate(changes, or_)
+
+
+def write_tags(file: hdf5.Node, pages: Sequence[Page]) -> None:
+    _write_records(file, "tags", (dict(page.appearance.tiff_tags) for page in pages), check_tags_size)
+
+
+def read_tags(file: hdf5.Node, page_count: int) -> list[Tags]:
+    """The TIFF tags of each page."""
+    data = _inflated(file, "tags", MAX_TAGS)
+    check_tags_size(len(data))
+    return [tuple(sorted(tag for tag in tags.items() if tag[1])) for tags in _read_records(data, page_count, is_tag)]
+
+
+def write_metadata(file: hdf5.Node, pages: Sequence[Page]) -> None:
+    by_page = (zip(_METADATA_TAGS, page.appearance.metadata, strict=False) for page in pages)
+    _write_records(file, "metadata", (dict(tag for tag in tags if tag[1]) for tags in by_page), check_metadata_size)
+
+
+def read_metadata(file: hdf5.Node, page_count: int) -> list[Metadata]:
+    """The EXIF and XMP of each page. They lie apart from all else, so that damage to them costs no picture."""
+    try:
+        data = _inflated(file, "metadata", MAX_METADATA)
+        check_metadata_size(len(data))
+        by_page = _read_records(data, page_count, lambda code, _: code in _METADATA_TAGS)
+    except (CcsError, *hdf5.DAMAGE):
+        return [Metadata(damaged=True)] * page_count
+    return [Metadata(tags.get(EXIF_TAG, b""), tags.get(XMP_TAG, b"")) for tags in by_page]

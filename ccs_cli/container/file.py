@@ -9,7 +9,7 @@ from ccs_cli.container import extras, hdf5, packed, plain
 from ccs_cli.container.header import Header, by_picture, read_header, read_page_count, read_version, write_header
 from ccs_cli.container.page import Page
 from ccs_cli.errors import FormatError
-from ccs_cli.images.picture import Stack, Tags
+from ccs_cli.images.picture import Metadata, Stack, Tags
 from ccs_cli.limits import MAX_PIXELS, check_page_count, check_sizes, pick_page
 
 
@@ -23,6 +23,7 @@ def serialise(pages: Sequence[Page]) -> bytes:
         pictures = [page for page in pages if page.header.begins_picture]
         extras.write_stack(file["page0"], pictures)
         extras.write_tags(file, pictures)
+        extras.write_metadata(file, pictures)
     return stream.getvalue()
 
 
@@ -39,9 +40,9 @@ def _open_pages(file: hdf5.Node, max_pixels: int) -> list[tuple[hdf5.Node, Heade
     return list(zip(nodes, headers, strict=True))
 
 
-def _read_page(node: hdf5.Node, header: Header, stack: Stack | None, tags: Tags) -> Page:
+def _read_page(node: hdf5.Node, header: Header, stack: Stack | None, tags: Tags, metadata: Metadata) -> Page:
     page = (plain if hdf5.is_group(node) else packed).read(node, header)
-    return replace(page, appearance=extras.read_appearance(node, page, stack, tags))
+    return replace(page, appearance=extras.read_appearance(node, page, stack, tags, metadata))
 
 
 def parse(stream: IO[bytes], max_pixels: int = MAX_PIXELS, page: int | None = None) -> list[Page]:
@@ -51,8 +52,13 @@ def parse(stream: IO[bytes], max_pixels: int = MAX_PIXELS, page: int | None = No
         pictures = by_picture([header for _, header in pages])
         stack = extras.read_stack(file["page0"], len(pictures))
         tags = extras.read_tags(file, len(pictures))
+        metadata = extras.read_metadata(file, len(pictures))
         chosen = pick_page(len(pictures), page)
-        return [_read_page(*each, stack, tags[index]) for index in chosen for each in pages[pictures[index]]]
+        return [
+            _read_page(*each, stack, tags[index], metadata[index])
+            for index in chosen
+            for each in pages[pictures[index]]
+        ]
 
 
 def stored_version(stream: IO[bytes]) -> int:

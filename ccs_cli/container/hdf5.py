@@ -14,6 +14,7 @@ from ccs_cli.images.formats.streams import find, read_at, size_of
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
 Node = Any  # an h5py group or dataset; h5py has no type annotations
+DAMAGE = OSError, KeyError, RuntimeError, ValueError, TypeError, OverflowError  # what h5py raises about it
 _NOT_PADDING = re.compile(rb"[^\0\s]")
 
 
@@ -41,7 +42,7 @@ def reading(stream: IO[bytes]) -> Iterator[Node]:
             yield file
     except CcsError:
         raise
-    except (OSError, KeyError, RuntimeError, ValueError, TypeError, OverflowError) as error:
+    except DAMAGE as error:
         cut = "truncated" in str(error) or length < 48
         raise FormatError("the file is cut short" if cut else "damaged: its HDF5 structure is unreadable") from error
 

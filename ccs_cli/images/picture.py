@@ -98,9 +98,17 @@ def is_tag(code: int, values: bytes) -> bool:
     return code in TAG_TYPES and isinstance(values, bytes) and not len(values) % np.dtype(TAG_TYPES[code]).itemsize
 
 
+class Metadata(NamedTuple):
+    """What a camera or an editor says of a picture. It can be private, so it is kept only on request."""
+
+    exif: bytes = b""  # TIFF directories, from their byte order mark on
+    xmp: bytes = b""
+    damaged: bool = False  # whether some of it was unreadable, and is left out
+
+
 @dataclass(frozen=True)
 class Appearance:
-    """The metadata that changes how pixels look, print or are measured. ccs keeps no other."""
+    """What changes how pixels look, print or are measured; and the `metadata` that does not."""
 
     icc: bytes = field(default=b"", repr=False)
     png_colour: bytes = b""  # whole gAMA, cHRM, sRGB and cICP chunks; cICP also holds the tags of AVIF and HEIC
@@ -111,6 +119,7 @@ class Appearance:
     extra_channel: bool = False  # whether `alpha` is data of some other kind, such as infrared
     stack: Stack | None = None  # the same on all pages of a file
     tiff_tags: Tags = field(default=(), repr=False)
+    metadata: Metadata = field(default=Metadata(), repr=False)
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,6 +134,9 @@ class Picture:
     def with_alpha(self) -> np.ndarray:
         """The pixels, with any alpha as their last channel."""
         return self.pixels if self.alpha is None else np.dstack([self.pixels, self.alpha])
+
+    def with_metadata(self, metadata: Metadata) -> "Picture":
+        return replace(self, appearance=replace(self.appearance, metadata=metadata))
 
     def with_notice(self, *notices: str) -> "Picture":
         """The same picture with more things, if any, to tell the user."""

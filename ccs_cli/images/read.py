@@ -9,20 +9,21 @@ from contextlib import contextmanager
 from dataclasses import replace
 from importlib import import_module
 from numbers import Integral, Real
-from os import PathLike
 from typing import IO, Any
 
 import numpy as np
 from PIL import Image, ImageFile
 
 from ccs_cli.errors import CcsError, FormatError, LimitError
-from ccs_cli.images.formats.pillow import from_pillow
+from ccs_cli.images.formats.pillow import from_pillow, metadata_of
 from ccs_cli.images.formats.png import check_colour_chunks
-from ccs_cli.images.formats.streams import File, Listing, Pending, find, kind_at, open_seekable, size_of
+from ccs_cli.images.formats.streams import File, Listing, Pending, find, is_file, kind_at, open_seekable, size_of
+from ccs_cli.images.metadata import check_total_size, with_kept
 from ccs_cli.images.picture import (
     MAX_DPI,
     SAMPLE_TYPES,
     Appearance,
+    Metadata,
     Picture,
     Stack,
     in_native_order,
@@ -88,13 +89,17 @@ def _list_pages(stream: IO[bytes], page: int | None) -> tuple[list[Pending], str
     return pages, ""
 
 
-def _read_stream(stream: IO[bytes], max_pixels: int, page: int | None) -> list[Picture]:
+def _read_stream(stream: IO[bytes], max_pixels: int, page: int | None, keep_metadata: bool) -> list[Picture]:
     pages, notice = _list_pages(stream, page)
     pages = [pages[index] for index in pick_page(len(pages), page)]
     decoded = pages if page is None else pages * pages[0].channels
     check_sizes([(each.height, each.width) for each in decoded], max_pixels)
     check_padding(sum(each.padding for each in decoded), max_pixels)
-    pictures = [each.read() for each in pages]
+    pictures = []
+    for each in pages:
+        pictures.append(with_kept(each.read(), each.metadata()) if keep_metadata else each.read())
+        if keep_metadata:
+            check_total_size(picture.appearance.metadata for picture in pictures)
     return [*pictures[:-1], pictures[-1].with_notice(notice)]
 
 
@@ -122,23 +127,25 @@ def _quiet_decoders() -> Iterator[None]:
         logger.removeHandler(handler)
 
 
-def _read_whatever_pillow_is_set_to(stream: IO[bytes], max_pixels: int, page: int | None) -> list[Picture]:
+def _whatever_pillow_is_set_to(read: Callable[[], list[Picture]], max_pixels: int) -> list[Picture]:
     """Changes one of Pillow's settings only while it stands in the way, which it seldom does."""
     if ImageFile.LOAD_TRUNCATED_IMAGES:
         with _set_for_now(ImageFile, "LOAD_TRUNCATED_IMAGES", False):
-            return _read_whatever_pillow_is_set_to(stream, max_pixels, page)
+            return _whatever_pillow_is_set_to(read, max_pixels)
     try:
-        return _read_stream(stream, max_pixels, page)
+        return read()
     except Image.DecompressionBombError:
         with _set_for_now(Image, "MAX_IMAGE_PIXELS", -(-max_pixels // 2)):  # Pillow refuses twice this
-            return _read_stream(stream, max_pixels, page)
+            return read()
 
 
-def read_pictures(stream: IO[bytes], max_pixels: int = MAX_PIXELS, page: int | None = None) -> list[Picture]:
+def read_pictures(
+    stream: IO[bytes], max_pixels: int = MAX_PIXELS, page: int | None = None, keep_metadata: bool = False
+) -> list[Picture]:
     """Every page of a seekable stream, or only `page`, counted from 1. Files in a row count as pages."""
     try:
         with _quiet_decoders():
-            return _read_whatever_pillow_is_set_to(stream, max_pixels, page)
+            return _whatever_pillow_is_set_to(lambda: _read_stream(stream, max_pixels, page, keep_metadata), max_pixels)
     except (CcsError, MemoryError, ImportError):
         raise
     except Image.DecompressionBombError as error:
@@ -147,10 +154,12 @@ def read_pictures(stream: IO[bytes], max_pixels: int = MAX_PIXELS, page: int | N
         raise FormatError(f"the image is cut or damaged: {' '.join(str(error).split())}") from error
 
 
-def read_image(file: File, *, page: int | None = None, max_pixels: int = MAX_PIXELS) -> list[Picture]:
-    """The pages of an image file, from a path or from its bytes."""
+def read_image(
+    file: File, *, page: int | None = None, keep_metadata: bool = False, max_pixels: int = MAX_PIXELS
+) -> list[Picture]:
+    """The pages of an image file, from a path, its bytes or a file object."""
     with open_seekable(file, max_pixels) as stream:
-        return read_pictures(stream, max_pixels, page)
+        return read_pictures(stream, max_pixels, page, keep_metadata)
 
 
 def _from_masked(array: Any) -> Picture:
@@ -229,10 +238,17 @@ def _checked(picture: Picture) -> Picture:
     return replace(picture, pixels=pixels, alpha=alpha)
 
 
-def as_pictures(image: Images, max_pixels: int) -> list[Picture]:
+def _page_of(image: Any, keep_metadata: bool) -> Picture:
+    picture = _checked(_as_picture(image))
+    if not keep_metadata:
+        return picture.with_metadata(Metadata())
+    return with_kept(picture, metadata_of(image)) if isinstance(image, Image.Image) else picture
+
+
+def as_pictures(image: Images, max_pixels: int, keep_metadata: bool = False) -> list[Picture]:
     """The pages of anything that `encode` takes."""
-    if isinstance(image, str | bytes | bytearray | memoryview | PathLike):
-        image = read_image(image, max_pixels=max_pixels)
-    pictures = [_checked(_as_picture(each)) for each in (image if isinstance(image, Sequence) else [image])]
+    if is_file(image):
+        image = read_image(image, keep_metadata=keep_metadata, max_pixels=max_pixels)
+    pictures = [_page_of(each, keep_metadata) for each in (image if isinstance(image, Sequence) else [image])]
     check_sizes([picture.pixels.shape[:2] for picture in pictures], max_pixels)
     return pictures

@@ -11,16 +11,18 @@ from ccs_cli.errors import FormatError, OptionError
 from ccs_cli.images.formats.pillow import write_with_pillow
 from ccs_cli.images.formats.png import Cicp, cicp_in, write_png
 from ccs_cli.images.formats.pnm import write_pnm
+from ccs_cli.images.metadata import DAMAGE_NOTICE
 from ccs_cli.images.picture import (
     COLOUR_TABLE_TAG,
     SAMPLE_TYPES,
     Appearance,
+    Metadata,
     Outline,
     Picture,
     palette_colours,
     profile_for,
 )
-from ccs_cli.limits import MAX_SIDE
+from ccs_cli.limits import MAX_METADATA, MAX_SIDE
 
 
 class Format(NamedTuple):
@@ -32,16 +34,17 @@ class Format(NamedTuple):
     pages: bool = False
     longest_side: int = MAX_SIDE
     tagged_dtypes: Sequence[str] = ()  # the types that it holds together with HDR or wide-gamut tags
+    longest_metadata: int = MAX_METADATA  # in bytes, of EXIF and of XMP
 
 
 FORMATS = {
     "png": Format((".png",), ("uint8", "uint16"), alpha=True, tagged_dtypes=("uint8", "uint16")),
     "tiff": Format((".tif", ".tiff"), SAMPLE_TYPES, alpha=True, pages=True),
-    "jpeg": Format((".jpg", ".jpeg"), longest_side=65500),
+    "jpeg": Format((".jpg", ".jpeg"), longest_side=65500, longest_metadata=65400),
     "webp": Format((".webp",), alpha=True, longest_side=16383),
     "avif": Format((".avif",), alpha=True, longest_side=16384, tagged_dtypes=("uint8", "uint16")),
-    "bmp": Format((".bmp",)),
-    "pnm": Format((".pnm", ".pgm", ".ppm"), ("uint8", "uint16")),
+    "bmp": Format((".bmp",), longest_metadata=0),
+    "pnm": Format((".pnm", ".pgm", ".ppm"), ("uint8", "uint16"), longest_metadata=0),
 }
 _WRITERS = {"png": write_png, "pnm": write_pnm}
 _MOST_METRIC_DPI = (2**31 - 1) * 0.0254  # PNG and BMP count pixels per metre in 31 bits
@@ -94,7 +97,22 @@ def choose_format(pages: Sequence[Outline], wanted: str | None = None) -> str:
     return wanted or best
 
 
-def _fit_metadata(picture: Picture, name: str) -> Picture:
+def _held_metadata(appearance: Appearance, name: str) -> Metadata:
+    longest = 0 if name == "avif" and _needed_tags(appearance) else FORMATS[name].longest_metadata
+    exif, xmp = (data if len(data) <= longest else b"" for data in appearance.metadata[:2])
+    return appearance.metadata._replace(exif=exif, xmp=xmp)
+
+
+def metadata_notice(picture: Picture, name: str) -> str:
+    """What to tell the user, if a file in that format lacks some of the picture's EXIF and XMP."""
+    metadata, held = picture.appearance.metadata, _held_metadata(picture.appearance, name)
+    lost = [kind for kind, data, kept in zip(("EXIF", "XMP"), metadata, held, strict=False) if data != kept]
+    if lost:
+        return f"{name.upper()} cannot hold this picture's {' and '.join(lost)}; PNG and TIFF can"
+    return DAMAGE_NOTICE if metadata.damaged else ""
+
+
+def fit_metadata(picture: Picture, name: str) -> Picture:
     """Without what would be wrong in the file. Only TIFF holds a colour table, so others get its 8-bit colours."""
     table = np.frombuffer(dict(picture.appearance.tiff_tags).get(COLOUR_TABLE_TAG, b""), "<u2")
     if name != "tiff" and table.size == 3 * 256 and picture.pixels.dtype == np.uint8 and picture.pixels.ndim == 2:
@@ -102,13 +120,13 @@ def _fit_metadata(picture: Picture, name: str) -> Picture:
     appearance = replace(picture.appearance, icc=profile_for(picture.pixels, picture.appearance.icc))
     if name in ("png", "bmp") and appearance.dpi and max(appearance.dpi) > _MOST_METRIC_DPI:
         appearance = replace(appearance, dpi=None)
-    return replace(picture, appearance=appearance)
+    return replace(picture, appearance=appearance).with_metadata(_held_metadata(appearance, name))
 
 
 def write_pictures(pictures: Sequence[Picture], name: str) -> bytes:
     """`name` comes from `choose_format`."""
     tags = _needed_tags(pictures[0].appearance)
-    pictures = [_fit_metadata(picture, name) for picture in pictures]
+    pictures = [fit_metadata(picture, name) for picture in pictures]
     if name == "tiff":
         from ccs_cli.images.formats.tiff_write import write_tiff
 

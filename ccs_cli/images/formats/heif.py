@@ -13,6 +13,7 @@ from ccs_cli.errors import FormatError
 from ccs_cli.images.formats.pillow import from_pillow, list_frames
 from ccs_cli.images.formats.png import Cicp
 from ccs_cli.images.formats.streams import Listing, Pending, read_at, size_of
+from ccs_cli.images.metadata import from_info
 from ccs_cli.images.picture import Appearance, Picture, make_picture, unassociate, widen
 
 _TO_THE_END, _LONG_BOX = 0, 1  # special lengths of a box
@@ -62,7 +63,11 @@ def list_heic(stream: IO[bytes], most: int) -> Listing:
         ) from error
     length = _file_length(stream)
     file = pillow_heif.open_heif(read_at(stream, 0, length), convert_hdr_to_8bit=False, hdr_to_16bit=False)
-    return Listing([Pending(image.size[1], image.size[0], partial(_read_heic, image)) for image in file][:most], length)
+    pages = [
+        Pending(image.size[1], image.size[0], partial(_read_heic, image), metadata=partial(from_info, image.info))
+        for image in file
+    ]
+    return Listing(pages[:most], length)
 
 
 def _boxes(data: bytes) -> Iterator[tuple[bytes, bytes]]:

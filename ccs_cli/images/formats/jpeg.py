@@ -13,7 +13,7 @@ import simplejpeg
 from PIL.JpegImagePlugin import JpegImageFile
 
 from ccs_cli.errors import FormatError
-from ccs_cli.images.formats.pillow import from_pillow
+from ccs_cli.images.formats.pillow import from_pillow, metadata_of
 from ccs_cli.images.formats.streams import Listing, Pending, find, read_at, size_of
 from ccs_cli.images.picture import Picture
 
@@ -228,4 +228,5 @@ def list_jpeg(stream: IO[bytes], most: int) -> Listing:
     image, segments = JpegImageFile(stream), list(walk(stream))
     length, has_more = _attachments(stream, image, segments[-1].end)
     notice = "only the primary image is kept, without the gain map, clip or other view attached" if has_more else ""
-    return Listing([Pending(frame.height, frame.width, partial(_read, stream, image, segments, frame, notice))], length)
+    read = partial(_read, stream, image, segments, frame, notice)
+    return Listing([Pending(frame.height, frame.width, read, metadata=partial(metadata_of, image))], length)

@@ -14,13 +14,21 @@ import numpy as np
 from PIL import Image
 
 from ccs_cli.errors import FormatError
+from ccs_cli.images.exif import EXIF_PREFIX, RESOLUTION_UNIT_TAG, X_RESOLUTION_TAG, Y_RESOLUTION_TAG, exif_for_file
 from ccs_cli.images.formats.streams import Listing, Pending, read_at, size_of
-from ccs_cli.images.picture import ORIENTATION_TAG, Appearance, Picture, grey_if_neutral, make_picture, space_of
+from ccs_cli.images.metadata import from_info
+from ccs_cli.images.picture import (
+    ORIENTATION_TAG,
+    Appearance,
+    Metadata,
+    Picture,
+    grey_if_neutral,
+    make_picture,
+    space_of,
+)
 from ccs_cli.limits import check_profile_size
 
-X_RESOLUTION_TAG, Y_RESOLUTION_TAG, RESOLUTION_UNIT_TAG = 282, 283, 296
 UNITS_PER_INCH = {2: 1, 3: 2.54}  # by the value of the resolution unit's tag
-_INCHES = 2
 _MOST_JFIF_DPI = 65535
 _GIF_HEADER, _GIF_FRAME_HEADER = 13, 10
 _SAVE_OPTIONS: dict[str, dict[str, Any]] = {
@@ -94,6 +102,13 @@ def from_pillow(image: Image.Image, samples: np.ndarray | None = None, png_colou
     return picture.with_notice(notice)
 
 
+def metadata_of(image: Image.Image) -> Metadata:
+    """The EXIF and XMP of a loaded image."""
+    if image.format != "TIFF":
+        return from_info(image.info)
+    return from_info({"exif": image.getexif(), "xmp": image.info.get("xmp")})
+
+
 def list_frames(
     image: Image.Image,
     length: int,
@@ -108,7 +123,8 @@ def list_frames(
         return read(image)
 
     frames, (height, width) = getattr(image, "n_frames", 1), size or (image.height, image.width)
-    pages = [Pending(height, width, partial(read_frame, index)) for index in range(min(frames, most))]
+    metadata, indices = partial(metadata_of, image), range(min(frames, most))
+    pages = [Pending(height, width, partial(read_frame, index), metadata=metadata) for index in indices]
     return Listing(pages, length, frames)
 
 
@@ -162,14 +178,14 @@ def list_gif(stream: IO[bytes], most: int) -> Listing:
     return list_frames(GifImageFile(BytesIO(read_at(stream, 0, length))), length, most, size=size)
 
 
-def _dpi_options(dpi: tuple[float, float] | None, name: str) -> dict[str, Any]:
-    if not dpi:
-        return {}
-    if name != "jpeg" or 1 <= min(dpi) <= max(dpi) <= _MOST_JFIF_DPI:
-        return {"dpi": dpi}
-    exif = Image.Exif()
-    exif.update({X_RESOLUTION_TAG: dpi[0], Y_RESOLUTION_TAG: dpi[1], RESOLUTION_UNIT_TAG: _INCHES})
-    return {"exif": exif}
+def _metadata_options(picture: Picture, name: str) -> dict[str, Any]:
+    """A resolution that JPEG's own header cannot hold goes into EXIF."""
+    dpi, metadata = picture.appearance.dpi, picture.appearance.metadata
+    needs_exif = dpi and name == "jpeg" and not 1 <= min(dpi) <= max(dpi) <= _MOST_JFIF_DPI
+    options: dict[str, Any] = {"dpi": None if needs_exif else dpi, "xmp": metadata.xmp}
+    if metadata.exif or needs_exif:
+        options["exif"] = EXIF_PREFIX + exif_for_file(picture)
+    return {key: value for key, value in options.items() if value}
 
 
 def write_with_pillow(picture: Picture, name: str) -> bytes:
@@ -178,6 +194,6 @@ def write_with_pillow(picture: Picture, name: str) -> bytes:
     if icc and picture.pixels.ndim == 2 and name in ("webp", "avif"):  # these come back as RGB
         rgb = np.asarray(to_srgb(Image.fromarray(picture.pixels), icc))
         samples, icc = replace(picture, pixels=rgb).with_alpha(), b""
-    options = _SAVE_OPTIONS[name] | _dpi_options(picture.appearance.dpi, name)
+    options = _SAVE_OPTIONS[name] | _metadata_options(picture, name)
     Image.fromarray(samples).save(stream := BytesIO(), name, icc_profile=icc, **options)
     return stream.getvalue()

@@ -9,15 +9,16 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from io import BytesIO
-from itertools import islice
+from itertools import islice, takewhile
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 
 from ccs_cli.errors import FormatError
+from ccs_cli.images.exif import exif_for_file
 from ccs_cli.images.formats.streams import Listing, Pending, read_at, size_of
-from ccs_cli.images.picture import ORIENTATION_TAG, Appearance, Picture, grey_if_neutral, make_picture
-from ccs_cli.limits import MAX_PROFILE, check_profile_size, inflate
+from ccs_cli.images.picture import ORIENTATION_TAG, Appearance, Metadata, Picture, grey_if_neutral, make_picture
+from ccs_cli.limits import MAX_METADATA, MAX_PROFILE, check_metadata_size, check_profile_size, inflate
 
 _SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _SIZE, _DEPTH, _COLOUR_TYPE, _AFTER_HEADER = 16, 24, 25, 33  # positions in a file, which starts with its IHDR chunk
@@ -27,6 +28,7 @@ _COLOUR_CHUNKS = (b"gAMA", b"cHRM", b"sRGB", b"cICP")
 _LONGEST_COLOUR_CHUNK = 32
 _NEEDED_CHUNKS = (b"IHDR", b"tRNS", b"acTL")  # without one of these, the picture would be another
 _SIDE_CHUNKS = (b"iCCP", b"pHYs", b"eXIf", *_COLOUR_CHUNKS)
+_XMP_KEY = b"XML:com.adobe.xmp\0"  # of an iTXt chunk; two bytes on compression and two empty texts follow it
 _TO_BACKGROUND, _TO_PREVIOUS = 1, 2  # what becomes of a frame's area after it is shown
 _OVER = 1
 _UNSPECIFIED, _SRGB_PRIMARIES, _SRGB_TRANSFER = 2, 1, 13
@@ -210,17 +212,39 @@ def _read(stream: IO[bytes], chunks: Chunks, length: int, frame: int | None) -> 
     return picture.with_notice(*(f"its damaged {kind} chunk was ignored" for kind in damaged), unended)
 
 
+def _xmp(body: bytes) -> bytes:
+    is_compressed = body[len(_XMP_KEY)]
+    _, _, text = body[len(_XMP_KEY) + 2 :].split(b"\0", 2)
+    return inflate(text, MAX_METADATA) if is_compressed else text
+
+
+def _metadata(stream: IO[bytes]) -> Metadata:
+    found, damaged = {}, False
+    for kind, length in takewhile(lambda head: head[0] != b"IEND", walk(stream, len(_SIGNATURE))):
+        start = stream.tell()
+        if kind == b"eXIf" or (kind == b"iTXt" and stream.read(len(_XMP_KEY)) == _XMP_KEY):
+            check_metadata_size(length)
+            stream.seek(start)
+            found[kind] = _body(stream, kind, length)
+    try:
+        xmp = _xmp(body) if (body := found.get(b"iTXt")) else b""
+    except (FormatError, IndexError, ValueError):
+        xmp, damaged = b"", True
+    return Metadata(found.get(b"eXIf") or b"", xmp, damaged or None in found.values())
+
+
 def list_png(stream: IO[bytes], most: int) -> Listing:
     """A PNG image or animation."""
     chunks, length, frames = _survey(stream)
     width, height = struct.unpack(">II", read_at(stream, _SIZE, 8))
     indices = range(min(frames, most)) if frames > 1 else [None]
-    pages = [Pending(height, width, partial(_read, stream, chunks, length, index)) for index in indices]
+    read, metadata = partial(_read, stream, chunks, length), partial(_metadata, stream)
+    pages = [Pending(height, width, partial(read, index), metadata=metadata) for index in indices]
     return Listing(pages, length, frames)
 
 
 def write_png(picture: Picture) -> bytes:
-    """A PNG file with the picture's profile, colour chunks and DPI."""
+    """A PNG file with the picture's profile, colour chunks, DPI and metadata."""
     import imagecodecs
 
     # For photos, that is over twice as fast as trying every filter and match, and 3% larger.
@@ -232,4 +256,8 @@ def write_png(picture: Picture) -> bytes:
         extra += chunk(b"iCCP", b"ICC\0\0" + zlib.compress(appearance.icc))
     if appearance.dpi:
         extra += chunk(b"pHYs", struct.pack(">IIB", *(round(dots / _INCH) for dots in appearance.dpi), 1))
+    if appearance.metadata.exif:
+        extra += chunk(b"eXIf", exif_for_file(picture))
+    if appearance.metadata.xmp:
+        extra += chunk(b"iTXt", _XMP_KEY + bytes(4) + appearance.metadata.xmp)
     return b"".join([data[:_AFTER_HEADER], extra, data[_AFTER_HEADER:]])

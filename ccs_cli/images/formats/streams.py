@@ -5,14 +5,14 @@ import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from io import SEEK_END, BytesIO
-from typing import IO, NamedTuple
+from io import SEEK_END, BytesIO, TextIOBase
+from typing import IO, NamedTuple, TypeGuard
 
 from ccs_cli.errors import FormatError
-from ccs_cli.images.picture import Picture
+from ccs_cli.images.picture import Metadata, Picture
 from ccs_cli.limits import MAX_PIXELS, check_piped_size
 
-File = str | os.PathLike[str] | bytes | bytearray | memoryview
+File = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes]
 SIGNATURES = {
     "png": rb"\x89PNG",
     "jpeg": rb"\xff\xd8\xff",
@@ -39,6 +39,7 @@ class Pending(NamedTuple):
     read: Callable[[], Picture]
     padding: int = 0  # the pixels that are decoded beyond the page's own, as in whole tiles
     channels: int = 1  # the pages, this one included, that can only be decoded together
+    metadata: Callable[[], Metadata] = Metadata  # as the file has it; called after `read`, and only on request
 
 
 class Listing(NamedTuple):
@@ -80,28 +81,42 @@ def kind_at(stream: IO[bytes], position: int) -> str | None:
     return next((kind for kind, pattern in SIGNATURES.items() if re.match(pattern, start, re.DOTALL)), None)
 
 
+def is_file(given: object) -> TypeGuard[File]:
+    """Whether it is a path, a file's bytes or a file object."""
+    return isinstance(given, str | os.PathLike | bytes | bytearray | memoryview) or hasattr(given, "read")
+
+
 @contextmanager
 def open_seekable(file: File, max_pixels: int = MAX_PIXELS) -> Iterator[IO[bytes]]:
-    """An image or .ccs file from a path, "-" for standard input, or its bytes. `max_pixels` bounds a pipe."""
+    """An image or .ccs file from a path, "-" for standard input, its bytes or a file object, which stays open.
+
+    `max_pixels` bounds a pipe. A file object is read from its start, if it can go back there.
+    """
     with ExitStack() as stack:
         if isinstance(file, bytes | bytearray | memoryview):
             stream: IO[bytes] = BytesIO(file)
         elif isinstance(file, str | os.PathLike):
             stream = sys.stdin.buffer if file == "-" else stack.enter_context(open(file, "rb"))
+            if file == "-" or not stream.seekable():
+                stream = stack.enter_context(_copy_of(stream, max_pixels))
+        elif isinstance(file, TextIOBase) or not is_file(file):
+            raise FormatError(f"expected a path, a file's bytes or a binary file object, not {type(file).__name__}")
         else:
-            raise FormatError(f"expected a path or a file's bytes, not {type(file).__name__}")
-        if file == "-" or not stream.seekable():
-            from tempfile import SpooledTemporaryFile
-
-            pipe, stream = stream, stack.enter_context(SpooledTemporaryFile(_IN_MEMORY))
-            _copy_pipe(pipe, stream, max_pixels)
+            if hasattr(file, "seekable") and file.seekable():
+                file.seek(0)
+            # Readers jump about and may use the file's number, which for one such as a GzipFile is slow or wrong.
+            stream = stack.enter_context(_copy_of(file, max_pixels))
         yield stream
 
 
-def _copy_pipe(pipe: IO[bytes], copy: IO[bytes], max_pixels: int) -> None:
-    copy.write(pipe.read(_LARGEST_CHUNK))
-    # Any reader refuses an unknown start, so there is no need to wait for an end that may never come.
-    while kind_at(copy, 0) and (data := pipe.read(_LARGEST_CHUNK)):
-        check_piped_size(size_of(copy) + len(data), max_pixels)
-        copy.write(data)
-    copy.seek(0)
+@contextmanager
+def _copy_of(pipe: IO[bytes], max_pixels: int) -> Iterator[IO[bytes]]:
+    from tempfile import SpooledTemporaryFile
+
+    with SpooledTemporaryFile(_IN_MEMORY) as copy:
+        # Any reader refuses an unknown start, so there is no need to wait for an end that may never come.
+        while (size_of(copy) < _SIGNATURE_LENGTH or kind_at(copy, 0)) and (data := pipe.read(_LARGEST_CHUNK)):
+            check_piped_size(size_of(copy) + len(data), max_pixels)
+            copy.write(data)
+        copy.seek(0)
+        yield copy

@@ -18,10 +18,11 @@ import numpy as np
 import tifffile
 
 from ccs_cli.errors import FormatError
+from ccs_cli.images import exif
 from ccs_cli.images.formats.streams import SIGNATURES, Listing, Pending, find, kind_at, read_at, size_of
 from ccs_cli.images.formats.tiff_page import Frame, padding_of, pages_in, read_frame
-from ccs_cli.images.picture import RESOLUTIONS, TAG_TYPES, Picture, Stack, Tags, scale_from
-from ccs_cli.limits import check_tags_size
+from ccs_cli.images.picture import RESOLUTIONS, TAG_TYPES, Metadata, Picture, Stack, Tags, scale_from
+from ccs_cli.limits import check_metadata_size, check_tags_size
 
 _SIGNATURE = re.compile(SIGNATURES["tiff"])
 _DIRECTORIES_PER_PAGE = 16  # a page may bring a mask, and a pyramid of smaller copies of both
@@ -239,6 +240,19 @@ def _read(pictures: Callable[[], list[Picture]], index: int, notice: str) -> Pic
         return pictures()[index].with_notice(notice)
 
 
+def _metadata(stream: IO[bytes], directory: Any) -> Metadata:
+    """A TIFF directory is itself the first directory of EXIF."""
+    xmp, layout = b"", exif.Layout(directory.parent.byteorder, directory.parent.is_bigtiff)
+    if tag := directory.tags.get(exif.XMP_TAG):
+        check_metadata_size(tag.valuebytecount)
+        xmp = read_at(stream, tag.valueoffset, tag.valuebytecount)
+    reader = exif.Reader(partial(read_at, stream), layout)
+    tags = reader.directory(directory.offset)
+    if directory.is_shaped or directory.is_imagej or directory.is_ome:
+        tags.pop(exif.DESCRIPTION_TAG, None)
+    return Metadata(exif.pack(tags, layout.order), xmp, reader.damaged)
+
+
 def list_tiff(stream: IO[bytes], most: int) -> Listing:
     """Up to `most` pages of a TIFF file."""
     with _refusing_damage():
@@ -256,7 +270,8 @@ def list_tiff(stream: IO[bytes], most: int) -> Listing:
         if frame.mask is not None:
             padding += padding_of(frame.mask) + max(frame.mask.size - directory.size, 0)
         pictures = cache(partial(read_frame, stream, frame, stack))
+        metadata = partial(_metadata, stream, directory)
         for index in range(min(count, most - len(pages))):
             read = partial(_read, pictures, index, notice)
-            pages.append(Pending(directory.imagelength, directory.imagewidth, read, padding, count))
+            pages.append(Pending(directory.imagelength, directory.imagewidth, read, padding, count, metadata))
     return Listing(pages, length)

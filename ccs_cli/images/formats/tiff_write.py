@@ -1,12 +1,14 @@
 """Writing TIFF: loose pages, or a stack described in the style that it was read in."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from io import BytesIO
 from typing import Any, NamedTuple
 
 import numpy as np
 import tifffile
 
+from ccs_cli.images import exif
 from ccs_cli.images.picture import (
     COLOUR_TABLE_TAG,
     EXTRA_SAMPLES_TAG,
@@ -90,7 +92,7 @@ def _stack_of(pictures: Sequence[Picture]) -> Stack | None:
         rest_fits = each.alpha is None if is_channel else (each.alpha is None) == (first.alpha is None)
         if (each.pixels.shape, each.pixels.dtype) != (shape, first.pixels.dtype) or not rest_fits:
             return None
-        if not is_channel and each.appearance != first.appearance:
+        if not is_channel and replace(each.appearance, metadata=first.appearance.metadata) != first.appearance:
             return None
     return stack
 
@@ -134,6 +136,16 @@ def _escaped(word: str) -> str:
     return "".join(letter if letter.isascii() else f"\\u{ord(letter):04X}" for letter in word)
 
 
+def _add_metadata(stream: BytesIO, pictures: Sequence[Picture]) -> None:
+    """tifffile writes no EXIF. So each directory that has metadata moves to the file's end, with the tags for it."""
+    stream.seek(0)
+    with tifffile.TiffFile(stream) as file:
+        layout, offsets = exif.Layout(file.byteorder, file.is_bigtiff), [page.offset for page in file.pages]
+    link = layout.first_link
+    for offset, picture in zip(offsets, pictures, strict=False):  # a large ImageJ stack has one directory
+        link = exif.extend_directory(stream, layout, link, offset, exif.tags_for_tiff(picture))
+
+
 def write_tiff(pictures: Sequence[Picture]) -> bytes:
     """A TIFF file of any pages."""
     stream, big = BytesIO(), sum(picture.pixels.nbytes for picture in pictures) > _BIGTIFF_FROM
@@ -143,4 +155,6 @@ def write_tiff(pictures: Sequence[Picture]) -> bytes:
         with tifffile.TiffWriter(stream, bigtiff=big) as writer:
             for samples, _, options in map(_directory, pictures):
                 writer.write(samples, metadata=None, **options)
+    if any(picture.appearance.metadata.exif or picture.appearance.metadata.xmp for picture in pictures):
+        _add_metadata(stream, pictures[:: stack.pages_per_directory if stack else 1])
     return stream.getvalue()
