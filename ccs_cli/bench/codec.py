@@ -17,13 +17,23 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from ccs_cli import Decoder, Encoded, encode, load, sensing_matrix
 from ccs_cli.bench.methods import Method, Outcome, Task, timed
-from ccs_cli.codec.models import build_network, bundled, find_weights, load_network, open_weights, own_ratio, sensor_for
+from ccs_cli.codec.models import (
+    build_network,
+    bundled,
+    find_weights,
+    load_network,
+    open_weights,
+    own_ratio,
+    sensor_for,
+    split_weights_name,
+)
 from ccs_cli.codec.table import BENCH_MODELS, DEFAULT_MODEL, PAPER_MODEL, SOLVERS, is_model, model_names
 from ccs_cli.container.file import payload_size
 from ccs_cli.decoders.device import device_name, has_bfloat16, pick_device
 from ccs_cli.decoders.tensors import read_record
 from ccs_cli.decoders.weights import Weights
 from ccs_cli.errors import FormatError, ModelError, OptionError
+from ccs_cli.exchange.state_dicts import is_plain_state_dict
 from ccs_cli.sensing.fixed_size import round_nearest
 from ccs_cli.sensing.operators.matrix import Matrix, MatrixChoice, is_seeded, rows_at
 from ccs_cli.sensing.rate import DEFAULT_RATIO, Ratio, as_stored, make_rate, parse_ratio
@@ -158,8 +168,8 @@ def paper_decoding(plane: torch.Tensor) -> Callable[[], object]:
 
 def _weights_in(folder: Path) -> list[Path]:
     """Without the checkpoints of `train`, and the hidden twin that macOS leaves beside each file."""
-    ours = [path for path in folder.glob("[!.]*.safetensors") if "checkpoint_version" not in read_record(path)]
-    return sorted([*ours, *folder.glob("[!.]*.pth")])
+    paths = sorted(path for suffix in ("safetensors", "pth", "pt") for path in folder.glob(f"[!.]*.{suffix}"))
+    return [path for path in paths if is_plain_state_dict(path) or "checkpoint_version" not in read_record(path)]
 
 
 def _serves(weights: Weights, ratio: Fraction | None) -> bool:
@@ -179,8 +189,8 @@ class Learned:
     @classmethod
     def from_path(cls, name: str) -> "Learned":
         """A weights file, or a folder of those. Each is loaded, so that a bad one fails before the run."""
-        path = Path(name)
-        files = tuple(map(open_weights, _weights_in(path) if path.is_dir() else [path]))
+        path, network = split_weights_name(name)
+        files = tuple(open_weights(file, network) for file in (_weights_in(path) if path.is_dir() else [path]))
         for weights in files:
             load_network(weights)
         divisors = {weights.config.divisor for weights in files} - {0}

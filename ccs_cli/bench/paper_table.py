@@ -9,6 +9,8 @@ from typing import Any
 
 from ccs_cli.bench.rows import CONDITIONS, Row, sensing_of, stated, varying
 from ccs_cli.bench.tables import Cell, Phrase, Table, caption, cell_of, heading
+from ccs_cli.codec.table import PAPER_MODEL
+from ccs_cli.decoders import authors
 
 # An entry has one method's mean `psnr` and perhaps `ssim` by ratio, for a `protocol` and a `dataset`. Its `source` is
 # the GitHub repository whose table holds them, and its `method`, if any, is ours that is the same network.
@@ -30,7 +32,8 @@ def _published_scores(entry: dict[str, Any], row: Row) -> Row:
 
 def with_published(row: Row) -> Row:
     """Adds what the authors of the row's own network report."""
-    found = (_published_scores(entry, row) for entry in _PUBLISHED if entry.get("method") == row["method"])
+    network = PAPER_MODEL if row["method"] == authors.NAME else row["method"]
+    found = (_published_scores(entry, row) for entry in _PUBLISHED if entry.get("method") == network)
     scores = next(filter(None, found), {})
     return row | {f"published_{measure}": scores.get(measure) for measure in _DIGITS}
 

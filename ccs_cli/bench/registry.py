@@ -1,9 +1,8 @@
 """Methods and metrics by name: ours, the ordinary codecs, and those of users."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from importlib.metadata import entry_points
-from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -11,9 +10,12 @@ from ccs_cli.bench.codec import UNTRAINED, Learned
 from ccs_cli.bench.methods import Method, Outcome, Task
 from ccs_cli.bench.metrics import BUILT_IN, Metric
 from ccs_cli.bench.ordinary import CODECS, Ordinary
-from ccs_cli.codec.models import bundled
+from ccs_cli.codec.models import bundled, open_weights, split_weights_name
 from ccs_cli.codec.table import DEFAULT_MODEL, is_model, model_names
+from ccs_cli.decoders import authors
 from ccs_cli.errors import CcsError, ModelError, OptionError
+
+Progress = Callable[[str, float], None]
 
 _PLUGINS = "ccs.methods"  # the group of entry points
 _METHODS: dict[str, Method] = UNTRAINED | {name: Ordinary(name, Learned(DEFAULT_MODEL)) for name in CODECS}
@@ -46,7 +48,7 @@ def _run_users_method(name: str, method: Method, task: Task) -> Outcome:
 
 def register_method(name: str, method: Method) -> None:
     """Makes `method` available under `name`. Packages do the same with an entry point in the group `ccs.methods`."""
-    if name in _METHODS or is_model(name) or name == "all" or "," in name:
+    if name in _METHODS or is_model(name) or name in ("all", authors.NAME) or "," in name:
         raise OptionError(f"'{name}' is taken or cannot name a method")
     _METHODS[name] = partial(_run_users_method, name, method)
 
@@ -55,7 +57,10 @@ def _known() -> list[str]:
     return [*model_names(), *_METHODS, *sorted(entry_points(group=_PLUGINS).names)]
 
 
-def _find_method(name: str) -> Method:
+def _find_method(name: str, progress: Progress) -> Method:
+    if name == authors.NAME:
+        paths = authors.fetch_checkpoints(partial(progress, "downloading"))
+        return Learned(name, tuple(map(open_weights, paths)))
     if name in _METHODS:
         return _METHODS[name]
     if is_model(name):
@@ -65,20 +70,22 @@ def _find_method(name: str) -> Method:
             return partial(_run_users_method, name, plugin.load())
         except (ImportError, AttributeError) as error:
             raise CcsError(f"the method '{name}' does not load: {error}") from error
-    if Path(name).exists():
+    if split_weights_name(name)[0].exists():
         return Learned.from_path(name)
     if name in bundled():
         return Learned(name, (bundled()[name],))
-    raise OptionError(f"'{name}' is neither a weights file nor one of {', '.join(_known())}, all")
+    raise OptionError(f"'{name}' is neither a weights file nor one of {', '.join(_known())}, {authors.NAME}, all")
 
 
-def find_methods(names: Sequence[str]) -> dict[str, Method]:
-    """Each name is a method, a weights file, a folder of those, or "all".
+def find_methods(names: Sequence[str], progress: Progress = lambda label, done: None) -> dict[str, Method]:
+    """Each name is a method, a weights file, a folder of those, or "all", which downloads nothing.
 
     Ordinary codecs are held to the size of the first network's files.
     """
     bundled()  # so that a damaged file among them is an error now, and not an absent row later
-    found = {name: _find_method(name) for given in names for name in (_known() if given == "all" else [given])}
+    found = {
+        name: _find_method(name, progress) for given in names for name in (_known() if given == "all" else [given])
+    }
     networks = [method for method in found.values() if isinstance(method, Learned)]
     return found | {name: Ordinary(name, networks[0]) for name in found if networks and name in CODECS}
 

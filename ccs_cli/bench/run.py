@@ -177,7 +177,7 @@ def benchmark(
     if not 0 < scale <= 1:
         raise OptionError("--scale must be above 0 and at most 1")
     measures = find_metrics(metrics)
-    found = find_methods(methods or (list(codec.UNTRAINED) if matrix is not None else codec.BENCH_MODELS))
+    found = find_methods(methods or (list(codec.UNTRAINED) if matrix is not None else codec.BENCH_MODELS), progress)
     usual_ratios = own_ratios(found)
     if matrix is not None and not codec.is_seeded(matrix):  # a seeded one is made anew for each ratio
         matrix = sensing_matrix(matrix, block=block)

@@ -13,6 +13,7 @@ from ccs_cli.container.header import Header
 from ccs_cli.decoders.base import Reconstructor, RunOptions
 from ccs_cli.decoders.weights import ModelConfig, Weights
 from ccs_cli.errors import ModelError
+from ccs_cli.exchange.state_dicts import is_plain_state_dict
 from ccs_cli.sensing.rate import DEFAULT_RATIO
 from ccs_cli.sensing.sensor import Sensor
 
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
     from ccs_cli.sensing.operators.matrix import Matrix
 
 ModelChoice = str | Path | Weights
-_TORCH_SIGNATURES = (b"PK\x03\x04", b"\x80\x02\x8a\x0a")  # a zip file; before torch 1.6, a pickled magic number
 
 
 def bundled_folder() -> Path:
@@ -36,17 +36,24 @@ def bundled() -> dict[str, Weights]:
     return {name: Weights.open(bundled_folder() / f"{name}.safetensors") for name in names}
 
 
-def open_weights(path: Path) -> Weights:
-    """A file of ours, or one of the MR-CCSNet authors' checkpoints."""
-    with path.open("rb") as file:
-        is_torch_file = file.read(4) in _TORCH_SIGNATURES
-    return resolve("decoders.authors:open_checkpoint")(path) if is_torch_file else Weights.open(path)
+def open_weights(path: Path, network: str = "") -> Weights:
+    """A file of ours, or a plain state dict. `network` may say whose that is, as NAME or NAME@RATIO."""
+    if is_plain_state_dict(path):
+        return resolve("codec.plain_weights:open_state_dict")(path, network)
+    return Weights.open(path)
+
+
+def split_weights_name(name: str | Path) -> tuple[Path, str]:
+    """The arguments of `open_weights` for FILE or for FILE:NETWORK."""
+    file, _, network = str(name).rpartition(":")
+    return (Path(file), network) if file and not Path(name).exists() else (Path(name), "")
 
 
 def _weights_of(name: str) -> list[Weights]:
     """Those that come with a model, from ccs or from its own package."""
     model = find_model(name)
-    of_package = [open_weights(Path(path)) for path in getattr(model.factory, "weights", ())]
+    given = map(split_weights_name, getattr(model.factory, "weights", ()))
+    of_package = [open_weights(path, network or name) for path, network in given]
     return [bundled()[file] for file in model.weights] + of_package
 
 
@@ -77,8 +84,9 @@ def find_weights(model: ModelChoice, ratio: Fraction | None = None) -> Weights:
         return model
     if is_model(model):
         return _at_ratio(model, ratio)
-    if Path(model).is_file():
-        return open_weights(Path(model))
+    path, network = split_weights_name(model)
+    if path.is_file():
+        return open_weights(path, network)
     if isinstance(model, str) and model in bundled():
         return bundled()[model]
     raise ModelError(f"'{model}' is neither a weights file nor one of {', '.join(model_names())}")

@@ -1,16 +1,31 @@
 """The MR-CCSNet authors' checkpoints: bare state dicts, in torch's own formats, under their own names."""
 
-from functools import lru_cache
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
 from ccs_cli.decoders.published import DEPTH, SHAPES, SHORT_BLOCK_DIVISORS, WIDTH, MRCCSNet
 from ccs_cli.decoders.tensors import Tensors
-from ccs_cli.decoders.weights import HeldWeights, ModelConfig, Weights, operator_digest
+from ccs_cli.decoders.weights import ModelConfig
 from ccs_cli.errors import ModelError
-from ccs_cli.exchange.state_dicts import read_state_dict
+from ccs_cli.images.datasets import download, local_copy
+
+NAME = "mrccsnet-authors"
+_SOURCE: dict[str, Any] = {
+    "github": "fze0012/MR-CCSNet",
+    "commit": "f813e597065dbecc705663d2f65669d0eac29c8f",
+    "git_blob_sha1": {
+        "trained_model/mrccsnet_0.015625.pth": "e91920a0ae76d118a41f4630bc65c5c5b465b357",
+        "trained_model/mrccsnet_0.03125.pth": "6822c399cc43d7a81650025dd26082281436b7a0",
+        "trained_model/mrccsnet_0.0625.pth": "bfd04543efabacb4ce454fb00c058b039c7b28d9",
+        "trained_model/mrccsnet_0.125.pth": "ae0b7eb38e2d0e77c6a02c4cba6169570b02355d",
+        "trained_model/mrccsnet_0.25.pth": "147fecdfedc1f0a35f83faa50c6d2af8d985993b",
+        "trained_model/mrccsnet_0.5.pth": "a6467618072be31b554dd810489e7babbe155786",
+    },
+}
 
 # Their short block joins (own features, fused features) at its two coarser scales; ours always the reverse.
 _JOINED_IN_REVERSE = (".merge.0.weight", ".merge.1.weight")
@@ -41,18 +56,22 @@ def _layers(divisor: int) -> dict[str, str]:
     return layers
 
 
+def is_checkpoint(state: Tensors) -> bool:
+    """Whether the tensors have their names."""
+    return "csm.0.weight" in state
+
+
 def _divisor(path: Path, state: Tensors) -> int:
     """From the shape of the expansion, since a file can be renamed."""
     for divisor, (levels, rows) in SHAPES.items():
         if "initial.weight" in state and state["initial.weight"].shape == (4**levels, rows, 1, 1):
             return divisor
-    raise ModelError(f"{path} is not a checkpoint of MR-CCSNet, the one kind of torch file that ccs reads")
+    raise ModelError(f"{path} is not a checkpoint of MR-CCSNet at any of its six ratios")
 
 
-@lru_cache(2)
-def _read(path: Path, modified: int) -> tuple[ModelConfig, Tensors]:
-    """The network's config, and its tensors under our names. `modified` keeps the cache fresh."""
-    state = read_state_dict(path)
+def adopt_checkpoint(path: Path, state: Tensors) -> tuple[ModelConfig, Tensors]:
+    """The network's config, and its tensors under our names."""
+    state = dict(state)
     divisor = _divisor(path, state)
     config = ModelConfig("mrccsnet", divisor, as_released=True, studio_range=True)
     with torch.device("meta"):
@@ -74,8 +93,6 @@ def _read(path: Path, modified: int) -> tuple[ModelConfig, Tensors]:
     return config, tensors
 
 
-def open_checkpoint(path: Path) -> Weights:
-    """One of their files, seen as one of ours."""
-    modified = path.stat().st_mtime_ns
-    config, tensors = _read(path, modified)
-    return HeldWeights(path, config, operator_digest(tensors), {}, modified, tensors)
+def fetch_checkpoints(progress: Callable[[float], None]) -> list[Path]:
+    """Their six files, from $CCS_DATA_DIR or else from their repository. They carry no licence to ship them under."""
+    return download(NAME, _SOURCE, progress, local_copy(NAME))

@@ -1,23 +1,28 @@
-"""The tensors of a file that `torch.save` wrote, as numpy arrays. It needs no torch, and runs no pickled code.
+"""The tensors of a file that `torch.save` or safetensors wrote, as numpy arrays. No torch, and no pickled code runs.
 
 Both of torch's formats hold a pickle in which each tensor is a view of a numbered storage. Since torch 1.6 the pickle
 and the storages are members of a zip archive; before that, they follow each other.
 """
 
+import math
 import pickle
 import pickletools
 from collections import OrderedDict
+from collections.abc import Callable
 from io import BytesIO
 from pathlib import Path
 from typing import Any, NamedTuple
 from zipfile import ZipFile
 
 import numpy as np
+from safetensors import SafetensorError, deserialize, safe_open
 
 from ccs_cli.errors import CcsError, LimitError, ModelError
 from ccs_cli.limits import MAX_UNPACKED_BYTES, Shape, check_array_size
 
 _MAGIC_NUMBER = 0x1950A86A20F9469CFC6C  # starts the older format
+_ZIP_START = b"PK\x03\x04"
+_OLDER_STARTS = tuple(pickle.dumps(_MAGIC_NUMBER, protocol) for protocol in range(6))
 _COUNT_BYTES = 8
 _BFLOAT16 = np.dtype("u2")  # numpy has no such type; it is the upper half of a float32
 _STORAGE_TYPES: dict[str, Any] = {
@@ -32,6 +37,9 @@ _STORAGE_TYPES: dict[str, Any] = {
     "ByteStorage": "u1",
     "BoolStorage": "?",
 }
+_SAFETENSORS_TYPES = dict(
+    zip(("F64", "F32", "F16", "BF16", "I64", "I32", "I16", "I8", "U8", "BOOL"), _STORAGE_TYPES.values(), strict=True)
+)
 
 
 class _View(NamedTuple):
@@ -113,9 +121,7 @@ def _read_archive(stream: BytesIO) -> tuple[Any, dict[str, np.ndarray]]:
 
 
 def _read_older_format(stream: BytesIO) -> tuple[Any, dict[str, np.ndarray]]:
-    if _unpickle(stream)[0] != _MAGIC_NUMBER:
-        raise ValueError("not torch's pickle")
-    _version, _platform, (saved, types), (keys, _) = (_unpickle(stream) for _ in range(4))
+    _magic, _version, _platform, (saved, types), (keys, _) = (_unpickle(stream) for _ in range(5))
     storages = {}
     for key in keys:
         count = int.from_bytes(stream.read(_COUNT_BYTES), "little")
@@ -123,6 +129,35 @@ def _read_older_format(stream: BytesIO) -> tuple[Any, dict[str, np.ndarray]]:
     if stream.read(1):  # this format has no checksum, but a zeroed count leaves bytes over
         raise ValueError("bytes follow the last storage")
     return saved, storages
+
+
+def _read_safetensors(stream: BytesIO) -> tuple[Any, dict[str, np.ndarray]]:
+    """Each tensor is a storage of its own."""
+    views, storages = {}, {}
+    for name, tensor in deserialize(stream.read()):
+        storages[name] = _elements(tensor["data"], np.dtype(_SAFETENSORS_TYPES[tensor["dtype"]]))
+        shape = tuple(tensor["shape"])
+        views[name] = _View(name, 0, shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
+    return views, storages
+
+
+def _reader(path: Path) -> Callable[[BytesIO], tuple[Any, dict[str, np.ndarray]]]:
+    with path.open("rb") as file:
+        start = file.read(max(map(len, _OLDER_STARTS)))
+    if start.startswith(_ZIP_START):
+        return _read_archive
+    return _read_older_format if start.startswith(_OLDER_STARTS) else _read_safetensors
+
+
+def is_plain_state_dict(path: Path) -> bool:
+    """Whether torch wrote the file, or it is a safetensors file without the record that ccs puts in its own."""
+    if _reader(path) is not _read_safetensors:
+        return True
+    try:
+        with safe_open(path, "numpy") as file:
+            return "ccs" not in (file.metadata() or {})
+    except SafetensorError:
+        return False
 
 
 def _is_state_dict(value: Any) -> bool:
@@ -152,8 +187,7 @@ def _array(view: _View, storage: np.ndarray) -> np.ndarray:
 
 def read_state_dict(path: Path) -> dict[str, np.ndarray]:
     """Tensors by name, without the `module.` of DataParallel. They may be read-only; bfloat16 becomes float32."""
-    data = path.read_bytes()
-    read = _read_archive if data.startswith(b"PK") else _read_older_format
+    data, read = path.read_bytes(), _reader(path)
     try:
         saved, storages = read(BytesIO(data))
         views = _find_state_dict(path, saved)

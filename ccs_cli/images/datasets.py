@@ -1,9 +1,10 @@
-"""Named data sets: found under $CCS_DATA_DIR, or downloaded once from pinned commits and checked."""
+"""Named data sets, and other files that ccs does not ship: found under $CCS_DATA_DIR, or downloaded once."""
 
 import json
 import os
 from collections.abc import Callable
 from functools import partial
+from hashlib import sha1, sha256
 from importlib.resources import files
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
@@ -45,37 +46,72 @@ def _patient_session() -> "Session":
     return session
 
 
-def _fetch(session: "Session", url: str, temporary: str, _: object) -> None:
-    """A downloader for pooch, which tries again after a wrong checksum or an error of requests."""
+def _git_blob_sha1(data: bytes) -> str:
+    return sha1(b"blob %d\0" % len(data) + data).hexdigest()
+
+
+_DIGESTS = {"sha256": lambda data: sha256(data).hexdigest(), "git_blob_sha1": _git_blob_sha1}
+
+
+class _ChecksumError(ValueError):
+    pass
+
+
+def _fetch(session: "Session", is_right: Callable[[bytes], bool], url: str, temporary: str, _: object) -> None:
+    """A downloader for pooch, which tries again after a ValueError or an error of requests."""
     try:
         response = session.get(url, timeout=_TIMEOUT, stream=True)
         response.raise_for_status()
     except OSError as error:  # up to here, the session has tried as often as is of use
         raise ConnectionError from error
+    if not is_right(response.content):
+        raise _ChecksumError
     Path(temporary).write_bytes(response.content)
 
 
-def _download(name: str, source: dict[str, Any], progress: Callable[[float], None]) -> list[Path]:
-    """Files that are in the cache with the right SHA-256 stay."""
+def download(
+    name: str, source: dict[str, Any], progress: Callable[[float], None], local: Path | None = None
+) -> list[Path]:
+    """The files of `source`, each checked. Those that are right in the cache stay. A `local` folder is only checked.
+
+    pooch knows no git hashes, so all checking is done here.
+    """
     import pooch
 
+    (kind,) = source.keys() & _DIGESTS.keys()
     address = f"{HOST}/{source['github']}/{source['commit']}"
-    urls = {PurePosixPath(remote).name: f"{address}/{remote}" for remote in source["sha256"]}
-    checksums = dict(zip(urls, source["sha256"].values(), strict=True))
-    cache = pooch.Pooch(_cache(name), address, checksums, urls, retry_if_failed=_RETRIES_IF_CUT)
+    urls = {PurePosixPath(remote).name: f"{address}/{remote}" for remote in source[kind]}
+    checksums = dict(zip(urls, source[kind].values(), strict=True))
+    cache = pooch.Pooch(_cache(name), address, dict.fromkeys(urls), urls, retry_if_failed=_RETRIES_IF_CUT)
     pooch.get_logger().setLevel("WARNING")
+
+    def is_right(file: str, data: bytes) -> bool:
+        return _DIGESTS[kind](data) == checksums[file]
+
+    paths = [(local or _cache(name)) / file for file in urls]
     with _patient_session() as session:
-        for number, file in enumerate(urls, 1):
+        for number, path in enumerate(paths, 1):
+            if path.is_file() and is_right(path.name, path.read_bytes()):
+                continue
+            if local:
+                raise CcsError(f"{path} is missing, or is not the file at {urls[path.name]}")
             try:
-                cache.fetch(file, downloader=partial(_fetch, session))
+                path.unlink(missing_ok=True)
+                cache.fetch(path.name, downloader=partial(_fetch, session, partial(is_right, path.name)))
             except (OSError, ValueError) as error:
-                cause = "fails its checksum" if "does not match" in str(error) else "cannot be downloaded"
+                cause = "fails its checksum" if isinstance(error, _ChecksumError) else "cannot be downloaded"
                 raise CcsError(
-                    f"{urls[file]} {cause}; run again to go on from there, or put the "
-                    f"{len(urls)} images of {name} in $CCS_DATA_DIR/{name}/ or in {_cache(name)}"
+                    f"{urls[path.name]} {cause}; run again to go on from there, or put the "
+                    f"{len(urls)} files of {name} in $CCS_DATA_DIR/{name}/ or in {_cache(name)}"
                 ) from error
             progress(number / len(urls))
-    return sorted(_cache(name) / file for file in urls)
+    return sorted(paths)
+
+
+def local_copy(name: str) -> Path | None:
+    """The folder of that name in $CCS_DATA_DIR, if there is one."""
+    root = os.environ.get("CCS_DATA_DIR")
+    return Path(root, name) if root and Path(root, name).is_dir() else None
 
 
 def dataset_name(dataset: str) -> str:
@@ -85,10 +121,8 @@ def dataset_name(dataset: str) -> str:
 
 def dataset_folder(dataset: str) -> str:
     """Where a named set is, or will be once downloaded. Any other name stays as it is."""
-    name, root = dataset_name(dataset), os.environ.get("CCS_DATA_DIR")
-    if name not in sources():
-        return dataset
-    return str(Path(root, name) if root and Path(root, name).is_dir() else _cache(name))
+    name = dataset_name(dataset)
+    return str(local_copy(name) or _cache(name)) if name in sources() else dataset
 
 
 def dataset_images(dataset: str, progress: Callable[[float], None] = lambda done: None) -> list[Path]:
@@ -96,7 +130,7 @@ def dataset_images(dataset: str, progress: Callable[[float], None] = lambda done
     known, name = sources(), dataset_name(dataset)
     folder = Path(dataset_folder(dataset))
     if name in known and folder == _cache(name):
-        return _download(name, known[name], progress)
+        return download(name, known[name], progress)
     if not folder.is_dir():
         raise CcsError(f"'{dataset}' is neither a folder nor one of {', '.join(known)}")
     paths = list_images(folder)

@@ -9,11 +9,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from PIL import Image
+from serving import serving
 
 from ccs_cli import CcsError, Decoder, benchmark, encode
 from ccs_cli.bench import protocols
 from ccs_cli.codec.models import build_network, load_network, open_weights
+from ccs_cli.decoders import authors
 from ccs_cli.decoders.weights import ModelConfig
+from ccs_cli.images import datasets
 
 # divisor -> levels, rows, and the output channels of a block's convolutions after those that halve the size
 NETWORKS = {
@@ -204,3 +207,27 @@ def test_weights_trained_by_ccs_keep_their_coarsest_fusion(divisor):
             3,
             3,
         )
+
+
+def test_the_method_fetches_their_files_once_and_checks_them(save, ccs_here, tmp_path, monkeypatch):
+    remote = "trained_model/mrccsnet_0.25.pth"
+    folder = f"site/{authors._SOURCE['github']}/{authors._SOURCE['commit']}"
+    Path(folder, remote).parent.mkdir(parents=True)
+    served = save(random_state(4), f"{folder}/{remote}")
+    Image.open("photo.png").crop((0, 0, 32, 32)).save("photo.png")
+    command = "bench", "--dataset", ".", "--method", "mrccsnet-authors", "--json"
+    monkeypatch.setattr("time.sleep", lambda seconds: None)
+    with serving(tmp_path, monkeypatch):
+        monkeypatch.setitem(authors._SOURCE, "git_blob_sha1", {remote: authors._SOURCE["git_blob_sha1"][remote]})
+        assert "fails its checksum" in ccs_here(*command, status=1).err and not list(tmp_path.glob("cache/*/*"))
+        authors._SOURCE["git_blob_sha1"][remote] = datasets._git_blob_sha1(served.read_bytes())
+        (row,) = json.loads(ccs_here(*command).out)
+        assert (row["target"], row["sensing"], row["absent"]) == ("1/4", "fixed", None)
+        served.unlink()
+        (cached,) = authors.fetch_checkpoints(print)
+
+        monkeypatch.setenv("CCS_DATA_DIR", str(Path("cache").rename("data")))
+        (local,) = authors.fetch_checkpoints(print)
+        assert local == Path("data/mrccsnet-authors", cached.name)
+        local.write_bytes(b"mine")
+        assert "is not the file at" in ccs_here(*command, status=1).err and local.read_bytes() == b"mine"

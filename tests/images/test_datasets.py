@@ -1,27 +1,10 @@
-import threading
-from functools import partial
 from hashlib import sha256
-from http.server import HTTPServer, SimpleHTTPRequestHandler
 
-import pooch
 import pytest
+from serving import serving
 
 from ccs_cli.errors import CcsError
 from ccs_cli.images import datasets
-
-
-class Handler(SimpleHTTPRequestHandler):
-    """First gives the server's `refusals`, each a status, its headers, and perhaps the start of a body."""
-
-    def do_GET(self):
-        if not self.server.refusals:
-            return super().do_GET()
-        status, headers, *body = self.server.refusals.pop(0)
-        self.send_response(status)
-        for name, value in headers.items():
-            self.send_header(name, value)
-        self.end_headers()
-        self.wfile.writelines(body)
 
 
 @pytest.fixture
@@ -30,18 +13,10 @@ def served(tmp_path, monkeypatch):
     remote = tmp_path / "site/owner/repo/commit/folder/a.png"
     remote.parent.mkdir(parents=True)
     remote.write_bytes(b"pixels")
-    server = HTTPServer(("127.0.0.1", 0), partial(Handler, directory=tmp_path / "site"))
-    server.refusals = []
-    threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
     source = {"github": "owner/repo", "commit": "commit", "sha256": {"folder/a.png": sha256(b"pixels").hexdigest()}}
-    monkeypatch.setattr(datasets, "HOST", f"http://127.0.0.1:{server.server_port}")
     monkeypatch.setattr(datasets, "sources", lambda: {"tiny": source})
-    monkeypatch.setattr(pooch, "os_cache", lambda name: tmp_path / "cache")
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.delenv("CCS_DATA_DIR", raising=False)
-    yield remote, server
-    server.shutdown()
-    server.server_close()
+    with serving(tmp_path, monkeypatch) as server:
+        yield remote, server
 
 
 def test_a_set_is_downloaded_once(served):
@@ -110,3 +85,14 @@ def test_a_local_copy_comes_first_and_must_be_whole(served, tmp_path, monkeypatc
         datasets.dataset_images("tiny")
     (tmp_path / "tiny/b.png").touch()
     assert datasets.dataset_images("tiny") == [tmp_path / "tiny/b.png"]
+
+
+def test_a_damaged_file_in_the_cache_is_fetched_again(served):
+    (path,) = datasets.dataset_images("tiny")
+    path.write_bytes(b"pix")
+    assert datasets.dataset_images("tiny")[0].read_bytes() == b"pixels"
+
+
+def test_the_blob_hash_is_that_of_git():
+    """As `echo hello | git hash-object --stdin` prints."""
+    assert datasets._git_blob_sha1(b"hello\n") == "ce013625030ba8dba906f756967f9e9ca394464a"
