@@ -27,7 +27,7 @@ from ccs_cli.codec.models import (
     sensor_for,
     split_weights_name,
 )
-from ccs_cli.codec.table import BENCH_MODELS, DEFAULT_MODEL, PAPER_MODEL, SOLVERS, is_model, model_names
+from ccs_cli.codec.table import BENCH_MODELS, DEFAULT_MODEL, METHODS, PAPER_MODEL, is_model, model_names
 from ccs_cli.container.file import payload_size
 from ccs_cli.decoders.device import device_name, has_bfloat16, pick_device
 from ccs_cli.decoders.tensors import read_record
@@ -37,7 +37,6 @@ from ccs_cli.exchange.state_dicts import is_plain_state_dict
 from ccs_cli.sensing.fixed_size import round_nearest
 from ccs_cli.sensing.operators.matrix import Matrix, MatrixChoice, is_seeded, rows_at
 from ccs_cli.sensing.rate import DEFAULT_RATIO, Ratio, as_stored, make_rate, parse_ratio
-from ccs_cli.sensing.sensor import Measurements
 
 # What the rest of bench takes from the codec through this module.
 __all__ = [
@@ -123,7 +122,7 @@ def _round_trip(task: Task, decoder: Decoder, **sensor: Any) -> tuple[Outcome, E
 def _solve(solver: str, task: Task) -> Outcome:
     """On the run's matrix, or else on a seeded Gaussian one."""
     if task.ratio is None:
-        raise ModelError("the classical solvers take a ratio, and not a size or a quality")
+        raise ModelError(f"{solver} takes a ratio, and not a size or a quality")
     matrix = task.matrix or sensing_matrix("gaussian", task.ratio, seed=task.seed)
     return _round_trip(task, Decoder(matrix=matrix, method=solver, device=task.device), matrix=matrix)[0]
 
@@ -144,18 +143,13 @@ def decoder_cost(weights: Weights, rows: int) -> tuple[int, int | None]:
     network = load_network(weights).requires_grad_(False).to("meta")
     parameters = sum(parameter.numel() for parameter in network.parameters())
     try:
-        operator = network.operator.first(rows)
-        side = _COUNTED_SIDE - _COUNTED_SIDE % operator.grid.block
-        one = torch.ones(1, 1, 1, 1, device="meta")
-        y = one.new_empty(1, rows, *operator.grid.cells(side, side))
-        blank = Measurements(operator, y, one.bool(), one, one, one, one, one.bool())
         with torch.enable_grad(), FlopCounterMode(display=False) as counter:
-            network.reconstruct([blank], fast=False, low_precision=False)
+            pixels = network.rehearse(rows, _COUNTED_SIDE)
     except RuntimeError:
         if network.tuned:
             raise
         return parameters, None  # a user's network may need real numbers to run
-    return parameters, counter.get_total_flops() // 2 // side**2
+    return parameters, counter.get_total_flops() // 2 // pixels
 
 
 def paper_decoding(plane: torch.Tensor) -> Callable[[], object]:
@@ -241,5 +235,5 @@ class Learned:
 # The methods that take any matrix.
 UNTRAINED: dict[str, Method] = {
     "initial": Learned(DEFAULT_MODEL, initial=True),
-    **{name: partial(_solve, name) for name in SOLVERS},
+    **{name: partial(_solve, name) for name in METHODS},
 }

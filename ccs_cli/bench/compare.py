@@ -135,7 +135,7 @@ def compare_methods(
     pixels = (to_grey(given.picture) if gray else given.picture).pixels
     task = replace(settings, image=_levels(pixels, pixels))
     by_ratio = not (task.bpp or task.quality)
-    solvers = ("tv", "bcs-spl") if by_ratio and task.pixels <= _SOLVERS_ARE_QUICK_UP_TO else ()
+    solvers = ("general", "tv", "bcs-spl") if by_ratio and task.pixels <= _SOLVERS_ARE_QUICK_UP_TO else ()
     methods = find_methods(names or (*BENCH_MODELS, "initial", *solvers, *QUICK_CODECS), progress)
     if by_ratio and not task.ratio:
         own = own_ratios(methods)

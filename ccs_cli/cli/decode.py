@@ -15,7 +15,7 @@ from ccs_cli.cli.console import FAILURES, describe, plain_errors, progress_bar, 
 from ccs_cli.cli.guard import check_free
 from ccs_cli.cli.jobs import Job, check_source, check_targets, deliver, is_finished, list_encoded, plan
 from ccs_cli.cli.tally import Result, Tally
-from ccs_cli.codec.table import DEFAULT_SOLVER, SOLVERS
+from ccs_cli.codec.table import GENERAL_METHOD, METHODS
 from ccs_cli.cores import keep_few_kernels, keep_freed_memory
 from ccs_cli.errors import CcsError, OptionError
 from ccs_cli.limits import MAX_PIXELS, spell
@@ -135,8 +135,9 @@ def decode(
     model: Annotated[str | None, Option(help="A weights file.  [default: the bundled one that fits]")] = None,
     matrix: Annotated[str | None, Option(help="The block matrix that sensed the files, unless it is seeded.")] = None,
     method: Annotated[
-        str | None, Option(help=f"The solver for a block matrix: {', '.join(SOLVERS)}.  [default: {DEFAULT_SOLVER}]")
+        str | None, Option(help=f"{', '.join(METHODS)}.  [default for a matrix: {GENERAL_METHOD}]")
     ] = None,
+    passes: Annotated[int | None, Option(help="Of the general decoder; --fast is one.  [default: 3]")] = None,
     order: Annotated[str, Option(hidden=True, help="Accepted as elsewhere, but the file tells.")] = "C",
     device: options.Device = "auto",
     page: options.PageNumber = None,
@@ -176,6 +177,7 @@ def decode(
         device_index=local_rank,
         matrix=matrix,
         method=method,
+        passes=passes,
     )
     with progress_bar(not quiet) as progress:
         tally = Tally(len(jobs), quiet, as_json, progress)

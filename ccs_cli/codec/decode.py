@@ -12,19 +12,21 @@ import numpy as np
 from ccs_cli.atomic import write_atomically
 from ccs_cli.codec.encoded import Encoded, load
 from ccs_cli.codec.models import ModelChoice, identify, load_reconstructor
-from ccs_cli.codec.table import SOLVERS
+from ccs_cli.codec.table import GENERAL_METHOD, METHODS, SOLVERS
 from ccs_cli.container.page import Page
 from ccs_cli.container.samples import finish_pictures, join_channels, to_samples
-from ccs_cli.decoders.base import Linear, Reconstructor, RunOptions, TooLargeError
+from ccs_cli.decoders.base import Linear, Reconstructor, RunOptions, TooLargeError, tile_progress
 from ccs_cli.errors import CcsError, ModelError, OptionError
 from ccs_cli.images.formats.streams import File
 from ccs_cli.images.picture import Picture
 from ccs_cli.images.planes import tiles
 from ccs_cli.images.write import format_of
+from ccs_cli.limits import MAX_SIDE
 from ccs_cli.sensing.operators.matrix import MatrixChoice, offered
 from ccs_cli.sensing.sensor import Measurements, Sensor
 
 _SMALLEST_TILE = 128
+_MOST_PASSES = 20
 _LINEAR = Linear()
 _ShareDone = Callable[[float], None]
 _Job = tuple[Page, np.ndarray]  # and the array to fill
@@ -42,8 +44,8 @@ class Decoder:
     `initial` stops at the linear image and needs no torch. `fast` takes the early exit. `noise` replaces the
     sigma in the header. `tile` is the longest side of a tile, which bounds memory. `bfloat16` allows that
     type where the hardware has it. A file that names a block matrix needs that `matrix`, unless it is seeded, and is
-    decoded by the solver `method`; or it needs a `model` that was trained for it. With `consistent` false,
-    a network's picture is left as it is, even where it contradicts the measurements.
+    decoded by the `method`; or by a `model` that was trained for it. `passes` is for the general decoder.
+    With `consistent` false, a network's picture is left as it is, even where it contradicts the measurements.
     """
 
     def __init__(
@@ -60,20 +62,23 @@ class Decoder:
         matrix: MatrixChoice | None = None,
         method: str | None = None,
         consistent: bool = True,
+        passes: int | None = None,
     ) -> None:
         if initial and (fast or device in ("cuda", "mps")):
             raise OptionError("--initial runs no network, so it takes neither --fast nor a GPU as --device")
+        if passes is not None and (initial or fast or not 1 <= passes <= _MOST_PASSES):
+            raise OptionError(f"--passes is from 1 to {_MOST_PASSES}, and goes with neither --initial nor --fast")
         if noise is not None and not 0 <= noise <= 255:
             raise OptionError("the noise sigma must be from 0 to 255 grey levels")
         if method is not None:
-            if method not in SOLVERS:
-                raise OptionError(f"there is no solver '{method}'; the solvers are {', '.join(SOLVERS)}")
+            if method not in (GENERAL_METHOD, *SOLVERS):
+                raise OptionError(f"there is no method '{method}'; the methods are {', '.join(METHODS)}")
             if initial or model:
-                raise OptionError("--method names a solver, so it takes neither --initial nor --model")
+                raise OptionError("--method names a decoder, so it takes neither --initial nor --model")
         self.matrix, self.method = None if matrix is None else offered(matrix), method
         self.model, self.noise, self.tile = model, noise, tile
         self.initial, self.consistent = initial, consistent
-        self._options = RunOptions(device, device_index, fast, bfloat16)
+        self._options = RunOptions(device, device_index, fast, bfloat16, passes)
 
     def parts(self, encoded: Encoded) -> tuple[Sensor, Reconstructor]:
         """What sensed the file, and what will bring it back. Raises if nothing fits."""
@@ -91,6 +96,7 @@ class Decoder:
     ) -> None:
         block, alike = sensor.grid.block, defaultdict(list)
         margin = math.ceil(reconstructor.margin / block) * block
+        side = side if sensor.grid.stride else MAX_SIDE + block  # an operator on the whole scene has no tiles
         for page, pixels in jobs:
             header = page.header
             for down, across in tiles(header.height, header.width, block, side, margin):
@@ -105,6 +111,7 @@ class Decoder:
                 batch = group[start : start + count]
                 by_tile = [sensor.measurements(page, down, across) for page, _, down, across in batch]
                 planes = [Measurements.joined(plane) for plane in zip(*by_tile, strict=True)]
+                tile_progress.set(lambda share, before=done: progress((before + share) / total))  # type: ignore[misc]
                 decoded = reconstructor.levels(planes, eight_bit, self.consistent)
                 for (page, pixels, down, across), levels in zip(batch, decoded, strict=True):
                     target = np.atleast_3d(pixels)[down.core, across.core]

@@ -143,10 +143,15 @@ def encode(
     return all_sensed
 
 
-def operator(model: ModelChoice = DEFAULT_MODEL, ratio: Ratio | None = None) -> Operator:
-    """A model's linear operator, with the rows that sense a grey plane at `ratio`; or else with all its rows."""
+def operator(
+    model: ModelChoice = DEFAULT_MODEL, ratio: Ratio | None = None, shape: tuple[int, int] = (64, 64)
+) -> Operator:
+    """A model's linear operator, with the rows that sense a grey plane at `ratio`; or else with all its rows.
+
+    One that mixes across the picture is for planes of one `shape`.
+    """
     wanted = None if ratio is None else parse_ratio(ratio)
-    return find_sensor(model, wanted).operator_at(wanted)
+    return find_sensor(model, wanted).operator_for(wanted, shape)
 
 
 def sensing_kernel(model: ModelChoice = DEFAULT_MODEL) -> np.ndarray:

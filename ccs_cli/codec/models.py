@@ -8,7 +8,17 @@ from importlib.resources import files
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ccs_cli.codec.table import DEFAULT_SOLVER, MODELS, SOLVERS, Model, find_model, is_model, model_names, resolve
+from ccs_cli.codec.table import (
+    GENERAL_METHOD,
+    GENERAL_MODEL,
+    MODELS,
+    SOLVERS,
+    Model,
+    find_model,
+    is_model,
+    model_names,
+    resolve,
+)
 from ccs_cli.container.header import Header
 from ccs_cli.decoders.base import Reconstructor, RunOptions
 from ccs_cli.decoders.weights import ModelConfig, Weights
@@ -179,14 +189,21 @@ def format_model(header: Header) -> str | None:
     return next((name for name, model in MODELS.items() if model.operator == header.operator), None)
 
 
+def takes_any_operator(model: ModelChoice) -> bool:
+    """Whether those are weights of the general decoder, for no operator in particular."""
+    return (model if is_model(model) else find_weights(model).config.architecture) == GENERAL_MODEL
+
+
 def identify(header: Header, model: ModelChoice | None, matrix: "Matrix | str | None") -> tuple[Sensor, Weights | str]:
     """The sensor that a page names, and its default decoder: weights, or the name of a method."""
+    if model and takes_any_operator(model):
+        return identify(header, None, matrix)[0], find_weights(model)
     if matrix or (header.matrix and not model):
         from ccs_cli.sensing.matrix import matrix_sensor
         from ccs_cli.sensing.operators.matrix import matrix_for
 
         sensor = matrix_sensor(matrix_for(header, matrix))
-        return sensor, weights_for(header.operator, model) if model else DEFAULT_SOLVER
+        return sensor, weights_for(header.operator, model) if model else GENERAL_METHOD
     if not model and (name := format_model(header)) and MODELS[name].method:
         return find_sensor(name), MODELS[name].method
     weights = weights_for(header.operator, model)
@@ -195,11 +212,13 @@ def identify(header: Header, model: ModelChoice | None, matrix: "Matrix | str | 
 
 @lru_cache(4)
 def load_reconstructor(decoder: Weights | str, options: RunOptions) -> Reconstructor:
-    if isinstance(decoder, str):
-        return resolve(SOLVERS[decoder])(options)
+    if decoder in SOLVERS:
+        return resolve(SOLVERS[str(decoder)])(options)
     from ccs_cli.decoders.estimator import NetworkEstimator
 
-    return NetworkEstimator(load_network(decoder), options)
+    return NetworkEstimator(
+        load_network(find_weights(GENERAL_MODEL if decoder == GENERAL_METHOD else decoder)), options
+    )
 
 
 def own_ratio(weights: Weights) -> Fraction | None:

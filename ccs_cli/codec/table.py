@@ -50,6 +50,14 @@ MODELS = {
         switches=("attention",),
         widths=(32, 64, 96),
     ),
+    "global": Model(
+        sensor="sensing.mixed:GlobalSensor",
+        network="decoders.mrb.general:GeneralNetwork",
+        objective="general:GeneralObjective",
+        weights=("global",),
+        operator="303c70b39ecc8e0a",
+        widths=(32, 64, 96),
+    ),
     "multirate": Model(
         sensor="sensing.fixed:lapped_sensor",
         network="decoders.mrb.multirate:Multirate",
@@ -60,6 +68,12 @@ MODELS = {
     "mrccsnet": _published("MRCCSNet", "mrccsnet-16", switches=("sensing", "reuse")),
     "csnet": _published("CSNetPlus", "csnet-16"),
     "rkccsnet": _published("RKCCSNet", "rkccsnet-16"),
+    "matrix-general": Model(
+        sensor="sensing.matrix:held_matrix_sensor",
+        network="decoders.mrb.general:MatrixGeneralNetwork",
+        objective="general:MatrixGeneralObjective",
+        listed=False,
+    ),
     "matrix-mrb": Model(
         sensor="sensing.matrix:held_matrix_sensor",
         network="decoders.mrb.matrix:MatrixNetwork",
@@ -69,17 +83,18 @@ MODELS = {
     ),
 }
 DEFAULT_MODEL = "adaptive"
-FIXED_MODEL = "multirate"  # the best choice for a fixed pattern
-MATRIX_MODEL = "matrix-mrb"  # what `train --matrix` makes
+GENERAL_MODEL = "global"  # the best fixed sensing
+MATRIX_MODEL = "matrix-general"  # what `train --matrix` makes
 PAPER_MODEL = "mrccsnet"  # the peer in speed
-BENCH_MODELS = DEFAULT_MODEL, FIXED_MODEL
+BENCH_MODELS = DEFAULT_MODEL, GENERAL_MODEL
 
 SOLVERS = {
     "tv": "decoders.solvers.tv:TotalVariation",
     "bcs-spl": "decoders.solvers.bcs_spl:SmoothedLandweber",
     "gsr": "decoders.solvers.gsr:GroupSparse",
 }
-DEFAULT_SOLVER = "tv"  # for a matrix
+GENERAL_METHOD = "general"  # the weights of GENERAL_MODEL on any operator, and the default for a matrix
+METHODS = GENERAL_METHOD, *SOLVERS
 
 _ENTRY_POINTS = "ccs.models"
 _registered: dict[str, Factory] = {}

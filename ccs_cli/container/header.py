@@ -1,5 +1,6 @@
 """A page's header as numeric HDF5 attributes. Those that have their usual value are left out."""
 
+import math
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -17,6 +18,7 @@ from ccs_cli.images.planes import EIGHT_BIT, needs_integers
 
 FORMAT_VERSION = 3
 MOST_SEED = 2**32
+_MOST_SHARES = 256
 _KINDS = (None, "gaussian", "binary", "hadamard")  # by their number in the file
 
 
@@ -69,16 +71,25 @@ Sensing = Literal["fixed", "adaptive", "every row"]
 
 
 class Grid(NamedTuple):
-    """An image is mirrored out to a multiple of `block`, and measured once per `stride` x `stride` pixels."""
+    """An image is mirrored out to a multiple of `block`, and measured once per `stride` × `stride` pixels.
+
+    With a stride of 0, the whole scene is one cell.
+    """
 
     block: int = 16
     stride: int = 16
     ordered: bool = True  # whether the first rows alone make a lower ratio
 
+    def padded(self, height: int, width: int) -> tuple[int, int]:
+        return height + -height % self.block, width + -width % self.block
+
     def cells(self, height: int, width: int) -> tuple[int, int]:
         """Height and width of a row of measurements."""
-        per_block = self.block // self.stride
-        return -(-height // self.block) * per_block, -(-width // self.block) * per_block
+        height, width = self.padded(height, width)
+        return (height // self.stride, width // self.stride) if self.stride else (1, 1)
+
+    def cell_area(self, height: int, width: int) -> int:
+        return self.stride**2 or math.prod(self.padded(height, width))
 
 
 class Selection(NamedTuple):
@@ -103,6 +114,7 @@ class Header:
     value_range: tuple[float, float] = (0, 255)  # the sample values that grey levels 0 and 255 stand for
     selection: Selection | None = None  # None if every cell has the same rows
     matrix: MatrixNote | None = field(default=None, kw_only=True)  # if a block matrix sensed the page
+    shares: tuple[int, ...] = field(default=(), kw_only=True)  # of each band of each plane, if they were mixed
     channel: int = field(default=0, kw_only=True)  # 1, 2 or 3 if the page is only the red, green or blue of a picture
 
     @property
@@ -134,7 +146,7 @@ class Header:
     @property
     def places(self) -> int:
         """The samples of all planes, once they are padded to whole blocks."""
-        return len(self.rows) * self.cells[0] * self.cells[1] * self.grid.stride**2
+        return len(self.rows) * math.prod(self.grid.padded(self.height, self.width))
 
     @property
     def taken(self) -> int:
@@ -206,7 +218,7 @@ def _write_in_full(node: Node, header: Header) -> None:
     attributes = node.attrs
     attributes["size"] = np.array([header.height, header.width], "<u4")
     attributes["operator"] = np.frombuffer(bytes.fromhex(header.operator), "u1")
-    attributes["rows"] = np.array(header.rows, "<u2")
+    attributes["rows"] = np.array(header.rows, "<u2" if header.grid.stride else "<u4")
     if not header.plain:
         attributes["step"] = np.array(header.steps, "<f4")
     if header.selection:
@@ -226,6 +238,8 @@ def write_header(node: Node, header: Header, coder: int, page_count: int) -> Non
         attributes["grid"] = np.array(header.grid[:2], "u1")
     if header.matrix:
         _write_note(node, header.matrix)
+    if header.shares:
+        attributes["shares"] = np.array(header.shares, "<u2")
     if header.channel:
         attributes["channel"] = np.uint8(header.channel)
     if header.dtype != "uint8":
@@ -236,7 +250,7 @@ def write_header(node: Node, header: Header, coder: int, page_count: int) -> Non
         attributes["range"] = np.array(header.value_range, header.dtype if exact else "<f8")
 
 
-def _whole(node: Node, name: str, lengths: tuple[int, ...], most: float, least: int = 1) -> list[int]:
+def _whole(node: Node, name: str, lengths: Sequence[int], most: float, least: int = 1) -> list[int]:
     values = numbers(node, name, lengths)
     if any(value % 1 or not least <= value <= most for value in values):
         raise FormatError(f"the attribute '{name}' has an impossible value")
@@ -275,8 +289,8 @@ def read_coder(node: Node, header: Header) -> int:
 def _read_grid(node: Node) -> Grid:
     if "grid" not in node.attrs and "matrix" not in node.attrs:
         return Grid()
-    block, stride = _whole(node, "grid", (2,), LARGEST_BLOCK)
-    if not (block == stride > 1 if "matrix" in node.attrs else block % stride == 0):
+    block, stride = _whole(node, "grid", (2,), LARGEST_BLOCK, least=0)
+    if not block or (stride and not (block == stride > 1 if "matrix" in node.attrs else block % stride == 0)):
         raise FormatError("the attribute 'grid' has an impossible value")
     return Grid(block, stride, ordered=False)
 
@@ -318,9 +332,11 @@ def _read_brief(node: Node) -> Header:
 def _read_in_full(node: Node) -> Header:
     height, width = _whole(node, "size", (2,), np.inf)
     operator, grid = bytes(_whole(node, "operator", (8,), 255, least=0)).hex(), _read_grid(node)
-    rows = tuple(_whole(node, "rows", (1, 3), grid.stride**2))
+    rows = tuple(_whole(node, "rows", (1, 3), grid.cell_area(height, width)))
     steps, noise = _levels(node, "step", len(rows)), _levels(node, "noise", len(rows))
     header = Header(height, width, operator, rows, steps, noise, grid, *_read_samples(node), matrix=_read_note(node))
+    if "shares" in node.attrs:
+        header = replace(header, shares=tuple(_whole(node, "shares", range(1, _MOST_SHARES), np.inf, least=0)))
     return _with_selection(header, *numbers(node, "taken", (2,))) if "taken" in node.attrs else header
 
 

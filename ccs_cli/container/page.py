@@ -8,7 +8,7 @@ import numpy as np
 
 from ccs_cli.container.header import Header
 from ccs_cli.cores import map_on_cores
-from ccs_cli.entropy import by_rows, by_stages, sections
+from ccs_cli.entropy import by_rows, by_segments, by_stages, sections
 from ccs_cli.entropy.predictor import Patch, patches
 from ccs_cli.errors import FormatError
 from ccs_cli.images.picture import Appearance
@@ -72,6 +72,25 @@ class ByRows(Values):
         return self.coded
 
 
+class BySegments(ByRows):
+    """The same for a whole scene, whose measurements are one long vector."""
+
+    coder = 3
+
+    def planes(self, header: Header) -> Sequence[np.ndarray]:
+        if not self._planes:
+            if header.grid.stride:
+                raise FormatError("the header's grid does not fit its entropy coder")
+            vectors = by_segments.decode(self.pack(header), header.rows)
+            self._planes = [vector[:, None, None] for vector in vectors]
+        return self._planes
+
+    def pack(self, header: Header) -> bytes:
+        if self.coded is None:
+            self.coded = by_segments.encode(by_segments.analyse([plane.ravel() for plane in self._planes]))
+        return self.coded
+
+
 def _overlap(first: slice, second: slice) -> tuple[slice, slice] | None:
     """What two spans share, as a part of each."""
     start, stop = max(first.start, second.start), min(first.stop, second.stop)
@@ -129,7 +148,7 @@ class ByStages(Values):
         return list(zip(ys, masks, strict=True))
 
 
-CODERS: dict[int, type[Values]] = {kind.coder: kind for kind in (ByRows, ByStages)}
+CODERS: dict[int, type[Values]] = {kind.coder: kind for kind in (ByRows, ByStages, BySegments)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -150,7 +169,8 @@ class Page:
     def with_planes(self, planes: Sequence[np.ndarray], steps: Sequence[float], coded: bytes | None = None) -> "Page":
         """The same picture with the same rows in every cell: in whole steps, or in grey levels if those are 0."""
         header = replace(self.header, rows=tuple(map(len, planes)), steps=tuple(steps), selection=None)
-        return replace(self, header=header, values=ByRows(coded, planes) if any(steps) else Plain(planes))
+        packed = ByRows if header.grid.stride else BySegments
+        return replace(self, header=header, values=packed(coded, planes) if any(steps) else Plain(planes))
 
     @property
     def planes(self) -> Sequence[np.ndarray]:
@@ -165,4 +185,6 @@ class Page:
     def density(self) -> np.ndarray:
         """(h, w): each cell's measurements over its samples. Where every row is taken, the non-zero ones count."""
         masks = [y != 0 if self.header.every_row else np.broadcast_to(taken, y.shape) for y, taken in self.window()]
-        return np.sum([mask.sum(0) for mask in masks], 0) / (len(masks) * self.header.grid.stride**2)
+        return np.sum([mask.sum(0) for mask in masks], 0) / (
+            len(masks) * self.header.grid.cell_area(self.header.height, self.header.width)
+        )

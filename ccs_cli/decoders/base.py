@@ -1,7 +1,8 @@
 """The contract of a decoder, and the linear one. Nothing here imports torch."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,11 @@ class RunOptions(NamedTuple):
     device_index: int = 0
     fast: bool = False
     bfloat16: bool = True
+    passes: int | None = None
+
+
+# A decoder whose one tile takes long calls this with the share of it that is done.
+tile_progress: ContextVar[Callable[[float], None]] = ContextVar("tile_progress", default=lambda done: None)
 
 
 class TooLargeError(Exception):

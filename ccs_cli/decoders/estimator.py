@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from ccs_cli.decoders.tensors import Tensors
 from ccs_cli.errors import ModelError
 from ccs_cli.images.planes import to_channels
 from ccs_cli.sensing.operators.arrays import rows_first
-from ccs_cli.sensing.operators.base import GridOperator, Operator
+from ccs_cli.sensing.operators.base import GridOperator, Operator, Orthonormalised
 from ccs_cli.sensing.sensor import Measurements
 
 _GPU_TILES = 256, 4096  # the least and the most side
@@ -36,6 +37,15 @@ def upload(plane: Measurements, device: torch.device) -> Measurements:
     values = rows_first(torch.zeros(count, height, width, rows, device=device))
     values[:, :stored] = tensors["values"]
     return plane.with_arrays(tensors | {"values": values})
+
+
+@lru_cache(3)
+def orthonormalised_on(
+    device: torch.device, operator: Operator, noise: float, weighted: bool = False
+) -> Orthonormalised:
+    """Kept, because a large matrix takes long to factorise and to upload."""
+    found = operator.orthonormalised(noise, weighted)
+    return found._replace(operator=found.operator.to(device))
 
 
 class Estimator(Reconstructor):
@@ -83,6 +93,8 @@ class Network(nn.Module, ABC):
     bytes_per_pixel = 2500  # of device memory while it decodes
     margin = 64  # pixels around a tile that make it agree with the whole image
     fast_margin: int | None = None  # the same for the early exit; None if there is none
+    passes: int | None = None  # how often it runs; None if it cannot be repeated
+    batches = True  # whether it takes several tiles at once
 
     @property
     def operator(self) -> GridOperator:
@@ -96,6 +108,14 @@ class Network(nn.Module, ABC):
     @abstractmethod
     def reconstruct(self, planes: Sequence[Measurements], fast: bool, low_precision: bool) -> Sequence[Tensor]:
         """For each plane (n, H, W), in centred grey levels."""
+
+    def rehearse(self, rows: int, side: int) -> int:
+        """Decodes a blank grey plane on the `meta` device, so that its work can be counted. Returns its pixels."""
+        operator, one = self.operator.first(rows), torch.ones(1, 1, 1, 1, device="meta")
+        side -= side % operator.grid.block
+        y = one.new_empty(1, rows, *operator.grid.cells(side, side))
+        self.reconstruct([Measurements(operator, y, one.bool(), one, one, one, one, one.bool())], False, False)
+        return side**2
 
     def tune_for_cpu(self) -> None:
         """Called once before it decodes on a CPU, for what would be wrong in training or on a GPU."""
@@ -117,10 +137,14 @@ class NetworkEstimator(Estimator):
         margin = network.fast_margin if options.fast else network.margin
         if margin is None:
             raise ModelError("this network has no early exit, so it takes no --fast")
-        self.tile, self.margin, self.batches = network.cpu_tile, margin, self.device.type == "cuda"
+        if options.passes:
+            if not network.passes:
+                raise ModelError("only the general decoder takes --passes")
+            network.passes = options.passes
+        self.tile, self.margin, self.batches = network.cpu_tile, margin, network.batches and self.device.type == "cuda"
         if self.device.type == "cpu":
             network.tune_for_cpu()
-        if self.batches:
+        if self.device.type == "cuda":
             pixels = torch.cuda.mem_get_info(self.device)[0] * _MEMORY_SHARE / network.bytes_per_pixel
             self.tile = int(np.clip(pixels**0.5, *_GPU_TILES))
 

@@ -123,6 +123,10 @@ class Sensor(ABC):
     def trim(self, pages: Sequence[Page], rate: Rate) -> Sensed:
         """The same pages at a lower ratio or size."""
 
+    def operator_for(self, ratio: Fraction | None, shape: tuple[int, int]) -> Operator:
+        """As `operator_at`, for planes of that height and width."""
+        return self.operator_at(ratio)
+
     def patterns(self, ratio: Fraction | None) -> np.ndarray:
         """What each measurement of a cell sees, (rows, side, side)."""
         raise OptionError("this model's patterns are not the same in every cell, so they cannot be listed")
@@ -133,7 +137,7 @@ class Sensor(ABC):
 
     def measurements(self, page: Page, down: Span, across: Span) -> list[Measurements]:
         """For each plane, a batch of one tile."""
-        header, stride = page.header, self.grid.stride
+        header, stride = page.header, self.grid.stride or 1
         stored = page.window(in_cells(down.window, stride), in_cells(across.window, stride))
         whole, lost = np.ones((1, 1, *stored[0][0].shape[1:]), bool), self.margin // stride
         for cells, span in ((whole[0, 0], down), (whole[0, 0].T, across)):

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from ccs_cli.codec.models import build_network, find_weights, load_network
-from ccs_cli.codec.table import DEFAULT_MODEL, FIXED_MODEL
+from ccs_cli.codec.table import DEFAULT_MODEL, GENERAL_MODEL
 from ccs_cli.decoders.device import cudnn_settings, device_name, has_bfloat16, seed_device
 from ccs_cli.decoders.estimator import Network
 from ccs_cli.decoders.tensors import read_tensors
@@ -199,7 +199,7 @@ def train(
         raise OptionError("--model and --matrix cannot be used together")
     start: Weights | None
     if matrix:
-        start = for_matrix(matrix, output.held_network() if resumed else find_weights(init or FIXED_MODEL))
+        start = for_matrix(matrix, output.held_network() if resumed else find_weights(init or GENERAL_MODEL))
         config, _ = choose_model(None, None, None, switches, start.config)
     else:
         config, start = choose_model(model, ratio, init, switches, resumed.model if resumed else None)

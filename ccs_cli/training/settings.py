@@ -8,9 +8,8 @@ from typing import Any, Literal, get_args
 import numpy as np
 
 from ccs_cli.codec.models import bundled, find_weights
-from ccs_cli.codec.table import DEFAULT_MODEL, FIXED_MODEL, MATRIX_MODEL, find_model, is_model
+from ccs_cli.codec.table import DEFAULT_MODEL, GENERAL_MODEL, MATRIX_MODEL, find_model, is_model
 from ccs_cli.decoders.custom import check_factory
-from ccs_cli.decoders.tensors import starting_with
 from ccs_cli.decoders.weights import HeldWeights, ModelConfig, SensingLayers, Weights
 from ccs_cli.errors import ModelError, OptionError
 from ccs_cli.images.datasets import TEST_SETS, dataset_name
@@ -130,15 +129,15 @@ def _untrained(name: str, ratio: Fraction | None) -> ModelConfig:
 
 
 def for_matrix(matrix: Matrix, donor: Weights) -> Weights:
-    """Where training for a user's matrix begins: the luma decoder of `donor`, behind `matrix`."""
-    if donor.config.architecture not in (FIXED_MODEL, MATRIX_MODEL):
-        raise ModelError(f"a decoder for a matrix starts from {FIXED_MODEL} weights, or from another such decoder")
-    decoder = {
-        name: array for name, array in starting_with("decoder.", donor.tensors()).items() if ".doubt." not in name
-    }
-    config = replace(donor.config, architecture=MATRIX_MODEL)
+    """Where training for a user's matrix begins: the decoder of `donor`, behind `matrix`."""
+    config, tensors = donor.config, donor.tensors()
+    if config.architecture == GENERAL_MODEL:
+        config = replace(config, architecture=MATRIX_MODEL)
+        del tensors["sensing.name"]
+    elif "sensing.values" not in tensors:
+        raise ModelError(f"a decoder for a matrix starts from {GENERAL_MODEL} weights, or from another such decoder")
     return HeldWeights(
-        donor.path, config, matrix.digest, {}, donor.modified, decoder | {"sensing.values": matrix.values}
+        donor.path, config, matrix.digest, {}, donor.modified, tensors | {"sensing.values": matrix.values}
     )
 
 

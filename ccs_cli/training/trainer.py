@@ -85,7 +85,8 @@ class Trainer:
         self.optimiser = Optimiser(settings, self.network, objective.options.low_precision)
         self.parts: dict[str, nn.Module | Optimiser] = {"network": self.network, "optimiser": self.optimiser}
         self.graphs: dict[tuple[int, int], Callable[[], None]] = {}
-        self.use_graphs = self.device.type == "cuda" and self.network.tuned and not distributed.is_initialized()
+        may_use_graphs = self.network.tuned and objective.fits_a_graph
+        self.use_graphs = self.device.type == "cuda" and may_use_graphs and not distributed.is_initialized()
         self.report = torch.zeros(2, device=self.device)
         self.compiled = compile_blocks
         self.uncompiled = list(self.network.compilable())

@@ -185,7 +185,7 @@ def test_published_networks_work_behind_the_same_interface(small, model):
 
 def test_bundled_weights_keep_to_their_budgets():
     assert sum(path.stat().st_size for path in (ROOT / "weights").glob("*.*")) < 30e6
-    assert len({weights.operator for weights in bundled().values()}) == len(bundled()) == 5
+    assert len({weights.operator for weights in bundled().values()}) == len(bundled()) == 6
     assert 100_000 < decoder_cost(find_weights("multirate"), 128)[1] <= 250_000
 
 

@@ -10,7 +10,7 @@ from PIL import Image
 
 import ccs_cli
 from ccs_cli import CcsError, Decoder, encode, export_measurements, export_patterns, import_measurements, load
-from ccs_cli.codec.table import FIXED_MODEL, PAPER_MODEL
+from ccs_cli.codec.table import PAPER_MODEL
 
 BLOCK = 11
 GAUSSIAN = np.random.default_rng(0).standard_normal((48, BLOCK**2))
@@ -86,8 +86,9 @@ def test_imported_measurements_keep_their_units(scene, tmp_path, gain, offset):
 def test_a_star_is_not_clipped_to_the_estimated_range():
     sky = np.full((BLOCK, BLOCK), 100.0)
     sky[3, 7] = 5000
-    decoded = ccs_cli.decode(import_measurements(measure(GAUSSIAN, sky), GAUSSIAN), matrix=GAUSSIAN)
-    assert np.abs(decoded - sky).max() < 50
+    encoded = import_measurements(measure(GAUSSIAN, sky), GAUSSIAN)
+    assert np.abs(ccs_cli.decode(encoded, matrix=GAUSSIAN, method="tv") - sky).max() < 50
+    assert np.abs(ccs_cli.decode(encoded, matrix=GAUSSIAN) - sky).max() < 250
 
 
 def test_measurements_in_any_clear_layout_are_the_same(scene):
@@ -107,7 +108,7 @@ def test_exported_measurements_are_the_matrix_times_the_samples(scene):
     )
 
 
-@pytest.mark.parametrize("model", [FIXED_MODEL, PAPER_MODEL])
+@pytest.mark.parametrize("model", ["multirate", PAPER_MODEL])
 def test_exported_patterns_give_the_exported_measurements(photo, model):
     image = photo[:160, :160, 1]
     patterns, stride = export_patterns(model, "1/16").values()

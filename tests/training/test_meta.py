@@ -12,8 +12,9 @@ from torch.utils._pytree import tree_leaves
 
 import ccs_cli
 from ccs_cli.codec.models import build_network, find_weights, load_network, sensor_for
-from ccs_cli.codec.table import FIXED_MODEL, MATRIX_MODEL, built_in_names
+from ccs_cli.codec.table import GENERAL_MODEL, MATRIX_MODEL, built_in_names
 from ccs_cli.decoders.estimator import upload
+from ccs_cli.decoders.mrb.general import GeneralNetwork
 from ccs_cli.images.planes import tiles
 from ccs_cli.sensing.sensor import Measurements
 from ccs_cli.training.data import Crops
@@ -34,11 +35,14 @@ def check_as_fused_adam_does(*lists):
 class OneDevice(TorchDispatchMode):
     """Many of torch's meta kernels do not look at their arguments' devices, as CUDA's do."""
 
-    def __init__(self, uploads):
+    def __init__(self, uploads, waits=False):
+        """With `waits`, any value that is read is 1."""
         super().__init__()
-        self.uploads = uploads
+        self.uploads, self.waits = uploads, waits
 
     def __torch_dispatch__(self, function, types, arguments=(), options=None):
+        if self.waits and function is torch.ops.aten._local_scalar_dense.default and arguments[0].is_meta:
+            return torch.ones((), dtype=arguments[0].dtype).item()
         if function is torch.ops.aten._fused_adam_.tensor_lr:  # it has no meta kernel
             result = check_as_fused_adam_does(*arguments[:4])
         else:
@@ -52,7 +56,7 @@ class OneDevice(TorchDispatchMode):
 def weights_of(name):
     if name == MATRIX_MODEL:
         matrix = ccs_cli.sensing_matrix("gaussian", "1/16", block=16)
-        return for_matrix(matrix, find_weights(FIXED_MODEL))
+        return for_matrix(matrix, find_weights(GENERAL_MODEL))
     return find_weights(name)
 
 
@@ -71,23 +75,26 @@ def test_the_check_notices_a_tensor_on_the_cpu_and_a_wait():
 def test_a_training_step_stays_on_the_device(name):
     weights = weights_of(name)
     config = replace(weights.config, blocks=2)
-    network = (load_network(weights) if name == MATRIX_MODEL else build_network(config)).to(META)
+    network = load_network(weights) if name == MATRIX_MODEL else build_network(config)
     settings = Settings("photos", config, steps=1)
-    objective = settings.objective(network, ObjectiveOptions())
+    objective = settings.objective(network, ObjectiveOptions()).to(META)
     trainer = Trainer(settings, objective, Crops([], 32, True, 0, META), False, print)
-    with OneDevice(uploads=False):  # a CUDA graph cannot hold an upload
-        trainer._step(3, 32)
+    is_eager = not objective.fits_a_graph
+    with OneDevice(uploads=is_eager, waits=is_eager):  # a CUDA graph can hold neither
+        trainer._step(7, 32)
     assert all(parameter.grad.is_meta for parameter in trainer.optimiser.parameters)
 
 
 @pytest.mark.parametrize("name", [*built_in_names(), MATRIX_MODEL])
-def test_a_batch_of_tiles_stays_on_the_device(name, small):
+def test_a_batch_of_tiles_stays_on_the_device(name, small, monkeypatch):
+    monkeypatch.setattr(GeneralNetwork, "_is_flat", lambda self, posed: False)
     weights = weights_of(name)
     (page,) = ccs_cli.encode(small[:32, :64], model=weights).pages
     network = load_network(weights).requires_grad_(False).eval().to(META)
     ((down, across),) = tiles(32, 64, page.header.grid.block, 64, 0)
-    planes = [Measurements.joined([plane] * 2) for plane in sensor_for(weights).measurements(page, down, across)]
-    with torch.no_grad(), OneDevice(uploads=True):
+    count = 2 if network.batches else 1
+    planes = [Measurements.joined([plane] * count) for plane in sensor_for(weights).measurements(page, down, across)]
+    with torch.no_grad(), OneDevice(uploads=True, waits=not network.batches):
         planes = [upload(replace(plane, operator=network.own(plane.operator)), META) for plane in planes]
         decoded = torch.stack(network.reconstruct(planes, False, False))
-    assert decoded.is_meta and decoded.shape == (3, 2, 32, 64)
+    assert decoded.is_meta and decoded.shape == (3, count, 32, 64)

@@ -8,10 +8,11 @@ from torch import Tensor, nn
 
 from ccs_cli.decoders.mrb.colour import ChromaNetwork, ColourNetwork
 from ccs_cli.decoders.mrb.driver import Conditioning, ErrorMap, MRBStack
-from ccs_cli.decoders.mrb.layers import CONDITION, MOST_NOISE, Refinement, has_eight_bits, zeroed
+from ccs_cli.decoders.mrb.layers import CONDITION, Refinement, has_eight_bits, zeroed
 from ccs_cli.decoders.weights import ModelConfig
 from ccs_cli.entropy.predictor import GROUPS, ROWS, STAGES, UNITS, guide_rows, predictor_of
 from ccs_cli.sensing.operators.arrays import rows_first, rows_last
+from ccs_cli.sensing.operators.block import MOST_NOISE
 from ccs_cli.sensing.operators.lattice import Lattice, lattice_matrices
 from ccs_cli.sensing.sensor import Measurements
 
@@ -162,7 +163,7 @@ class _Luma(MRBStack):
         return self.refine(initial, residual, conditioning, exits, low_precision, errors)
 
 
-class _Chroma(ChromaNetwork):
+class AdaptiveChroma(ChromaNetwork):
     def __init__(self) -> None:
         super().__init__(_LEVELS)
         self.doubt = _ResidualWeights()
@@ -206,7 +207,7 @@ class AdaptiveNetwork(ColourNetwork):
         super().__init__()
         self.sensing = _FixedParts()
         self.decoder = _Luma(config, _LEVELS, _ResidualWeights, reads_errors=True)
-        self.chroma = _Chroma()
+        self.chroma = AdaptiveChroma()
 
     @property
     def operator(self) -> Lattice:

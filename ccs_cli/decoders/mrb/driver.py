@@ -1,6 +1,6 @@
 """The Measurements Reuse Block, which is fed with what is still unexplained, y - Φx; and the loop over such blocks."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -37,6 +37,7 @@ class State(NamedTuple):
     at8: Tensor
     correction: Tensor
     residual: Tensor
+    memory: Tensor  # a running sum of earlier residuals, for blocks that keep one
 
 
 class Conditioning(NamedTuple):
@@ -80,10 +81,15 @@ class ReuseBlock(nn.Module):
         self.out = zeroed(nn.Conv2d(width2, 8, 1, bias=False))
         self.trust = zeroed(nn.Linear(CONDITION, 1))
 
+    def weigh(self, state: State, conditioning: Conditioning) -> tuple[Tensor, Tensor]:
+        """The residual as far as it is trusted, and the next memory."""
+        return self.doubt(state.residual, conditioning), state.memory
+
     def forward(self, state: State, conditioning: Conditioning) -> State:
-        at2, at4, at8, correction, residual = state
+        at2, at4, at8, correction, residual, _ = state
+        weighted, memory = self.weigh(state, conditioning)
         operator, condition, scale, _, mask = conditioning
-        unexplained = operator.adjoint(self.doubt(residual, conditioning))[:, None]
+        unexplained = operator.adjoint(weighted)[:, None]
         measured = (unexplained * (_RESIDUAL_GAIN / scale)).to(at2.dtype)
         at2 = self.at2.take(at2, to_depth(torch.cat([measured, (correction / scale).to(at2.dtype)], 1), 2))
         at4 = self.at4.take(add_conv(at4, self.down4, at2, 0.5), to_depth(measured, 4))
@@ -95,7 +101,7 @@ class ReuseBlock(nn.Module):
         trust = 2 * torch.sigmoid(self.trust(condition)[:, :, None, None].float() + local_trust)
         update = trust * unexplained + 0.5 * scale * detail
         # Updating the residual from the small update, not from the image, keeps bfloat16 accurate.
-        return State(at2, at4, at8, correction + update, residual - mask * operator.sense(update[:, 0]))
+        return State(at2, at4, at8, correction + update, residual - mask * operator.sense(update[:, 0]), memory)
 
 
 def _head_input(initial: Tensor) -> Tensor:
@@ -118,6 +124,8 @@ class ErrorMap(NamedTuple):
 class MRBStack(nn.Module):
     """Planes are (n, 1, H, W), in centred grey levels. `levels` numbers describe how they were measured."""
 
+    block = ReuseBlock
+
     def __init__(
         self, config: ModelConfig, levels: int, residual_weights: Callable[[], nn.Module], reads_errors: bool = False
     ) -> None:
@@ -128,11 +136,15 @@ class MRBStack(nn.Module):
         if reads_errors:
             self.unsure_of_rows = zeroed(nn.Conv2d(_ROWS, 4 * widths[2], 1, bias=False))
             self.unsure_here = zeroed(nn.Conv2d(1, widths[0], 1, bias=False))
-        self.blocks = nn.ModuleList(ReuseBlock(config, residual_weights()) for _ in range(config.blocks))
+        self.blocks = nn.ModuleList(self.block(config, residual_weights()) for _ in range(config.blocks))
+        self.add_last_step(config, residual_weights)
+
+    def add_last_step(self, config: ModelConfig, residual_weights: Callable[[], nn.Module]) -> None:
+        """The parameters of `finish`."""
         self.trust = zeroed(nn.Linear(CONDITION, config.blocks))
         self.doubt = residual_weights()
 
-    def _first_state(self, initial: Tensor, residual: Tensor, errors: ErrorMap | None) -> State:
+    def first_state(self, initial: Tensor, residual: Tensor, errors: ErrorMap | None, memory: Tensor) -> State:
         at2 = self.head(_head_input(initial / 255))
         count, _, height, width = at2.shape
         at4, at8 = (rows_first(at2.new_zeros(count, height >> i, width >> i, self.widths[i])) for i in (1, 2))
@@ -141,7 +153,7 @@ class MRBStack(nn.Module):
             at2 = at2.addcmul(self.unsure_here.weight.transpose(0, 1).to(at2), by_pixel.to(at2))
             at8 = F.pixel_shuffle(self.unsure_of_rows(torch.log1p(errors.by_row)), 2)
             at8 = at8.contiguous(memory_format=torch.channels_last)
-        state = State(at2, at4, at8, torch.zeros_like(initial), residual)
+        state = State(at2, at4, at8, torch.zeros_like(initial), residual, memory)
         # With gradients required from the start, one compiled block serves every position.
         return State(*(x if x.requires_grad else x.requires_grad_(at2.requires_grad) for x in state))
 
@@ -151,6 +163,13 @@ class MRBStack(nn.Module):
             trust = 2 * torch.sigmoid(self.trust(conditioning.condition))[:, blocks - 1, None, None, None]
         unexplained = conditioning.operator.adjoint(self.doubt(state.residual, conditioning))[:, None]
         return state.correction + trust * unexplained
+
+    def states(self, state: State, conditioning: Conditioning, exits: Sequence[int]) -> Iterator[tuple[int, State]]:
+        """The loop over the blocks. Yields their number and their state at each exit."""
+        for blocks, block in enumerate(self.blocks[: max(exits)], 1):
+            state = block(state, conditioning)
+            if blocks in exits:
+                yield blocks, state
 
     def refine(
         self,
@@ -162,11 +181,8 @@ class MRBStack(nn.Module):
         errors: ErrorMap | None = None,
     ) -> list[Tensor]:
         """The initial image, then the estimate after each number of blocks in `exits`."""
-        images = [initial]
         with bfloat16_if(low_precision, initial):
-            state = self._first_state(initial, residual, errors)
-            for blocks, block in enumerate(self.blocks[: max(exits)], 1):
-                state = block(state, conditioning)
-                if blocks in exits:
-                    images.append(initial + self.finish(state, conditioning, blocks))
-        return images
+            states = self.states(
+                self.first_state(initial, residual, errors, residual.new_empty(0)), conditioning, exits
+            )
+            return [initial, *(initial + self.finish(state, conditioning, blocks) for blocks, state in states)]

@@ -140,7 +140,6 @@ def modulated_silu(layer: nn.Conv2d, x: Tensor, gain: Tensor, bias: Tensor) -> T
 
 
 CONDITION = 64
-MOST_NOISE = 32.0  # in grey levels; a network is told no more than it was trained for
 Layer = TypeVar("Layer", bound=nn.Module)
 
 

@@ -2,17 +2,15 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from functools import lru_cache
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ccs_cli.decoders.base import RunOptions
-from ccs_cli.decoders.estimator import Estimator
+from ccs_cli.decoders.estimator import Estimator, orthonormalised_on
 from ccs_cli.errors import OptionError
 from ccs_cli.sensing.operators.arrays import Array
-from ccs_cli.sensing.operators.base import Operator, Orthonormalised
+from ccs_cli.sensing.operators.base import Operator
 from ccs_cli.sensing.operators.block import BlockOperator
 from ccs_cli.sensing.sensor import Measurements
 
@@ -31,13 +29,6 @@ class _Widened(Operator):
         return F.pad(self.inner.adjoint(y), self.padding)
 
 
-@lru_cache(1)
-def _orthonormalised(operator: Operator, noise: float, device: torch.device) -> Orthonormalised:
-    """Kept, because a large matrix takes long to factorise and to upload."""
-    found = operator.orthonormalised(noise)
-    return found._replace(operator=found.operator.to(device))
-
-
 class Solver(Estimator):
     tile = 640
     multiple = 1  # of which a plane's sides must be multiples
@@ -45,6 +36,8 @@ class Solver(Estimator):
     def __init__(self, options: RunOptions) -> None:
         if options.fast:
             raise OptionError("a solver has no early exit, so it takes no --fast")
+        if options.passes:
+            raise OptionError("only the general decoder takes --passes")
         super().__init__(options)
 
     def accepts(self, operator: Operator) -> bool:
@@ -56,7 +49,7 @@ class Solver(Estimator):
         """One plane from its measurements, whose errors have the sigma `noise`."""
 
     def _solve_plane(self, measured: Measurements) -> Tensor:
-        operator, combine, noise = _orthonormalised(measured.operator, measured.sigma.item(), self.device)
+        operator, combine, noise = orthonormalised_on(self.device, measured.operator, measured.sigma.item())
         y = combine(measured.values[0])
         linear = operator.adjoint(y)
         if not y.any():  # such as neutral chroma

@@ -22,6 +22,11 @@ def like(constant: Array, x: Array) -> Array:
     return library(x).as_tensor(constant, dtype=x.dtype, device=x.device)
 
 
+def zeros_as(x: Array, *shape: int) -> Array:
+    """Zeros of the same kind as `x`."""
+    return np.zeros(shape, x.dtype) if isinstance(x, np.ndarray) else x.new_zeros(shape)
+
+
 def _onednn_product(x: Array, matrix: Array) -> Array:
     return library(x).ops.mkldnn._linear_pointwise(x, matrix.T.contiguous(), None, "none", [], "")
 

@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ccs_cli.container.header import Grid
-from ccs_cli.errors import ModelError, OptionError
+from ccs_cli.errors import OptionError
 from ccs_cli.images.planes import Planes, Span, in_cells, tiles
 from ccs_cli.sensing.operators.arrays import Array
 
 _TILE = 448  # small enough to stay in the cache
 _MOST_ITERATIONS = 40
 _CLOSE_ENOUGH = 0.1  # grey levels
+_USUAL_SIZE = 255.0
 _TINY = 1e-20
 
 
@@ -47,11 +48,14 @@ class Operator(ABC):
         """The same operator, with any large constants on a torch device."""
         return self
 
-    def orthonormalised(self, noise: float) -> "Orthonormalised":
-        """The same sensing with orthonormal rows. `noise` is the sigma of the measurements."""
-        if not self.orthonormal:
-            raise ModelError("this decoder needs a matrix, or an operator with orthonormal rows")
-        return Orthonormalised(self, lambda y: y, noise)
+    def orthonormalised(self, noise: float, weighted: bool = False) -> "Orthonormalised":
+        """The same sensing with orthonormal rows. `noise` is the sigma of the measurements.
+
+        Directions that are far noisier than most are left out or, if `weighted`, shortened until they are not.
+        """
+        if self.orthonormal:
+            return Orthonormalised(self, lambda y: y, noise)
+        return Orthonormalised(_RowSpace(self), self.correction, noise)
 
     def correction(self, residual: Array, excess_of: Callable[[Array], Array] = lambda residual: residual) -> Array:
         """The least change to a batch of planes that removes the excess from their `residual`, y - Φx.
@@ -84,6 +88,20 @@ class Orthonormalised(NamedTuple):
     operator: Operator
     combine: Callable[[Array], Array]
     noise: float
+
+
+class _RowSpace(Operator):
+    """Measures the part of a plane that another operator sees. That takes many of its steps, but needs nothing else."""
+
+    def __init__(self, inner: Operator) -> None:
+        self.inner = inner
+
+    def sense(self, x: Array) -> Array:
+        scale = _USUAL_SIZE / (abs(x).max() + _TINY)  # so that small planes are found as precisely as large ones
+        return self.inner.correction(self.inner.sense(x * scale)) / scale
+
+    def adjoint(self, y: Array) -> Array:
+        return y
 
 
 class GridOperator(Operator):

@@ -21,6 +21,7 @@ _USUAL_ERROR = 1.0  # grey levels; allowing for it keeps nearly dependent rows f
 # Orthonormal rows have one noise level, so combinations of rows that are far noisier than most are left out.
 _MOST_OVER_MEDIAN = 4
 _HARMLESS_NOISE = 1.0  # grey levels
+MOST_NOISE = 32.0  # grey levels; no network is trained for more
 
 
 class Spectrum(NamedTuple):
@@ -98,16 +99,19 @@ class BlockOperator(GridOperator):
     def initial(self, y: Array) -> Array:
         return estimate(y, self.for_photos, self.grid.block, (_USUAL_ERROR / PHOTO_SPREAD) ** 2)
 
-    def orthonormalised(self, noise: float) -> Orthonormalised:
+    def orthonormalised(self, noise: float, weighted: bool = False) -> Orthonormalised:
         vectors, powers, lift = self._for_white_noise
         lengths, measured = np.sqrt(powers), lift.any(1)
         noises = np.where(measured, noise / lengths, np.inf)
         bearable = np.clip(_MOST_OVER_MEDIAN * np.median(noises[measured]), _HARMLESS_NOISE, PHOTO_SPREAD)
         kept = noises <= max(bearable, _MOST_OVER_MEDIAN * noises.min())
-        operator = BlockOperator(lift[kept] / lengths[kept, None])
-        combination = vectors[:, kept] / lengths[kept]
+        usual, scales = float(np.sqrt(np.mean(noises[kept] ** 2))), 1 / lengths
+        if weighted and noise:
+            usual, kept = float(min(np.median(noises[kept]), MOST_NOISE)), measured
+            scales = scales * np.minimum(usual / noises, 1).astype(np.float32)
+        combination = vectors[:, kept] * scales[kept]
 
         def combine(y: Array) -> Array:
             return rows_first(rows_last(y) @ like(combination, y))
 
-        return Orthonormalised(operator, combine, float(np.sqrt(np.mean(noises[kept] ** 2))))
+        return Orthonormalised(BlockOperator(lift[kept] * scales[kept, None]), combine, usual)

@@ -72,3 +72,9 @@ def lattice_matrices() -> tuple[np.ndarray, np.ndarray]:
     """The two matrices that are part of the format."""
     stored = safetensors.numpy.load(LATTICE_FILE.read_bytes())
     return stored["overlap"], stored["rows"]
+
+
+@cache
+def usual_spectrum() -> np.ndarray:
+    """The variance of each row in grey levels²: its geometric mean over training photos."""
+    return safetensors.numpy.load((files(__package__) / "spectrum.safetensors").read_bytes())["variance"]

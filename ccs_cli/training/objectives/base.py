@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from ccs_cli.codec.table import find_model, resolve
@@ -32,9 +33,10 @@ class ObjectiveOptions(NamedTuple):
 
 
 class Objective(nn.Module, ABC):
-    """Crops are RGB in [0, 1], (n, H, W, 3). A step must not wait for the device, so that a graph can hold it."""
+    """Crops are RGB in [0, 1], (n, H, W, 3)."""
 
     recipe = Recipe()
+    fits_a_graph = True  # false if it keeps anything from step to step, or waits for the device
 
     def __init__(self, network: Network, options: ObjectiveOptions) -> None:
         super().__init__()
@@ -60,6 +62,15 @@ def rmse(estimate: Tensor, truth: Tensor) -> Tensor:
 def mean_psnr(estimate: Tensor, truth: Tensor) -> Tensor:
     """The mean over the crops, in dB."""
     return -20 * rmse(estimate.detach(), truth).log10().mean()
+
+
+def whole_blocks(planes: Tensor, block: int) -> Tensor:
+    """(n, side, side), cut down to whole blocks or mirrored out to one."""
+    while planes.shape[1] < block:
+        planes = torch.cat([planes, planes.flip(1)], 1)
+        planes = torch.cat([planes, planes.flip(2)], 2)
+    side = planes.shape[1] // block * block
+    return planes[:, :side, :side]
 
 
 def objective_of(architecture: str) -> type[Objective]:

@@ -8,7 +8,7 @@ from ccs_cli.decoders.mrb.matrix import MatrixNetwork
 from ccs_cli.errors import OptionError
 from ccs_cli.images.planes import MID_GREY, to_ycbcr
 from ccs_cli.sensing.sensor import Measurements
-from ccs_cli.training.objectives.base import Objective, ObjectiveOptions, Recipe, mean_psnr, rmse
+from ccs_cli.training.objectives.base import Objective, ObjectiveOptions, Recipe, mean_psnr, rmse, whole_blocks
 
 # Shares of the crops. The rest are sensed exactly.
 _ROUNDED, _NOISY = 0.3, 0.15
@@ -16,15 +16,6 @@ _CHROMA = 0.1
 # Steps and noise sigmas start here, in grey levels, and span this many octaves.
 _FINEST_STEP, _STEP_OCTAVES = 1.5, 5.0
 _LEAST_NOISE, _NOISE_OCTAVES = 1.0, 4.6
-
-
-def _whole_blocks(planes: Tensor, block: int) -> Tensor:
-    """(n, side, side), cut down to whole blocks or mirrored out to one."""
-    while planes.shape[1] < block:
-        planes = torch.cat([planes, planes.flip(1)], 1)
-        planes = torch.cat([planes, planes.flip(2)], 2)
-    side = planes.shape[1] // block * block
-    return planes[:, :side, :side]
 
 
 class MatrixObjective(Objective):
@@ -49,7 +40,7 @@ class MatrixObjective(Objective):
     def forward(self, rgb: Tensor) -> tuple[Tensor, Tensor]:
         plane, fault, size = torch.rand(3, len(rgb), 1, 1, 1, device=rgb.device)
         luma, cb, _ = to_ycbcr(255 * rgb)
-        x = _whole_blocks(torch.where(plane[:, 0] < _CHROMA, cb, luma - MID_GREY), self.network.operator.grid.block)
+        x = whole_blocks(torch.where(plane[:, 0] < _CHROMA, cb, luma - MID_GREY), self.network.operator.grid.block)
         step = torch.where(fault < _ROUNDED, _FINEST_STEP * (_STEP_OCTAVES * size).exp2(), 0.0)
         noisy = (fault > 1 - _NOISY) & self.options.noisy
         noise = torch.where(noisy, _LEAST_NOISE * (_NOISE_OCTAVES * size).exp2(), 0.0)
@@ -59,6 +50,6 @@ class MatrixObjective(Objective):
         return (rmse(final, truth) / typical).mean(), mean_psnr(final, truth)
 
     def score(self, rgb: Tensor) -> Tensor:
-        x = _whole_blocks(to_ycbcr(255 * rgb)[0] - MID_GREY, self.network.operator.grid.block)
+        x = whole_blocks(to_ycbcr(255 * rgb)[0] - MID_GREY, self.network.operator.grid.block)
         exact = x.new_zeros(len(x), 1, 1, 1)
         return mean_psnr(self.network(self._sense(x, exact, exact), False)[:, None] / 255, x[:, None] / 255)
