@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from ccs_cli import __version__
-from ccs_cli.cli import bench, compare, decode, encode, info, train
+from ccs_cli.cli import bench, compare, decode, encode, exchange, info, train
 from ccs_cli.cli.console import FAILURES, describe, drop_unwritten, plain_errors, prepare_streams, say
 from ccs_cli.errors import OptionError
 
@@ -26,8 +26,8 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "decode": decode.decode,
     "info": info.info,
     "trim": encode.trim,
-    "import": encode.import_,
-    "export": decode.export,
+    "import": exchange.import_,
+    "export": exchange.export,
     "train": train.train,
     "bench": bench.bench,
     "compare": compare.compare,

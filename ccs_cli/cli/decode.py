@@ -1,24 +1,24 @@
-"""The commands that take things out of .ccs files: decode and export."""
+"""The command that makes images from .ccs files: decode."""
 
 import os
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, NamedTuple
 
 from typer import Argument, Option
 
 import ccs_cli
 from ccs_cli.cli import options
-from ccs_cli.cli.console import FAILURES, describe, plain_errors, progress_bar, say
+from ccs_cli.cli.console import FAILURES, plain_errors, progress_bar
 from ccs_cli.cli.guard import check_free
 from ccs_cli.cli.jobs import Job, check_source, check_targets, deliver, is_finished, list_encoded, plan
 from ccs_cli.cli.tally import Result, Tally
 from ccs_cli.codec.table import GENERAL_METHOD, METHODS
 from ccs_cli.cores import keep_few_kernels, keep_freed_memory
-from ccs_cli.errors import CcsError, OptionError
-from ccs_cli.limits import MAX_PIXELS, spell
+from ccs_cli.errors import OptionError
+from ccs_cli.limits import MAX_PIXELS
 
 _GATHER_PIXELS = 8_000_000
 _GATHER_FILES = 256
@@ -183,47 +183,3 @@ def decode(
         tally = Tally(len(jobs), quiet, as_json, progress)
         _DecodeQueue(decoder, tally, wanted, page, max_pixels, force, skip_existing).run(jobs)
     tally.finish()
-
-
-def export(
-    file: Annotated[str | None, Argument(help="A .ccs file, or - for stdin. Leave it out for patterns.")] = None,
-    output: options.OutputName = None,
-    model: Annotated[str | None, Option(help=f"Write the patterns of {options.MODELS}, or of a weights file.")] = None,
-    matrix: options.MatrixName = None,
-    ratio: options.MatrixRatio = None,
-    block: options.Block = None,
-    seed: options.Seed = 0,
-    order: options.Order = "C",
-    array_format: Annotated[
-        Literal["npz", "mat"] | None, Option("--format", help="[default: by the suffix of -o, else npz]")
-    ] = None,
-    page: options.PageNumber = None,
-    max_pixels: options.MaxPixels = MAX_PIXELS,
-    force: options.Force = False,
-    quiet: options.Quiet = False,
-) -> None:
-    """Write the measurements of a .ccs file, or the patterns of a model or matrix, to .npz or .mat."""
-    from ccs_cli.exchange.arrays import split_name, suffix_of, write_arrays
-
-    source = file or model or matrix
-    if source is None or (file and any((model, ratio, block, seed))):
-        raise OptionError("give a .ccs file for its measurements, or else --model or --matrix for patterns")
-    suffix = f".{array_format or 'npz'}"
-    (job,) = plan([split_name(source)[0]], output, suffix, also_read=[model, matrix])
-    if job.named and job.target and (job.target.suffix or not array_format):
-        suffix = suffix_of(job.target)
-        if array_format and suffix != f".{array_format}":
-            raise OptionError(f"--format {array_format} contradicts the name {output}")
-    check_free(job.target, force)
-    if file:
-        try:
-            encoded = ccs_cli.load(file, page=page, max_pixels=max_pixels)
-        except FAILURES as error:
-            raise CcsError(describe(error, job.label)) from error
-        arrays = ccs_cli.export_measurements(encoded, matrix)
-    else:
-        arrays = ccs_cli.export_patterns(model, ratio, matrix=options.choose_matrix(matrix, ratio, block, seed, order))
-    text = ", ".join(f"{name} {spell(array.shape)}" for name, array in arrays.items() if array.ndim > 1)
-    deliver(job, write_arrays(arrays, suffix), force)
-    if not quiet:
-        say(f"{job.label} -> {job.target or 'stdout'}: {text}")

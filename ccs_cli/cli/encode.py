@@ -1,6 +1,5 @@
-"""The commands that make .ccs files: encode, trim and import."""
+"""The commands that make .ccs files: encode and trim."""
 
-import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Annotated, Any
@@ -9,7 +8,7 @@ from typer import Argument, Option
 
 import ccs_cli
 from ccs_cli.cli import options
-from ccs_cli.cli.console import FAILURES, plain_errors, progress_bar, say
+from ccs_cli.cli.console import FAILURES, plain_errors, progress_bar
 from ccs_cli.cli.guard import check_free
 from ccs_cli.cli.jobs import Job, check_source, deliver, is_finished, list_encoded, plan
 from ccs_cli.cli.tally import Result, Tally, summarise
@@ -134,55 +133,3 @@ def trim(
         return Result(job, "done", *summarise(trimmed.headers, len(data)))
 
     _run(trim_one, jobs, quiet, as_json)
-
-
-def _parse_shape(text: str) -> tuple[int, int]:
-    match = re.fullmatch(r"(\d{1,9}) *[xX×,] *(\d{1,9})", text.strip())
-    if not match:
-        raise OptionError(f"'{text}' is not a shape; write the height, then the width, as 99x132")
-    return int(match[1]), int(match[2])
-
-
-def _parse_range(text: str) -> tuple[float, float]:
-    try:
-        low, high = map(float, text.split(","))
-    except ValueError:
-        raise OptionError(f"'{text}' is not a range; write black, then white, as 0,255") from None
-    return low, high
-
-
-def import_(
-    measurements: Annotated[str, Argument(help="M × blocks, or one vector, in .npy, .npz, .mat or .csv.")],
-    matrix: Annotated[str, Option(help=options.MATRIX_HELP)],
-    shape: Annotated[str | None, Option(help="Height by width, as 99x132.  [default: one block]")] = None,
-    output: options.OutputName = None,
-    noise: Annotated[float, Option(help="The measurements' noise sigma, in their own units.")] = 0.0,
-    value_range: Annotated[
-        str | None, Option("--range", help="The scene's black and white, as 0,255.  [default: estimated]")
-    ] = None,
-    order: options.Order = "C",
-    ratio: options.MatrixRatio = None,
-    block: options.Block = None,
-    seed: options.Seed = 0,
-    max_pixels: options.MaxPixels = MAX_PIXELS,
-    force: options.Force = False,
-    quiet: options.Quiet = False,
-) -> None:
-    """Make a .ccs file from measurements that were taken elsewhere."""
-    from ccs_cli.exchange.arrays import split_name
-
-    size = None if shape is None else _parse_shape(shape)
-    black_and_white = None if value_range is None else _parse_range(value_range)
-    (job,) = plan([split_name(measurements)[0]], output, ".ccs", also_read=[matrix])
-    check_free(job.target, force)
-    chosen = options.choose_matrix(matrix, ratio, block, seed, order)
-    assert chosen is not None
-    encoded = ccs_cli.import_measurements(
-        measurements, chosen, size, noise=noise, value_range=black_and_white, max_pixels=max_pixels
-    )
-    data = encoded.to_bytes()
-    deliver(job, data, force)
-    summary, _ = summarise(encoded.headers, len(data))
-    low, high = encoded.headers[0].value_range
-    if not quiet:
-        say(f"{job.label} -> {job.target or 'stdout'}: {summary}; a scene from {low:.4g} to {high:.4g}")
