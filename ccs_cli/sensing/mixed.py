@@ -30,7 +30,7 @@ _USUAL_SHAPE = 64, 64
 
 _STEP_NOISE = 0.04  # step² × ratio, over the squared error of as many first rows; costs about 0.1 dB
 _LEAST_ERROR = 0.25  # of the spacing of the samples, which were rounded themselves
-_BITS_PER_MEASUREMENT = 3.5  # at which a size gives the best picture
+_BITS_PER_MEASUREMENT = 2.5  # at which a size gives the best picture
 _USUAL_STEP, _COARSEST = 16.0, 2040.0
 _SLACK = 0.004  # the share of a budget that may stay unused
 

@@ -25,7 +25,7 @@ from ccs_cli.sensing.sensor import Measurements
 
 _PROBED_CELLS = 64  # at least
 _MARGIN = 2  # cells around a patch
-_MOST_OVER_KNOWN = 3  # rows of chroma in all, over those that are known entirely
+_WELL_COVERED = 0.3  # a pass finds a row of chroma better than luma can, if this share of it is measured
 _FLAT = 0.004  # grey levels; above the rounding noise of float32 sensing
 _MOST_ASYMMETRY = 1e-3  # between <Φx, y> and <x, Φᵀy>, relative to their usual size
 _NAME = b"ccs global 1"  # weights files hold it in place of the operator, which is part of the format
@@ -170,21 +170,20 @@ class GeneralNetwork(Network):
         measured = Measurements(self.operator, known * taken, taken, zero, noise, zero, zero + rows)
         return self.chroma(measured, luma[:, None], low_precision).flatten(0, 1)
 
-    def _guide(self, luma: Tensor, chroma: Sequence[Posed], low_precision: bool) -> bool:
-        """Gives Cb and Cr the detail of the luma's coefficients, if all their first rows are known."""
-        rows = min(int((posed.problem.coverage == 1).sum()) for posed in chroma)
-        if not (rows and all(posed.problem.coverage.sum() < _MOST_OVER_KNOWN * rows for posed in chroma)):
-            return False
+    def _guide(self, luma: Tensor, chroma: Sequence[Posed], low_precision: bool) -> None:
+        """Gives Cb and Cr the detail of the luma's coefficients, beyond the rows that they know well themselves."""
+        coverage = torch.minimum(*(posed.problem.coverage for posed in chroma))
+        exact = int((coverage == 1).sum())
+        rows = int((coverage > _WELL_COVERED).sum()) if all(posed.problem.passes.all() for posed in chroma) else exact
         noise = torch.cat([posed.problem.noise for posed in chroma])
-        for index, (cells, _) in enumerate(chroma[0].regions):
+        for cells, _ in chroma[0].regions:
             window, core = _with_margin(cells, luma.shape[2:])
-            known = torch.cat([posed.problem.seen[..., *window] for posed in chroma])
+            known = torch.cat([posed.problem.estimate[..., *window] for posed in chroma])
             planes = self.guided(known, rows, noise, self.operator.adjoint(luma[..., *window]), low_precision)
             for posed, guess in zip(chroma, self.operator.sense(planes)[..., *core].split(1), strict=True):
-                residual = posed.problem.seen[..., *cells] - posed.regions[index].project(guess)
-                residual[:, :rows] = 0  # the network has weighed those against their noise
+                residual = posed.problem.seen[..., *cells] - posed.regions[0].project(guess)
+                residual[:, :exact] = 0  # the network has weighed those against their noise
                 posed.problem.estimate[..., *cells] = guess + residual
-        return True
 
     def _is_flat(self, posed: Posed) -> bool:
         """Then the linear estimate is right already, as for neutral chroma."""
@@ -192,26 +191,28 @@ class GeneralNetwork(Network):
         return bool(max(estimate[:, 1:].abs().max(), estimate[:, 0].max() - estimate[:, 0].min()) < _FLAT)
 
     def reconstruct(self, planes: Sequence[Measurements], fast: bool, low_precision: bool) -> Sequence[Tensor]:
-        passes, report, done = 1 if fast else self.passes, tile_progress.get(), 0
+        # The global GSM takes the first rows of chroma whole. Luma then tells more of the rest than further passes.
+        is_guided = isinstance(planes[0].operator, Mixing)
+        luma_passes = 1 if fast else self.passes
+        chroma_passes = min(luma_passes - 1, 1) if is_guided else luma_passes
+        total, done, report = luma_passes + chroma_passes * (len(planes) - 1), 0, tile_progress.get()
 
-        def solve(posed: Posed, total: int) -> None:
+        def solved(plane: Measurements, passes: int) -> Posed:
             nonlocal done
+            posed = self._pose(plane)
             for _ in range(0 if self._is_flat(posed) else passes):
                 for _ in self._run_pass(posed, low_precision):
                     done += 1
-                    report(done / (total * passes * len(posed.regions)))
+                    report(done / len(posed.regions) / total)
+            return posed._replace(problem=posed.problem._replace(memory=posed.problem.noise))  # frees what is large
 
-        luma = self._pose(planes[0])
-        solve(luma, 1 if isinstance(planes[0].operator, Mixing) else len(planes))
-        solved = [(luma.problem.estimate, luma.size)]
-        del luma  # of a large picture, all else that it holds is large too
-        chroma = [self._pose(plane) for plane in planes[1:]]
-        if not (all(map(self._is_flat, chroma)) or self._guide(solved[0][0], chroma, low_precision)):
-            for posed in chroma:
-                solve(posed, len(planes))
-        solved += [(posed.problem.estimate, posed.size) for posed in chroma]
-        del chroma
-        return [self.operator.adjoint(estimate)[:, :height, :width] for estimate, (height, width) in solved]
+        luma = solved(planes[0], luma_passes)
+        chroma = [solved(plane, chroma_passes) for plane in planes[1:]]
+        if is_guided and not all(map(self._is_flat, chroma)):
+            self._guide(luma.problem.estimate, chroma, low_precision)
+        return [
+            self.operator.adjoint(each.problem.estimate)[:, : each.size[0], : each.size[1]] for each in (luma, *chroma)
+        ]
 
     def rehearse(self, rows: int, side: int) -> int:
         blank, one = (
