@@ -25,7 +25,7 @@ from ccs_cli.images.formats.png import chunk, walk
 from ccs_cli.images.picture import Appearance
 from ccs_cli.images.write import write_pictures
 
-ATTRIBUTES = "ccs size operator rows step noise grid sample range taken brief matrix row_scales".split()
+ATTRIBUTES = "ccs size operator rows step noise grid sample range taken brief matrix row_scales shares channel".split()
 ATTRIBUTES += "dpi white min_is_white extra_channel no_data stack".split()
 NUMBERS = [*(0, 1, 2, 3, 8, 16, 17, 32, 64, 128, 129, 255, 4095, 65535, 2**32 - 1), *(-1, 0.5, 1e-30, 1e38, 1e300)]
 NUMBERS += [np.nan, np.inf]
@@ -47,7 +47,7 @@ def ccs_files():
     cases = [(COLOUR, {}), (COLOUR, {"step": 90}), (COLOUR, {"bpp": 12}), (DEEP + np.uint64(2**63), {})]
     cases.append((COLOUR, {"ratio": "1/8", "plain": True}))
     cases += [(image, {"plain": plain}) for image in (described, stack) for plain in (False, True)]
-    sensors = [{"model": model} for model in sorted({DEFAULT_MODEL, "multirate"})]
+    sensors = [{"model": model} for model in sorted({DEFAULT_MODEL, "multirate", "global"})]
     cases = [(image, options | sensor) for image, options in cases for sensor in sensors]
     cases.append((HEIGHTS, {"matrix": np.random.default_rng(0).normal(size=(16, 64))}))
     return [ccs_cli.encode(image, **options).to_bytes() for image, options in cases]

@@ -22,7 +22,7 @@ from ccs_cli.sensing.operators.mixing import BANDS, WHOLE, Mixing
 from ccs_cli.sensing.rate import DEFAULT_RATIO, FINEST_FROM_PLAIN, Rate, as_stored, search_step
 from ccs_cli.sensing.sensor import Sensed, Sensor, Source, misfit, overhead, too_small
 
-LUMA_STEEPNESS, CHROMA_STEEPNESS = 1.3, 8.0  # how fast a band's share falls with its usual variance
+LUMA_STEEPNESS, CHROMA_STEEPNESS = 1.1, 8.0  # how fast a band's share falls with its usual variance
 _CHROMA_SHARE = 0.1  # of the measurements, for each of Cb and Cr
 _OVERSHOOT = 0.03  # lets a logistic curve reach 0 and 1
 _LEAST_RATIO = Fraction(1, 256)  # the first band alone
