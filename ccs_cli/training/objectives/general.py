@@ -89,7 +89,7 @@ class GeneralObjective(Objective):
             return self._sensed(random_planes(rgb), random_sensor(rgb.shape[1], noise > 0, rgb.device), noise)
         ratio = log_between(0.008, 0.06) if chance() < 0.2 else log_between(0.05, 0.6)
         luma, cb, cr = to_ycbcr(255 * rgb)
-        scene = self._mixed(luma - MID_GREY, ratio, log_between(1.0, 1.8), self._noise(0.2))
+        scene = self._mixed(luma - MID_GREY, ratio, log_between(0.9, 1.4), self._noise(0.2))
         return replace(scene, chroma=torch.stack([cb, cr], 1))
 
     def _chroma_loss(self, chroma: Tensor, luma: Tensor) -> Tensor:
