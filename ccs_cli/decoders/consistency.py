@@ -64,7 +64,7 @@ def _linear_spectrum(measured: Measurements) -> Tensor:
 
 def _failures_of_ordered(residual: Tensor, measured: Measurements, is_chroma: bool) -> Tensor:
     """(n, 1, h, w): above 1 where the linear image is likely to be the better one."""
-    variance = measured.sigma**2
+    variance = (measured.step * measured.cell_factors) ** 2 / 12 + measured.noise**2
     rise, last_band = _rise(measured.values, variance)
     unmeasured = torch.where(measured.fixed_rows > 0, last_band, measured.threshold**2)
     linear_error = CELL**2 * (variance + unmeasured + _LEAST_POWER)

@@ -15,7 +15,7 @@ from ccs_cli.container.header import Grid, Header, pixel_count
 from ccs_cli.container.page import ByRows, Page
 from ccs_cli.errors import FormatError, LimitError, OptionError
 from ccs_cli.images.planes import Planes, Span, in_cells
-from ccs_cli.sensing.operators.arrays import Array, library
+from ccs_cli.sensing.operators.arrays import Array, library, rows_first, rows_last
 from ccs_cli.sensing.operators.base import Operator
 from ccs_cli.sensing.rate import Rate
 
@@ -58,6 +58,10 @@ class Measurements:
     fixed_rows: Array  # how many rows a fixed sensor took in every cell; 0 if they were chosen, or all
     whole: Array = True  # false for cells that also saw pixels outside the tile
     dead_zone: float = 0.5  # in steps: how large a measurement that is stored as 0 may have been
+    # A measurement's own step is `step` times a factor for its row, (n, 256, 1, 1), and but for row 0, times one for
+    # its cell, (n, 1, h, w).
+    row_factors: Array = 1.0
+    cell_factors: Array = 1.0
 
     @property
     def arrays(self) -> dict[str, Array]:
@@ -75,9 +79,19 @@ class Measurements:
             return first
         return first.with_arrays({name: np.concatenate([tile.arrays[name] for tile in tiles]) for name in first.arrays})
 
+    @cached_property
+    def steps(self) -> Array:
+        """Each measurement's own step."""
+        if isinstance(self.row_factors, float):
+            return self.step
+        by_row = rows_last(self.step * self.row_factors)
+        steps = by_row * rows_last(self.cell_factors)
+        steps[..., 0] = by_row[..., 0]
+        return rows_first(steps)
+
     @property
     def sigma(self) -> Array:
-        """The error to expect in a measurement that was taken."""
+        """The error to expect in a measurement that was taken, at the usual step."""
         return (self.step**2 / 12 + self.noise**2) ** 0.5
 
     @cached_property
@@ -88,7 +102,7 @@ class Measurements:
     def _bounds(self) -> tuple[Array, Array]:
         where = library(self.values).where
         spare = _NOISE_REACH * self.noise + where(self.taken & self.whole, 0, math.inf)
-        if_zero, if_not = (reach * self.step + spare for reach in (self.dead_zone, ROUND_UP_FROM))
+        if_zero, if_not = (reach * self.steps + spare for reach in (self.dead_zone, ROUND_UP_FROM))
         has_dead_zone = self.values == 0
         has_dead_zone[:, 0] = False  # the brightness is rounded to the nearest
         tolerance = where(has_dead_zone, if_zero, if_not)

@@ -65,7 +65,7 @@ def walk_stages(
     decide: Callable[[int, Tensor], tuple[Tensor, Tensor]],
 ) -> Stages:
     """Goes through the stages from row 0, `means`. `decide` gives a stage's values, and which were taken."""
-    bias, most_if_zero = predictor.bias * scale, _ZERO_EVIDENCE * step
+    bias, most_if_zero = predictor.bias * scale, _ZERO_EVIDENCE * step.expand(*step.shape[:3], ROWS)
     contrast = (torch.stack(_beside(means)) - means).abs().mean(0)
     evidence = means.new_empty(*means.shape[:3], ROWS, 3)
     evidence[..., :1, :] = with_neighbours(contrast)
@@ -76,7 +76,7 @@ def walk_stages(
         if luma is not None:
             predicted += luma[..., guide_rows(stage)] @ predictor.guide[rows, guide_rows(stage)].T
         values, taken = decide(stage, predicted)
-        if_empty = torch.where(taken, torch.minimum(predicted, most_if_zero), predicted)
+        if_empty = torch.where(taken, torch.minimum(predicted, most_if_zero[..., rows]), predicted)
         evidence[..., rows, :] = with_neighbours(torch.where(values != 0, values.abs(), if_empty))
         parts.append((values, taken, predicted))
     values, taken, predicted = (torch.cat(field, -1) for field in zip(*parts, strict=True))
@@ -92,7 +92,7 @@ class Conditions(NamedTuple):
     """How planes were measured. Each field is (n, 1, 1, 1), in grey levels."""
 
     threshold: Tensor  # 0 if every row was taken
-    step: Tensor
+    step: Tensor  # the usual one
     noise: Tensor
     fixed: Tensor  # 1 for the first rows of every cell, as from a fixed sensor; else 0
 
@@ -114,10 +114,14 @@ class Conditions(NamedTuple):
         return torch.cat([*levels, self.fixed], 1).flatten(1)
 
 
+def _own_steps(measured: Measurements) -> Tensor:
+    return measured.steps.clamp(max=MOST_STEP)
+
+
 def _kinds(measured: Measurements, conditions: Conditions, predicted: Tensor) -> tuple[Tensor, ...]:
     """Of each measurement: taken or not, rounded to zero or not, its predicted size from -1 to 1, and its interval."""
     relative = (predicted + _LEAST_PREDICTION) / conditions.typical_error()
-    interval = 0.55 * conditions.step + 2 * conditions.noise
+    interval = 0.55 * _own_steps(measured) + 2 * conditions.noise
     return measured.taken.float(), measured.rounded_to_zero.float(), (relative - 1) / (relative + 1), interval
 
 
@@ -143,7 +147,7 @@ class _ResidualWeights(nn.Module):
 
 def _expected_errors(measured: Measurements, conditions: Conditions, predicted: Tensor) -> ErrorMap:
     if_empty = _RMS_OVER_MEAN * predicted
-    error = torch.where(measured.taken, (conditions.step**2 / 12 + conditions.noise**2).sqrt(), if_empty)
+    error = torch.where(measured.taken, (_own_steps(measured) ** 2 / 12 + conditions.noise**2).sqrt(), if_empty)
     error = torch.where(measured.rounded_to_zero, torch.minimum(error, if_empty), error)
     return ErrorMap.of(error / conditions.typical_error())
 
@@ -215,7 +219,8 @@ class AdaptiveNetwork(ColourNetwork):
 
     def _predicted(self, luma: Measurements) -> Tensor:
         """What the encoder expected. Here it only guides the decoder, so it may use floats, and a tile its own."""
-        threshold, step, _, fixed = Conditions.of(luma)
+        threshold, _, _, fixed = Conditions.of(luma)
+        step = rows_last(_own_steps(luma))
         values, taken = rows_last(luma.values), rows_last(luma.taken.expand_as(luma.values))
         scale = torch.maximum(step, threshold * (1 - fixed))
 

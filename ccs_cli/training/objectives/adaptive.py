@@ -14,7 +14,8 @@ from ccs_cli.training.objectives.adaptive_sensing import Draw, random_draw, simu
 from ccs_cli.training.objectives.base import Objective, Recipe, mean_psnr
 
 _EARLY_WEIGHT = 0.15
-_CHROMA_SHARE = 3  # the small chroma decoder sees one crop in this many
+_CHROMA_SHARE = 2  # the small chroma decoder sees one crop in this many
+_MOST_COARSER_CHROMA = 0.8
 _LEAST_SQUARED_ERROR = 0.05  # below the rounding of 8-bit samples, nothing more is to gain
 _OUTLIER_SHARE = 0.6  # a crop that is far worse than its rate suggests must not drown the others
 _SATURATED = MID_GREY - 0.01
@@ -36,14 +37,15 @@ class AdaptiveObjective(Objective):
     recipe = Recipe(4, {16: 0.01, 64: 0.03, 160: 0.96}, {"chroma": 1.5})
 
     @torch.no_grad()
-    def _sense(
-        self, planes: Tensor, draw: Draw, fixed: Tensor, luma: Tensor | None = None
-    ) -> tuple[Measurements, Stages]:
-        operator = self.network.operator
-        y = rows_last(operator.sense(planes.flatten(0, 1)))
+    def _every_row(self, planes: Tensor) -> Tensor:
+        return rows_last(self.network.operator.sense(planes.flatten(0, 1)))
+
+    @torch.no_grad()
+    def _sense(self, y: Tensor, draw: Draw, fixed: Tensor, luma: Tensor | None = None) -> tuple[Measurements, Stages]:
         stages = simulate(y, self.network.sensing.predictor(0 if luma is None else 1), draw, luma)
         arrays = rows_first(stages.values), rows_first(stages.taken), draw.step, draw.noise, draw.threshold
-        return Measurements(operator, *arrays, draw.rows * fixed), stages
+        factors = {"row_factors": rows_first(draw.row_factors), "cell_factors": rows_first(draw.cell_factors)}
+        return Measurements(self.network.operator, *arrays, draw.rows * fixed, **factors), stages
 
     def _chroma_loss(self, chroma: Tensor, luma: Tensor, evidence: Tensor, draw: Draw, fixed: Tensor) -> Tensor:
         def for_both(x: Tensor) -> Tensor:
@@ -51,17 +53,21 @@ class AdaptiveObjective(Objective):
 
         # A fixed sensor spends fewer rows on chroma.
         rows = torch.where(fixed, (draw.rows ** (0.4 + 0.6 * torch.rand_like(draw.rows))).round(), draw.rows)
+        # For the eye, its steps are coarser than luma's.
+        coarser = torch.where(draw.row_factors[..., -1:] > 1, 1 + _MOST_COARSER_CHROMA * torch.rand_like(rows), 1)
         draw = draw._replace(threshold=draw.threshold * GROUP_THRESHOLDS[1], rows=rows)
+        draw = draw._replace(row_factors=draw.row_factors * coarser)
         draw = Draw(*map(for_both, draw))
-        measured, _ = self._sense(chroma, draw, for_both(fixed), for_both(evidence))
+        measured, _ = self._sense(self._every_row(chroma), draw, for_both(fixed), for_both(evidence))
         decoded = self.network.chroma(measured, luma[: len(chroma)], self.options.low_precision)
         return (_error(decoded, chroma) / Conditions.of(measured).typical_error()[::2]).mean()
 
     def forward(self, rgb: Tensor) -> tuple[Tensor, Tensor]:
         luma, cb, cr = to_ycbcr(255 * rgb)
         x, decoder = luma[:, None] - MID_GREY, self.network.decoder
-        draw, fixed = random_draw(len(x), self.options.noisy, x.device)
-        measured, stages = self._sense(x, draw, fixed)
+        y = self._every_row(x)
+        draw, fixed = random_draw(y, self.options.noisy)
+        measured, stages = self._sense(y, draw, fixed)
         exits = min(EARLY_EXIT, len(decoder.blocks)), len(decoder.blocks)
         images = decoder(measured, rows_first(stages.predicted), exits, self.options.low_precision)
         initial, early, final = (_error(images[index], x) for index in (0, 1, -1))
@@ -75,7 +81,7 @@ class AdaptiveObjective(Objective):
     def score(self, rgb: Tensor) -> Tensor:
         x = to_ycbcr(255 * rgb)[0][:, None] - MID_GREY
         zero, decoder = x.new_zeros(len(x), 1, 1, 1), self.network.decoder
-        draw = Draw(zero + _SCORED_THRESHOLD, zero, zero, zero + ROWS, zero, zero)
-        measured, stages = self._sense(x, draw, zero.bool())
+        draw = Draw(zero + _SCORED_THRESHOLD, zero, zero, zero + ROWS, zero, zero, zero + 1, zero + 1)
+        measured, stages = self._sense(self._every_row(x), draw, zero.bool())
         final = decoder(measured, rows_first(stages.predicted), [len(decoder.blocks)], False)[-1]
         return mean_psnr(final / 255, x / 255)

@@ -24,14 +24,18 @@ class Draw(NamedTuple):
     rows: Tensor  # no row from this one on is taken
     drift: Tensor  # log of the last stage's threshold over the middle one's, as under a budget
     dead_zone: Tensor  # 1 for the encoder's usual dead zone, 0 for none
+    row_factors: Tensor  # of the step, (n, 1, 1, 256)
+    cell_factors: Tensor  # likewise, (n, h, w, 1)
 
-    def scale(self) -> Tensor:
-        return torch.maximum(self.step, self.threshold)
+    def steps(self) -> Tensor:
+        """Each measurement's own. That of row 0 is the same in every cell."""
+        by_row = self.step * self.row_factors
+        return torch.where(torch.arange(ROWS, device=by_row.device) > 0, by_row * self.cell_factors, by_row)
 
 
 def simulate(y: Tensor, predictor: FloatPredictor, draw: Draw, luma: Tensor | None = None) -> Stages:
     """Chooses among `y`, (n, h, w, 256), and rounds. For chroma, `luma` is the luma's evidence."""
-    rounds, step = draw.step > 0, draw.step.clamp(min=_TINY)
+    rounds, step = draw.step > 0, draw.steps().clamp(min=_TINY)
     y = y + draw.noise * torch.randn_like(y)
     size = y.abs() / step
     rounded = torch.where(rounds, y.sign() * (size + 1 - ROUND_UP_FROM).floor().clamp(min=1) * step, y)
@@ -42,22 +46,34 @@ def simulate(y: Tensor, predictor: FloatPredictor, draw: Draw, luma: Tensor | No
         rows = STAGES[stage]
         threshold = draw.threshold * TILT[stage] * torch.exp(draw.drift * (2 * stage / len(STAGES) - 1))
         taken = (predicted >= threshold) & allowed[..., rows]
-        quietness = (_BUSY * step / (predicted + _TINY)).log2().clamp(min=0)
+        quietness = (_BUSY * step[..., rows] / (predicted + _TINY)).log2().clamp(min=0)
         dead_zone = (ROUND_UP_FROM + draw.dead_zone * _DEAD_ZONE_GROWTH * quietness).clamp(max=WIDEST_DEAD_ZONE)
         return rounded[..., rows] * (taken & (size[..., rows] >= dead_zone)), taken
 
-    means = torch.where(rounds, (y[..., :1] / step).round() * step, y[..., :1])
-    return walk_stages(means, predictor, draw.scale(), draw.step, luma, decide)
+    means = torch.where(rounds, (y[..., :1] / step[..., :1]).round() * step[..., :1], y[..., :1])
+    return walk_stages(means, predictor, torch.maximum(step, draw.threshold), draw.steps(), luma, decide)
 
 
 # Shares of the crops, by how they are sensed. The rest take every row.
-_FIXED_ROWS, _UNROUNDED, _ROUNDED = 0.1, 0.3, 0.2
+_FIXED_ROWS, _UNROUNDED, _ROUNDED = 0.08, 0.27, 0.17
 _NOISY, _CUT_SHORT = 0.05, 0.03
 _DRIFT = 0.25
+_FOR_THE_EYE = 0.6  # of the crops with every row
+_TILTS, _MASKINGS = (0.14, 0.3), (0.05, 0.25)  # a step grows with its row's number and its cell's contrast to these powers
+_USUAL_ROW, _USUAL_CONTRAST, _LEAST_CONTRAST = 22, 12.0, 5.0
+_CELL_SPREAD, _SPECKED, _SPECK_OCTAVES = 0.1, 0.03, 2.0  # the map also follows brightness, and small things
 
 
-def random_draw(count: int, noisy: bool, device: torch.device) -> tuple[Draw, Tensor]:
-    """A random way to sense for each crop, and whether it has the fixed rows of a plain sensor."""
+def _cell_factors(luma: Tensor, masking: Tensor) -> Tensor:
+    contrast = luma[..., 1:].square().mean(-1, keepdim=True).sqrt() + _LEAST_CONTRAST
+    has_speck = torch.rand_like(contrast) < _SPECKED
+    octaves = _CELL_SPREAD * torch.randn_like(contrast) - _SPECK_OCTAVES * torch.rand_like(contrast) * has_speck
+    return (contrast / _USUAL_CONTRAST) ** masking * octaves.exp2()
+
+
+def random_draw(luma: Tensor, noisy: bool) -> tuple[Draw, Tensor]:
+    """A random way to sense each crop of `luma`, (n, h, w, 256), and whether it has a plain sensor's fixed rows."""
+    count, device = len(luma), luma.device
 
     def chance() -> Tensor:
         return torch.rand(count, 1, 1, 1, device=device)
@@ -76,4 +92,7 @@ def random_draw(count: int, noisy: bool, device: torch.device) -> tuple[Draw, Te
     noise = log_between(1, 24) * (chance() < torch.where(fixed, 0.5, _NOISY)) * noisy
     rows = torch.where(fixed | (at_ratio & (chance() < _CUT_SHORT)), log_between(1, ROWS, lean=0.7).round(), ROWS)
     drift = _DRIFT * torch.randn_like(step)
-    return Draw(threshold, step, noise, rows, drift, 0.4 + 0.9 * chance()), fixed
+    for_the_eye = ~fixed & ~at_ratio & (chance() < _FOR_THE_EYE)
+    row_factors = ((torch.arange(ROWS, device=device) + 1) / _USUAL_ROW) ** (log_between(*_TILTS) * for_the_eye)
+    cell_factors = torch.where(for_the_eye, _cell_factors(luma, log_between(*_MASKINGS)), 1)
+    return Draw(threshold, step, noise, rows, drift, 0.4 + 0.8 * chance(), row_factors, cell_factors), fixed
