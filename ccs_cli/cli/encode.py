@@ -39,7 +39,7 @@ def _encode_one(settings: dict[str, Any], page: int | None, force: bool, skip_ex
         check_free(job.target, force)
         with open_seekable(job.source, settings["max_pixels"]) as stream:
             source_size = stream.seek(0, 2)
-            pictures = read_pictures(stream, settings["max_pixels"], page)
+            pictures = read_pictures(stream, settings["max_pixels"], page, settings["keep_metadata"])
         with plain_errors():
             encoded = ccs_cli.encode(pictures, **settings)
         data = encoded.to_bytes()
@@ -67,6 +67,7 @@ def encode(
     bpp: options.Bpp = None,
     size: options.Size = None,
     gray: options.Gray = False,
+    keep_metadata: Annotated[bool, Option("--keep-metadata", help="Store EXIF and XMP, with any location.")] = False,
     model: Annotated[str, Option(help=f"{options.MODELS}, or a weights file.")] = DEFAULT_MODEL,
     matrix: options.MatrixName = None,
     block: options.Block = None,
@@ -95,7 +96,7 @@ def encode(
     settings |= {"matrix": chosen} if chosen else {"model": find_weights(model, wanted)}
     if wanted and not chosen:
         sensor_for(settings["model"]).operator_at(wanted)  # a ratio beyond the model is bad usage, not a bad input
-    settings |= {"quality": quality, "tune": tune, "max_pixels": max_pixels}
+    settings |= {"quality": quality, "tune": tune, "keep_metadata": keep_metadata, "max_pixels": max_pixels}
     jobs = plan(inputs, output, ".ccs", list_images if recursive else None, as_json, [model, matrix])
     _run(partial(_encode_one, settings, page, force, skip_existing), jobs, quiet, as_json, workers)
 

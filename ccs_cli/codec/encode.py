@@ -91,6 +91,7 @@ def encode(
     quality: float | None = None,
     tune: str | None = None,
     gray: bool = False,
+    keep_metadata: bool = False,
     model: ModelChoice = DEFAULT_MODEL,
     matrix: "MatrixChoice | None" = None,
     value_range: tuple[float, float] | None = None,
@@ -103,9 +104,10 @@ def encode(
     At a quality or a size, `tune` is "eye" or "psnr": the default is "eye" for 8-bit samples, and else "psnr".
     A block `matrix` senses in place of a model; `sensing_matrix` has more options for it.
     `value_range` fixes the values that count as black and white; docs/ranges.md says how else they are found.
+    `keep_metadata` stores EXIF and XMP, which may say when and where a photo was taken.
     """
     sensor = choose_sensor(model, matrix, make_rate(ratio, step, plain, bpp, size, quality, tune=tune).ratio)
-    pictures = as_pictures(image, max_pixels)
+    pictures = as_pictures(image, max_pixels, keep_metadata)
     pixels = sum(math.prod(picture.pixels.shape[:2]) for picture in pictures)
     rate = make_rate(ratio, step, plain, bpp, size, quality, pixels, tune)
     if gray:

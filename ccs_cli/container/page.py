@@ -9,12 +9,13 @@ import numpy as np
 from ccs_cli.container.header import Header
 from ccs_cli.cores import map_on_cores
 from ccs_cli.entropy import by_rows, by_segments, by_stages, sections
-from ccs_cli.entropy.predictor import Patch, patches
+from ccs_cli.entropy.predictor import ROWS, Patch, patches
 from ccs_cli.errors import FormatError
 from ccs_cli.images.picture import Appearance
 from ccs_cli.images.ranges import Aside
 
 _ALL = np.ones((1, 1, 1), bool)
+_EVERYWHERE = slice(0, np.iinfo(np.intp).max)
 # For each plane: float32 measurements (rows, h, w) in grey levels, and a mask of those taken that broadcasts to them.
 Window = list[tuple[np.ndarray, np.ndarray]]
 
@@ -30,6 +31,13 @@ class Values(ABC):
     @abstractmethod
     def window(self, header: Header, down: slice, across: slice) -> Window:
         """The measurements of some cells."""
+
+    def prepare(self, header: Header, down: slice, across: slice) -> None:  # noqa: B027
+        """Told of all the cells that windows will ask for, so that cores can share their decoding."""
+
+    def first_rows(self, count: int) -> "Values":
+        """Values that may lack the rows from `count` on, if the coder can skip those."""
+        return self
 
     def pack(self, header: Header) -> bytes:
         """Their entropy-coded bytes."""
@@ -103,39 +111,57 @@ class ByStages(Values):
     """Patches that are coded apart, each with the measurements that were chosen in it."""
 
     coder = 2
-    _patches: Sequence[tuple[Patch, by_stages.DecodedPatch]] = ()
 
-    def decoded(self, header: Header) -> Sequence[tuple[Patch, by_stages.DecodedPatch]]:
-        if self._patches:
-            return self._patches
+    def __init__(self, coded: bytes | None = None, most_rows: int = ROWS) -> None:
+        self.coded, self._most_rows = coded, most_rows
+        self._patches: dict[int, by_stages.DecodedPatch] = {}
+
+    def decoded(
+        self, header: Header, down: slice = _EVERYWHERE, across: slice = _EVERYWHERE
+    ) -> Sequence[tuple[Patch, by_stages.DecodedPatch]]:
+        """The patches that hold some cells. No other is decoded, and none twice."""
         places = patches(*header.cells)
+        wanted = [index for index, place in enumerate(places) if all(map(_overlap, place, (down, across)))]
+        if missing := [index for index in wanted if index not in self._patches]:
+            self._decode(header, places, missing)
+        return [(places[index], self._patches[index]) for index in wanted]
 
-        def decode_one(job: tuple[Patch, bytes]) -> by_stages.DecodedPatch:
-            (down, across), data = job
-            cells = down.stop - down.start, across.stop - across.start
-            return by_stages.decode(data, len(header.rows), cells, header.every_row)
+    def prepare(self, header: Header, down: slice, across: slice) -> None:
+        self.decoded(header, down, across)
 
+    def _decode(self, header: Header, places: Sequence[Patch], missing: Sequence[int]) -> None:
         coded = sections.split(self.pack(header), len(places))
-        decoded = map_on_cores(decode_one, list(zip(places, coded, strict=True)))
-        counted = header.every_row or sum(patch.taken for patch in decoded) == header.taken
+
+        def decode_one(index: int) -> by_stages.DecodedPatch:
+            down, across = places[index]
+            cells = down.stop - down.start, across.stop - across.start
+            return by_stages.decode(coded[index], len(header.rows), cells, header.every_row, self._most_rows)
+
+        fresh = dict(zip(missing, map_on_cores(decode_one, missing), strict=True))
+        decoded = (self._patches | fresh).values()
+        counted = (
+            header.every_row or len(decoded) < len(places) or sum(patch.taken for patch in decoded) == header.taken
+        )
         most_rows = header.rows[0], min(header.rows[-2:])  # of luma and of chroma
         overfull = any(
             len(group) >= most for patch in decoded for group, most in zip(patch.values, most_rows, strict=False)
         )
         if overfull or not counted:
             raise FormatError("damaged: the coded measurements do not fit the header")
-        self._patches = list(zip(places, decoded, strict=True))
-        return self._patches
+        self._patches.update(fresh)
+
+    def first_rows(self, count: int) -> "ByStages":
+        """A stage that ends after `count` is left out whole."""
+        return ByStages(self.coded, count)
 
     def window(self, header: Header, down: slice, across: slice) -> Window:
         down, across = (slice(*span.indices(size)) for span, size in zip((down, across), header.cells, strict=True))
         shape = down.stop - down.start, across.stop - across.start
         ys = [np.zeros((rows, *shape), np.float32) for rows in header.rows]
         masks = [_ALL if header.every_row else np.zeros(y.shape, bool) for y in ys]
-        for (patch_down, patch_across), patch in self.decoded(header):
+        for (patch_down, patch_across), patch in self.decoded(header, down, across):
             lines, columns = _overlap(down, patch_down), _overlap(across, patch_across)
-            if not (lines and columns):
-                continue
+            assert lines and columns
             here, there = np.s_[..., lines[0], columns[0]], np.s_[..., lines[1], columns[1]]
             planes = [values for group in patch.values for values in group[there].swapaxes(0, 1)]
             for y, mask, step, means, values in zip(ys, masks, header.steps, patch.means, planes, strict=True):

@@ -12,6 +12,7 @@ from ccs_cli.entropy.predictor import (
     EDGES,
     ESCAPE_TABLE,
     GROUPS,
+    ROWS,
     STAGES,
     TABLE_COUNT,
     Evidence,
@@ -198,7 +199,8 @@ def _compact(stages: list[tuple[np.ndarray | None, np.ndarray, np.ndarray]], sha
     return dense[1:]
 
 
-def decode(data: bytes, planes: int, cells: tuple[int, int], every_row: bool) -> DecodedPatch:
+def decode(data: bytes, planes: int, cells: tuple[int, int], every_row: bool, most_rows: int = ROWS) -> DecodedPatch:
+    """Stops after the last stage that lies within `most_rows`."""
     reader, area = _Reader(data, planes * math.prod(cells)), math.prod(cells)
     setting = reader.number(CLASSES - 1 if every_row else MOST_COARSENESS)
     mean_tables = [reader.number(TABLE_COUNT - 1) for _ in range(planes)]
@@ -213,7 +215,8 @@ def decode(data: bytes, planes: int, cells: tuple[int, int], every_row: bool) ->
     tokens.add_prediction(means)
     evidence = Evidence(means.astype(np.int64), 0 if every_row else setting)
     found: list[list] = [[] for _ in counts]
-    for stage in range(len(counts[0])):
+    stages = sum(rows.stop <= most_rows for rows in STAGES[: len(counts[0])])
+    for stage in range(stages):
         for group, count in ((group, each[stage]) for group, each in enumerate(counts) if stage < len(each)):
             if every_row and count == 0:
                 found[group].append((None, _NOTHING, _NOTHING))
@@ -228,6 +231,7 @@ def decode(data: bytes, planes: int, cells: tuple[int, int], every_row: bool) ->
             taken = None if every_row else coded
             evidence.record(stage, group, predicted, taken, places, values)
             found[group].append((taken, places, values))
-    reader.finish()
-    dense = [_compact(stages, means[group].shape) for stages, group in zip(found, GROUPS, strict=False)]
+    if stages == len(counts[0]):
+        reader.finish()
+    dense = [_compact(each, means[group].shape) for each, group in zip(found, GROUPS, strict=False)]
     return DecodedPatch(means, dense, means.size + sum(map(sum, counts)))

@@ -44,9 +44,8 @@ def loss_of(y: Tensor, predictor: FloatPredictor, draw: Draw, luma: Tensor | Non
     """The policy itself chooses what the predictor sees."""
     with torch.no_grad():
         seen = simulate(y, predictor, draw, luma)
-    predicted = (
-        with_neighbours(seen.evidence).flatten(-2) @ predictor.weight.flatten(1).T + predictor.bias * draw.scale()
-    )
+    bias = predictor.bias * torch.maximum(draw.steps(), draw.threshold)
+    predicted = with_neighbours(seen.evidence).flatten(-2) @ predictor.weight.flatten(1).T + bias
     if luma is not None:
         predicted = predicted + luma @ predictor.guide.T
     # Errors far below the threshold and the step change neither the choice nor the bits.
@@ -65,7 +64,7 @@ def fit() -> list[FloatPredictor]:
         planes = crops(BATCH, SIDE)
         luma = rows_last(operator.sense(planes[0]))
         chroma = rows_last(operator.sense(planes[1 + index % 2]))
-        draw = random_draw(BATCH, False, luma.device)[0]
+        draw = random_draw(luma, False)[0]
         luma_loss, seen = loss_of(luma, from_logs(logs[0]), draw, None)
         draw = draw._replace(threshold=draw.threshold * GROUP_THRESHOLDS[1])
         chroma_loss, _ = loss_of(chroma, from_logs(logs[1]), draw, seen.evidence)

@@ -34,7 +34,7 @@ def test_adaptive_sensing_takes_and_rounds_about_the_same(plane, threshold, step
         values[turn.coded[turn.nonzero]], values[turn.escapes] = turn.values * step, turn.escape_values * step
         rows[turn.coded] = True
 
-    draw = Draw(*torch.tensor([threshold, step, 0, 256, 0, 1.0]).view(-1, 1, 1, 1, 1))
+    draw = Draw(*torch.tensor([threshold, step, 0, 256, 0, 1.0, 1, 1]).view(-1, 1, 1, 1, 1))
     predictor = load_network(find_weights("adaptive")).sensing.predictor(0)
     stages = simulate(rows_last(torch.tensor(y)[None]), predictor, draw)
     values, chosen = (rows_first(x)[0, 1:].numpy() for x in (stages.values, stages.taken))

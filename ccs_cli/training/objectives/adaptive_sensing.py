@@ -59,7 +59,8 @@ _FIXED_ROWS, _UNROUNDED, _ROUNDED = 0.08, 0.27, 0.17
 _NOISY, _CUT_SHORT = 0.05, 0.03
 _DRIFT = 0.25
 _FOR_THE_EYE = 0.6  # of the crops with every row
-_TILTS, _MASKINGS = (0.14, 0.3), (0.05, 0.25)  # a step grows with its row's number and its cell's contrast to these powers
+# A step grows with its row's number, and with its cell's contrast, to such powers.
+_TILTS, _MASKINGS = (0.14, 0.3), (0.05, 0.25)
 _USUAL_ROW, _USUAL_CONTRAST, _LEAST_CONTRAST = 22, 12.0, 5.0
 _CELL_SPREAD, _SPECKED, _SPECK_OCTAVES = 0.1, 0.03, 2.0  # the map also follows brightness, and small things
 
