@@ -79,7 +79,7 @@ def _uncounted_bytes(task: Task, data: bytes) -> int:
 
 def _make_file(task: Task, **sensor: Any) -> bytes:
     """`sensor` is the `model` or the `matrix` for `encode`."""
-    sense = partial(encode, image=task.image, ratio=task.ratio, value_range=(0, 255), **sensor)
+    sense = partial(encode, image=task.image, ratio=task.ratio, tune=task.tune, value_range=(0, 255), **sensor)
     try:
         if task.bpp:
             free = _uncounted_bytes(task, sense(image=task.image[:1, :1]).to_bytes()) if task.payload_only else 0
@@ -102,6 +102,13 @@ def sensing_facts(encoded: Encoded) -> dict[str, Any]:
     }
 
 
+def _tuning(task: Task, encoded: Encoded) -> str | None:
+    """Only a size or a quality leaves a choice. It is made as `encode` makes it."""
+    if not (task.bpp or task.quality):
+        return None
+    return task.tune or ("eye" if task.image.dtype == np.uint8 and encoded.sensing != "fixed" else "psnr")
+
+
 def _round_trip(task: Task, decoder: Decoder, **sensor: Any) -> tuple[Outcome, Encoded]:
     data, encode_seconds = timed(lambda: _make_file(task, **sensor))
     encoded, load_seconds = timed(lambda: load(data))
@@ -114,6 +121,7 @@ def _round_trip(task: Task, decoder: Decoder, **sensor: Any) -> tuple[Outcome, E
         size=None if encoded.headers[0].plain else len(data) - _uncounted_bytes(task, data),
         encode_seconds=encode_seconds,
         decode_seconds=load_seconds + decode_seconds,
+        tune=_tuning(task, encoded),
         **sensing_facts(encoded),
     )
     return outcome, encoded

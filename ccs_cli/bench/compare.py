@@ -1,7 +1,8 @@
 """Comparing methods on one image, or given files with the first of them."""
 
+import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,25 +11,49 @@ import numpy as np
 
 from ccs_cli import Decoder, Picture, load, read_image
 from ccs_cli.bench.codec import sensing_facts
-from ccs_cli.bench.methods import Outcome, Task
+from ccs_cli.bench.methods import Method, Outcome, Task
 from ccs_cli.bench.ordinary import QUICK_CODECS
 from ccs_cli.bench.protocols import as_scored
-from ccs_cli.bench.registry import find_methods
-from ccs_cli.bench.rows import Metrics, Row, blank_row, score
+from ccs_cli.bench.registry import Progress, find_methods
+from ccs_cli.bench.rows import Metrics, Row, blank_row, score, with_label
 from ccs_cli.bench.run import own_ratios, warm_up
 from ccs_cli.codec.table import BENCH_MODELS
-from ccs_cli.errors import CcsError, LimitError, ModelError
+from ccs_cli.errors import CcsError, LimitError, ModelError, OptionError
 from ccs_cli.images.convert import to_grey
 from ccs_cli.images.density import draw_density
 from ccs_cli.images.formats.streams import open_seekable
 from ccs_cli.images.planes import find_range
 from ccs_cli.sensing.rate import DEFAULT_RATIO
 
+ORIGINAL = "original"
 _SOLVERS_ARE_QUICK_UP_TO = 300_000  # pixels
 _HDF5_START = b"\x89HDF"
 # How the files of lossy codecs begin: JPEG, JPEG XL, AVIF and HEIC, and WebP but for its lossless kind.
 _LOSSY_START = re.compile(rb"\xff\xd8|\xff\x0a|.{4}(JXL |ftyp)|RIFF.{4}WEBP(?!VP8L)", re.DOTALL)
 _START_LENGTH = 16
+
+
+class Region(NamedTuple):
+    """A rectangle of pixels, from the top left."""
+
+    x: int
+    y: int
+    width: int
+    height: int
+
+    @classmethod
+    def parse(cls, text: str) -> "Region":
+        if not re.fullmatch(r"\d{1,9}(, ?\d{1,9}){3}", text.strip()):
+            raise OptionError(f"--zoom takes X,Y,W,H in whole pixels, as in 120,80,64,48, not '{text}'")
+        return cls(*map(int, text.split(",")))
+
+    def check(self, image: np.ndarray) -> None:
+        height, width = image.shape[:2]
+        if not (self.x < self.x + self.width <= width and self.y < self.y + self.height <= height):
+            raise OptionError(f"--zoom {','.join(map(str, self))} is empty, or leaves the image of {width}×{height}")
+
+    def of(self, image: np.ndarray) -> np.ndarray:
+        return image[self.y : self.y + self.height, self.x : self.x + self.width]
 
 
 class Entry(NamedTuple):
@@ -45,10 +70,16 @@ class Comparison(NamedTuple):
     name: str
     reference: np.ndarray
     entries: list[Entry]
+    label: str = ""  # the user's name for the reference
 
     @property
     def rows(self) -> list[Row]:
         return [{"image": self.name} | entry.row for entry in self.entries]
+
+    def with_labels(self, labels: Mapping[str, str]) -> "Comparison":
+        """`labels` has the user's names for methods and files. The reference is also called "original"."""
+        entries = [entry._replace(row=with_label(entry.row, labels)) for entry in self.entries]
+        return self._replace(entries=entries, label=labels.get(ORIGINAL) or labels.get(self.name, ""))
 
 
 class Opened(NamedTuple):
@@ -120,24 +151,20 @@ def compare_files(files: Sequence[Opened], gray: bool, device: str, metrics: Met
     return Comparison(first.name, task.image, entries)
 
 
-def compare_methods(
-    given: Opened,
-    names: Sequence[str],
-    settings: Task,
-    gray: bool,
-    metrics: Metrics,
-    progress: Callable[[str, float], None],
-) -> Comparison:
-    """`settings` is the task but for its image. With no `names`, the quick methods and codecs run.
+def choose_methods(given: Opened, names: Sequence[str], settings: Task, progress: Progress) -> dict[str, Method]:
+    """With no `names`, the quick methods and codecs."""
+    is_small = math.prod(given.picture.pixels.shape[:2]) <= _SOLVERS_ARE_QUICK_UP_TO
+    solvers = ("general", "tv", "bcs-spl") if is_small and not (settings.bpp or settings.quality) else ()
+    return find_methods(names or (*BENCH_MODELS, "initial", *solvers, *QUICK_CODECS), progress)
 
-    With no rate, a single-ratio weights file runs at its own ratio.
-    """
+
+def compare_methods(
+    given: Opened, methods: Mapping[str, Method], settings: Task, gray: bool, metrics: Metrics, progress: Progress
+) -> Comparison:
+    """`settings` is the task but for its image. With no rate, a single-ratio weights file runs at its own ratio."""
     pixels = (to_grey(given.picture) if gray else given.picture).pixels
     task = replace(settings, image=_levels(pixels, pixels))
-    by_ratio = not (task.bpp or task.quality)
-    solvers = ("general", "tv", "bcs-spl") if by_ratio and task.pixels <= _SOLVERS_ARE_QUICK_UP_TO else ()
-    methods = find_methods(names or (*BENCH_MODELS, "initial", *solvers, *QUICK_CODECS), progress)
-    if by_ratio and not task.ratio:
+    if not (task.bpp or task.quality or task.ratio):
         own = own_ratios(methods)
         task = replace(task, ratio=own[0] if len(own) == 1 else DEFAULT_RATIO)
     entries: list[Entry] = []

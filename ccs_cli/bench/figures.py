@@ -1,13 +1,10 @@
-"""Results as pictures: a plot of a run, and a comparison as a labelled sheet or as a web page."""
+"""A comparison as a picture: a sheet with error maps, a paper's figure with insets, or a web page."""
 
 import textwrap
 from base64 import b64encode
-from collections.abc import Sequence
 from html import escape
 from importlib.resources import files
 from io import BytesIO
-from itertools import count
-from pathlib import PurePath
 from string import Template
 from typing import Any, NamedTuple
 
@@ -17,105 +14,58 @@ from matplotlib.figure import Figure, SubFigure
 from matplotlib.patches import Rectangle
 from PIL import Image
 
-from ccs_cli.bench.compare import Comparison
-from ccs_cli.bench.rows import Row, stated, varying
-from ccs_cli.bench.tables import caption, row_table
-from ccs_cli.errors import CcsError, printable
+from ccs_cli.bench.compare import Comparison, Region
+from ccs_cli.bench.plots import STYLE, saved
+from ccs_cli.bench.rows import Row, metrics_of, sensing_phrase, short_name, shown_name
+from ccs_cli.bench.tables import caption, heading, printed, row_table
+from ccs_cli.errors import printable
 from ccs_cli.images.density import LEGEND
 from ccs_cli.images.planes import to_eight_bit
 
-PLOT_SUFFIXES = (".png", ".svg", ".pdf")
-SHEET_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".pdf")
+SHEET_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".pdf", ".svg")
 _FULL_ERROR = 40  # grey levels
 _COLUMNS = 4
 _TITLE_WIDTH = 40  # characters
-_MAP = "where the measurements went"
+_MAP, _ORIGINAL = "where the measurements went", "original"
 _GREY: dict[str, Any] = {"cmap": "gray", "vmin": 0, "vmax": 255}
-_SENSING_NAMES = {
-    "fixed": "fixed sensing",
-    "adaptive": "adaptive sensing",
-    "every row": "every row",
-    "none": "no sensing",
-    None: "sensing not stated",
-}
 
-Crop = tuple[int, int, int]  # top, left, side
+# A paper's figure. Lengths are in inches.
+_MOST_ACROSS = 6
+_TILE_WIDTH, _MOST_HEIGHT, _GAP, _LINE_HEIGHT = 1.7, 3.4, 0.05, 0.14
+_CAPTION_WIDTH = 28  # characters
+_PRINTED_SIDE = 1200  # pixels; a whole image is shrunk to this, and an inset never is
+_FRAME: dict[str, Any] = {"fill": False, "edgecolor": "red", "linewidth": 1}
 
 
-def _short_name(name: str, names: Sequence[str]) -> str:
-    """A file's own name, with as many of its folders as tell it from its namesakes among `names`."""
-    own = PurePath(name)
-    others = {PurePath(other).parts for other in names} - {own.parts}
-    length = next(length for length in count(1) if all(other[-length:] != own.parts[-length:] for other in others))
-    return printable(str(PurePath(*own.parts[-length:])))
-
-
-def _labelled(row: Row, names: Sequence[str]) -> str:
-    return f"{_short_name(row['method'], names)} ({_SENSING_NAMES[row['sensing']]})"
-
-
-def _summary(row: Row) -> str:
-    """PSNR, and SSIM and bits per pixel where the row has them."""
+def _scores(row: Row) -> list[str]:
+    """PSNR, and what else the row has."""
     parts = [f"{row['psnr']:.2f} dB", row["ssim"] and f"SSIM {row['ssim']:.3f}", row["bpp"] and f"{row['bpp']:.2f} bpp"]
-    return ", ".join(filter(None, parts))
-
-
-def _saved(figure: Figure, suffix: str, dpi: int) -> bytes:
-    stream = BytesIO()
-    figure.savefig(stream, format=suffix.lstrip("."), dpi=dpi)
-    return stream.getvalue()
-
-
-@matplotlib.rc_context({"text.parse_math": False})
-def plot(rows: Sequence[Row], suffix: str) -> bytes:
-    """PSNR in a panel per data set. The x axis is bits per pixel if every row has them, else the ratio."""
-    means = [row for row in rows if not row["image"]]
-    scored = [row for row in means if not row["absent"]]
-    if not scored:
-        raise CcsError("there is nothing to plot")
-    axis = "bpp" if all(row["bpp"] for row in scored) else "ratio"
-    datasets = list(dict.fromkeys(row["dataset"] for row in scored))
-    methods, conditions = [row["method"] for row in scored], varying(rows)
-
-    def curve(row: Row) -> tuple[str, ...]:
-        return row["method"], *stated(row, conditions)
-
-    labels = {curve(row): ", ".join([_labelled(row, methods), *stated(row, conditions)]) for row in scored}
-    figure = Figure((max(4.2 * len(datasets), 6.5), 4.2), layout="constrained")
-    for dataset, panel in zip(datasets, figure.subplots(1, len(datasets), squeeze=False)[0], strict=True):
-        here = sorted((row for row in means if row["dataset"] == dataset and row[axis]), key=lambda row: row[axis])
-        for index, (which, name) in enumerate(labels.items()):
-            for key, style, label in (("psnr", "o-", name), ("published_psnr", "x--", f"{name}, published")):
-                if points := [(row[axis], row[key]) for row in here if curve(row) == which and row[key]]:
-                    panel.plot(*zip(*points, strict=True), style, color=f"C{index}", label=label, markersize=4)
-        x_label = "bits per pixel" if axis == "bpp" else "ratio"
-        panel.set(title=printable(dataset), xscale="log", xlabel=x_label, ylabel="PSNR (dB)")
-        ticks = {row["target"]: row[axis] for row in here}
-        panel.set_xticks(list(ticks.values()), [f"{x:.2g}" if axis == "bpp" else name for name, x in ticks.items()])
-        panel.minorticks_off()
-        panel.grid(alpha=0.3)
-        panel.legend(fontsize="small")
-    figure.suptitle(caption(rows), fontsize="small")
-    return _saved(figure, suffix, dpi=110)
+    metrics = [f"{heading(name)} {printed(name, row[name])}" for name in metrics_of([row]) if row[name] is not None]
+    return [", ".join(filter(None, parts)), *metrics]
 
 
 class _Tile(NamedTuple):
-    """One picture of a comparison, with the two lines of its caption."""
+    """One picture of a comparison, and its caption. Only a result has a `row`."""
 
     name: str
     facts: str
     image: np.ndarray
+    row: Row | None = None
+
+    @property
+    def title(self) -> str:
+        return f"{self.name} ({sensing_phrase(self.row)})" if self.row else self.name
 
 
 def _tiles(comparison: Comparison) -> list[_Tile]:
     """The original, then each picture and its map. Two decoders of one file have the same map, which is shown once."""
     names = [comparison.name, *(row["method"] for row in comparison.rows)]
-    tiles = [_Tile(_short_name(comparison.name, names), "original", comparison.reference)]
+    tiles = [_Tile(printable(comparison.label) or short_name(comparison.name, names), _ORIGINAL, comparison.reference)]
     for row, image, density_map in comparison.entries:
         if image is not None:
-            tiles.append(_Tile(_labelled(row, names), _summary(row), image))
+            tiles.append(_Tile(shown_name(row, names), ", ".join(_scores(row)), image, row))
         if density_map is not None and not any(np.array_equal(density_map, tile.image) for tile in tiles):
-            tiles.append(_Tile(_short_name(row["method"], names), _MAP, density_map))
+            tiles.append(_Tile(shown_name(row, names), _MAP, density_map))
     return tiles
 
 
@@ -128,13 +78,13 @@ def _as_pillow(levels: np.ndarray) -> Image.Image:
     return Image.fromarray(to_eight_bit(levels))
 
 
-def _small(levels: np.ndarray) -> np.ndarray:
+def _small(levels: np.ndarray, side: int = 600) -> np.ndarray:
     image = _as_pillow(levels)
-    image.thumbnail((600, 600))
+    image.thumbnail((side, side))
     return np.asarray(image)
 
 
-def _busiest_crop(reference: np.ndarray) -> Crop:
+def _busiest_crop(reference: np.ndarray) -> Region:
     """The square with the most detail."""
     side = min(max(min(reference.shape[:2]) // 5, 32), 160, *reference.shape[:2])
     grey = np.asarray(_as_pillow(reference).convert("L"), np.int16)
@@ -144,29 +94,31 @@ def _busiest_crop(reference: np.ndarray) -> Crop:
         crop = grey[corner[0] : corner[0] + side, corner[1] : corner[1] + side]
         return sum(np.abs(np.diff(crop, axis=axis)).sum() for axis in (0, 1))
 
-    return *max(((top, left) for top in tops for left in lefts), key=detail), side
+    top, left = max(((top, left) for top in tops for left in lefts), key=detail)
+    return Region(left, top, side, side)
 
 
-def _draw_tile(part: SubFigure, tile: _Tile, reference: np.ndarray, aspect: float, crop: Crop) -> None:
+def _draw_tile(part: SubFigure, tile: _Tile, reference: np.ndarray, aspect: float, crop: Region) -> None:
     """The image whole. Below a picture go its crop and, unless it is the reference, its error."""
     height, width = reference.shape[:2]
     panels = part.subplot_mosaic([["whole", "whole"], ["crop", "error"]], height_ratios=[aspect, 0.5])
     for panel in panels.values():
         panel.set_axis_off()
     panels["whole"].imshow(_small(tile.image), extent=(0, width, height, 0), **_GREY)
-    panels["whole"].set_title(f"{textwrap.fill(tile.name, _TITLE_WIDTH)}\n{tile.facts}", fontsize=10)
+    panels["whole"].set_title(
+        "\n".join(textwrap.fill(line, _TITLE_WIDTH) for line in (tile.title, tile.facts)), fontsize=10
+    )
     if tile.facts == _MAP:
         return
-    top, left, side = crop
-    panels["whole"].add_patch(Rectangle((left, top), side, side, fill=False, edgecolor="cyan"))
-    zoomed = _as_pillow(tile.image[top : top + side, left : left + side])
+    panels["whole"].add_patch(Rectangle((crop.x, crop.y), crop.width, crop.height, fill=False, edgecolor="cyan"))
+    zoomed = _as_pillow(crop.of(tile.image))
     panels["crop"].imshow(zoomed, interpolation="nearest", **_GREY)
-    if tile.facts != "original":
+    if tile.row:
         error = np.atleast_3d(np.abs(np.subtract(tile.image, reference, dtype=np.float32))).mean(2)
         panels["error"].imshow(_small(error), cmap="inferno", vmin=0, vmax=_FULL_ERROR)
 
 
-@matplotlib.rc_context({"text.parse_math": False})
+@matplotlib.rc_context(STYLE)
 def draw_sheet(comparison: Comparison, suffix: str) -> bytes:
     """Whole images, a zoomed crop and error maps, in the format of `suffix`."""
     reference, tiles = comparison.reference, _tiles(comparison)
@@ -179,14 +131,60 @@ def draw_sheet(comparison: Comparison, suffix: str) -> bytes:
         _draw_tile(part, tile, reference, aspect, crop)
     legend = f"Below each image: the marked crop, and the error from 0 (black) to {_FULL_ERROR} grey levels (yellow)"
     figure.supxlabel("\n".join([legend, *_notes(comparison)]), fontsize=8, wrap=True)
-    return _saved(figure, suffix, dpi=100)
+    return saved(figure, suffix, dpi=100)
+
+
+def _caption_lines(tile: _Tile) -> list[str]:
+    """The name; then PSNR/SSIM as in a paper's table, the other scores, and the sensing."""
+    lines = [tile.name]
+    if row := tile.row:
+        lines.append("/".join(printed(name, row[name]) for name in ("psnr", "ssim") if row[name] is not None))
+        lines += _scores(row)[1:]
+        lines.append(", ".join(filter(None, [row["bpp"] and f"{row['bpp']:.2f} bpp", sensing_phrase(row)])))
+    else:
+        lines.append("PSNR/SSIM")
+    return [part for line in lines for part in textwrap.wrap(line, _CAPTION_WIDTH)]
+
+
+@matplotlib.rc_context(STYLE)
+def draw_insets(comparison: Comparison, zoom: Region, suffix: str) -> bytes:
+    """Each picture with `zoom` marked, that region enlarged below it, and a caption. Pixels are not interpolated."""
+    tiles = [tile for tile in _tiles(comparison) if tile.facts != _MAP]
+    captions = list(map(_caption_lines, tiles))
+    height, width = comparison.reference.shape[:2]
+    whole_height = min(_TILE_WIDTH * height / width, _MOST_HEIGHT)
+    inset_height = min(_TILE_WIDTH * zoom.height / zoom.width, _MOST_HEIGHT)
+    caption_height = _LINE_HEIGHT * max(map(len, captions))
+    pitch_across, pitch_down = _TILE_WIDTH + _GAP, whole_height + inset_height + caption_height + 4 * _GAP
+    lines = -(-len(tiles) // _MOST_ACROSS)
+    columns = -(-len(tiles) // lines)
+    size = np.array([columns * pitch_across + _GAP, lines * pitch_down])
+    figure = Figure(tuple(size))
+
+    def show(levels: np.ndarray, left: float, top: float, tall: float, extent: Region, frame: Region) -> None:
+        panel = figure.add_axes((*((left, top - tall) / size), *((_TILE_WIDTH, tall) / size)))
+        edges = extent.x, extent.x + extent.width, extent.y + extent.height, extent.y
+        # In RGB, as a colour map would move grey levels. "none" puts the very pixels into a PDF.
+        panel.imshow(_as_pillow(levels).convert("RGB"), interpolation="none", extent=edges)
+        panel.add_patch(Rectangle((frame.x, frame.y), frame.width, frame.height, clip_on=False, **_FRAME))
+        panel.set_axis_off()
+
+    for index, (tile, caption_lines) in enumerate(zip(tiles, captions, strict=True)):
+        line, column = divmod(index, columns)
+        left, top = _GAP + column * pitch_across, size[1] - _GAP - line * pitch_down
+        show(_small(tile.image, _PRINTED_SIDE), left, top, whole_height, Region(0, 0, width, height), zoom)
+        top -= whole_height + _GAP
+        show(zoom.of(tile.image), left, top, inset_height, zoom, zoom)
+        top -= inset_height + _GAP
+        figure.text(*((left + _TILE_WIDTH / 2, top) / size), "\n".join(caption_lines), size=8, ha="center", va="top")
+    return saved(figure, suffix, dpi=300)
 
 
 def _option(tile: _Tile) -> str:
     png = BytesIO()
     _as_pillow(tile.image).save(png, "png")
     source = "data:image/png;base64," + b64encode(png.getvalue()).decode()
-    return f'<option data-image="{source}">{escape(tile.name)}: {tile.facts}</option>'
+    return f'<option data-image="{source}">{escape(tile.title)}: {escape(tile.facts)}</option>'
 
 
 def _table_line(tag: str, texts: list[str]) -> str:

@@ -32,6 +32,7 @@ class Task:
     quality: int | None = None
     studio_range: bool = False  # the image is luma from 16 to 235, as under the paper protocol
     matrix: "Matrix | None" = None  # the block matrix to sense with, if the run has one
+    tune: str | None = None  # "eye" or "psnr", if the user asked for one
 
     @property
     def pixels(self) -> int:
@@ -66,6 +67,7 @@ class Outcome:
     cell: int | None = None  # the side of those cells in pixels; None if they divide the image evenly
     sized_by: str | None = None  # the method whose file set the size
     took_matrix: bool = False  # whether it sensed with the task's matrix
+    tune: str | None = None  # "eye" or "psnr": what it spent its bytes on
 
 
 Method = Callable[[Task], Outcome]

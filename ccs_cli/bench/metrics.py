@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.ndimage import correlate1d
 
+METRIC_NAME = r"[A-Za-z][\w+-]{0,39}"
 _MS_SSIM_LEAST_SIDE = 161  # the 11-pixel window must fit the fifth scale
 _SSIMULACRA_LEAST_SIDE = 8
 # The impulse response of libjxl's recursive Gaussian of sigma 1.5 (Charalampidis 2016).

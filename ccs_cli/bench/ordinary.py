@@ -23,6 +23,7 @@ CODECS: dict[str, tuple[str, dict[str, Any]]] = {
     "avif-psnr": ("avif", {"subsampling": "4:4:4", "speed": 4, "advanced": {"tune": "psnr"}}),
     "jxl": ("jxl", {"effort": 7}),  # as cjxl; it is tuned for the eye, and imagecodecs offers nothing else
 }
+_TUNINGS = {"avif": "eye", "avif-psnr": "psnr", "jxl": "eye"}  # the other two have no such setting
 QUICK_CODECS = ("jpeg", "webp", "avif")
 _QUALITIES = range(101)
 
@@ -65,7 +66,8 @@ class Ordinary:
         def outcome(quality: int) -> Outcome:
             data, encode_seconds = compress(quality)
             image, decode_seconds = timed(lambda: _decompress(self.codec, data, "L" if source.ndim == 2 else "RGB"))
-            return Outcome(image, None, len(data), encode_seconds, decode_seconds, sensing="none", sized_by=sized_by)
+            costs = len(data), encode_seconds, decode_seconds
+            return Outcome(image, None, *costs, sensing="none", sized_by=sized_by, tune=_TUNINGS.get(self.codec))
 
         first_over = bisect_right(_QUALITIES, budget, key=lambda quality: len(compress(quality)[0]))
         if first_over in (0, len(_QUALITIES)):

@@ -1,5 +1,6 @@
 """Methods and metrics by name: ours, the ordinary codecs, and those of users."""
 
+import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from importlib.metadata import entry_points
@@ -8,8 +9,10 @@ from weakref import WeakKeyDictionary
 
 from ccs_cli.bench.codec import UNTRAINED, Learned
 from ccs_cli.bench.methods import Method, Outcome, Task
-from ccs_cli.bench.metrics import BUILT_IN, Metric
+from ccs_cli.bench.metrics import BUILT_IN, METRIC_NAME, Measure, Metric
 from ccs_cli.bench.ordinary import CODECS, Ordinary
+from ccs_cli.bench.saved import FIELDS
+from ccs_cli.bench.tables import COLUMNS
 from ccs_cli.codec.models import bundled, open_weights, split_weights_name
 from ccs_cli.codec.table import DEFAULT_MODEL, is_model, model_names
 from ccs_cli.decoders import authors
@@ -17,7 +20,8 @@ from ccs_cli.errors import CcsError, ModelError, OptionError
 
 Progress = Callable[[str, float], None]
 
-_PLUGINS = "ccs.methods"  # the group of entry points
+_PLUGINS = "ccs.methods"  # the groups of entry points
+_METRIC_PLUGINS = "ccs.metrics"
 _METHODS: dict[str, Method] = UNTRAINED | {name: Ordinary(name, Learned(DEFAULT_MODEL)) for name in CODECS}
 _METRICS = dict(BUILT_IN)
 _ALWAYS_SCORED = ("psnr", "ssim")
@@ -57,6 +61,11 @@ def _known() -> list[str]:
     return [*model_names(), *_METHODS, *sorted(entry_points(group=_PLUGINS).names)]
 
 
+def method_names(names: Sequence[str]) -> list[str]:
+    """With "all" spelt out."""
+    return [name for given in names for name in (_known() if given == "all" else [given])]
+
+
 def _find_method(name: str, progress: Progress) -> Method:
     if name == authors.NAME:
         paths = authors.fetch_checkpoints(partial(progress, "downloading"))
@@ -83,17 +92,35 @@ def find_methods(names: Sequence[str], progress: Progress = lambda label, done: 
     Ordinary codecs are held to the size of the first network's files.
     """
     bundled()  # so that a damaged file among them is an error now, and not an absent row later
-    found = {
-        name: _find_method(name, progress) for given in names for name in (_known() if given == "all" else [given])
-    }
+    found = {name: _find_method(name, progress) for name in method_names(names)}
     networks = [method for method in found.values() if isinstance(method, Learned)]
     return found | {name: Ordinary(name, networks[0]) for name in found if networks and name in CODECS}
+
+
+def _users_metric(name: str, measure: Measure, lower_is_better: bool) -> Metric:
+    """Its name becomes a key of the rows."""
+    if name in {*_METRICS, *FIELDS, *COLUMNS} or not re.fullmatch(METRIC_NAME, name):
+        raise OptionError(f"'{name}' is taken or cannot name a metric")
+    if not callable(measure):
+        raise OptionError(f"the metric {name} must be a function of the reference and the result")
+    return Metric(measure, lower_is_better or getattr(measure, "lower_is_better", False))
+
+
+def register_metric(name: str, measure: Measure, *, lower_is_better: bool = False) -> None:
+    """Makes `measure(reference, image)` a metric. Packages do the same with an entry point in `ccs.metrics`."""
+    _METRICS[name] = _users_metric(name, measure, lower_is_better)
 
 
 def _find_metric(name: str) -> Metric:
     if name in _METRICS:
         return _METRICS[name]
-    raise OptionError(f"'{name}' is not a metric; the metrics are {', '.join([*_ALWAYS_SCORED, *_METRICS])}")
+    for plugin in entry_points(group=_METRIC_PLUGINS, name=name):
+        try:
+            return _users_metric(name, plugin.load(), False)
+        except (ImportError, AttributeError) as error:
+            raise CcsError(f"the metric '{name}' does not load: {error}") from error
+    known = [*_ALWAYS_SCORED, *_METRICS, *sorted(entry_points(group=_METRIC_PLUGINS).names)]
+    raise OptionError(f"'{name}' is not a metric; the metrics are {', '.join(known)}")
 
 
 def find_metrics(names: Sequence[str]) -> dict[str, Metric]:

@@ -3,7 +3,9 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import count
 from numbers import Real
+from pathlib import PurePath
 from statistics import fmean
 from typing import Any, get_args
 
@@ -15,13 +17,21 @@ from ccs_cli.bench.methods import MethodSensing, Outcome, Task
 from ccs_cli.bench.metrics import Metric
 from ccs_cli.bench.protocols import as_scored, luma_ssim, psnr, ssim
 from ccs_cli.decoders.device import device_name, pick_device
-from ccs_cli.errors import CcsError
+from ccs_cli.errors import CcsError, printable
+from ccs_cli.sensing.rate import TUNES
 
 Row = dict[str, Any]
 Metrics = Mapping[str, Metric]
 Curve = Sequence[tuple[float, float]]  # points of bits per pixel and a score that rises with quality
 
 CONDITIONS = ("step", "noise")  # a run may have several values of each, beside its rates
+_SENSING_PHRASES = {
+    "fixed": "fixed sensing",
+    "adaptive": "adaptive sensing",
+    "every row": "every row",
+    "none": "no sensing",
+    None: "sensing not stated",
+}
 _SCORES = ("psnr", "ssim", "luma_ssim")
 _COUNTS = ("parameters", "multiply_adds")
 _COSTS = ("encode_seconds", "decode_seconds", *_COUNTS)
@@ -40,6 +50,7 @@ def blank_row(method: str, task: Task, protocol: str, metrics: Metrics) -> Row:
         "absent": None,
         "protocol": protocol,
         "planes": "RGB" if task.image.ndim == 3 else "luma",
+        "tune": task.tune,
         "step": task.step,
         "as_file": task.as_file,
         "noise": task.noise,
@@ -56,12 +67,12 @@ def blank_row(method: str, task: Task, protocol: str, metrics: Metrics) -> Row:
 
 def metrics_of(rows: Sequence[Row]) -> list[str]:
     """The keys of the scores that were asked for beside PSNR and SSIM."""
-    return list(dict.fromkeys(name for row in rows for name in row.get("metrics", "").split(",") if name))
+    return list(dict.fromkeys(name for row in rows for name in (row.get("metrics") or "").split(",") if name))
 
 
 def direction(rows: Sequence[Row], score_name: str) -> int:
     """1 if a higher score is better, and -1 if a lower one is."""
-    return -1 if any(score_name in row.get("lower_is_better", "").split(",") for row in rows) else 1
+    return -1 if any(score_name in (row.get("lower_is_better") or "").split(",") for row in rows) else 1
 
 
 def sensing_of(row: Row) -> str:
@@ -69,10 +80,32 @@ def sensing_of(row: Row) -> str:
     return row["sensing"] or ("" if row["absent"] else "not stated")
 
 
-def labelled(row: Row) -> str:
-    """The method with its kind of sensing, for a legend or a title."""
-    kinds = {None: "sensing not stated", "none": "no sensing", "every row": "every row"}
-    return f"{row['method']} ({kinds.get(row['sensing']) or row['sensing'] + ' sensing'})"
+def sensing_phrase(row: Row) -> str:
+    """The row's kind of sensing and its tuning, for a legend or a caption."""
+    tuning = {"eye": ", tuned for the eye", "psnr": ", tuned for PSNR"}.get(row.get("tune", ""), "")
+    return _SENSING_PHRASES[row["sensing"]] + tuning
+
+
+def short_name(name: str, names: Sequence[str]) -> str:
+    """A file's own name, with as many of its folders as tell it from its namesakes among `names`."""
+    own = PurePath(name)
+    others = {PurePath(other).parts for other in set(names)} - {own.parts}
+    length = next(length for length in count(1) if all(other[-length:] != own.parts[-length:] for other in others))
+    return printable(str(PurePath(*own.parts[-length:])))
+
+
+def shown_name(row: Row, names: Sequence[str]) -> str:
+    """What a picture calls the row's method. `names` are those of all methods in it."""
+    return printable(row.get("label") or "") or short_name(row["method"], names)
+
+
+def with_label(row: Row, labels: Mapping[str, str]) -> Row:
+    """`labels` has the user's names for methods."""
+    return row | {"label": labels[row["method"]]} if row["method"] in labels else row
+
+
+def is_ratio(target: str) -> bool:
+    return " " not in target  # unlike "0.5 bpp" and "quality 75"
 
 
 def varying(rows: Sequence[Row]) -> list[str]:
@@ -95,7 +128,12 @@ def _between(smaller: Row, larger: Row, bpp: float, metrics: Metrics) -> Row:
 
 def _measured(name: str, metric: Metric, reference: np.ndarray, image: np.ndarray) -> float | None:
     """A user's metric gets copies, so that it cannot spoil the next score. It may answer with a tensor."""
-    value: Any = metric.measure(reference.copy(), image.copy())
+    try:
+        value: Any = metric.measure(reference.copy(), image.copy())
+    except (ImportError, MemoryError):  # these have messages of their own
+        raise
+    except Exception as error:
+        raise CcsError(f"the metric {name} failed with {type(error).__name__}: {error}") from error
     if value is None:
         return None
     number = value.item() if hasattr(value, "item") and math.prod(value.shape) == 1 else value
@@ -113,9 +151,11 @@ def score(task: Task, outcome: Outcome, metrics: Metrics, interpolate: bool) -> 
     kinds = get_args(MethodSensing)
     if outcome.sensing not in (None, *kinds):
         raise CcsError(f"the method calls its sensing '{outcome.sensing}'; use one of {', '.join(kinds)}")
+    if outcome.tune not in (None, *TUNES):
+        raise CcsError(f"the method calls its tuning '{outcome.tune}'; use {' or '.join(TUNES)}")
     image = as_scored(task.image, outcome.image)
     row: Row = {
-        **{name: getattr(outcome, name) for name in (*_COSTS, "weights", "sensing", "sized_by")},
+        **{name: getattr(outcome, name) for name in (*_COSTS, "weights", "sensing", "tune", "sized_by")},
         "psnr": psnr(task.image, image),
         "ssim": ssim(task.image, image),
         "luma_ssim": luma_ssim(task.image, image) if image.ndim == 3 else None,
@@ -168,7 +208,7 @@ def _bd_rates(rows: Sequence[Row], anchor: str, score_name: str) -> list[float |
     sign, curves = direction(rows, score_name), defaultdict(list)
     keys = [(row["dataset"], row["image"], row["method"]) for row in rows]
     for key, row in zip(keys, rows, strict=True):
-        if row["bpp"] and row.get(score_name) is not None:
+        if row["bpp"] and not row["noise"] and row.get(score_name) is not None:
             curves[key].append((row["bpp"], sign * row[score_name]))
     rates = {key: bd_rate(curve, curves.get((*key[:2], anchor), [])) for key, curve in curves.items()}
     return [rates.get(key) for key in keys]

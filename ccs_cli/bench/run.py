@@ -34,7 +34,7 @@ def warm_up(method: Method, task: Task) -> None:
     """Loads what the method needs, so that timings are warm."""
     corner = task.image[:_WARM_UP_SIDE, :_WARM_UP_SIDE]
     with suppress(ModelError, LimitError):
-        method(replace(task, image=corner, ratio=task.ratio or codec.DEFAULT_RATIO, bpp=None, quality=None))
+        method(replace(task, image=corner, ratio=task.ratio or codec.DEFAULT_RATIO, bpp=None, quality=None, tune=None))
 
 
 def own_ratios(methods: Mapping[str, Method]) -> list[Fraction]:
@@ -57,7 +57,9 @@ def plan_tasks(
         raise OptionError("to round noisy measurements, give --step in place of --as-file")
     if any(quality not in range(1, 101) for quality in qualities):
         raise OptionError("a quality is a whole number from 1 to 100")
-    codec.make_rate(step=common.step)
+    if common.tune and not (bpps or qualities):
+        raise OptionError("--tune needs --bpp or --quality")
+    codec.make_rate(step=common.step, tune=common.tune)
     for bpp in bpps:
         codec.make_rate(bpp=bpp)
 
@@ -149,6 +151,7 @@ def benchmark(
     *,
     bpps: Sequence[float] = (),
     qualities: Sequence[int] = (),
+    tune: str | None = None,
     metrics: Sequence[str] = (),
     matrix: codec.MatrixChoice | None = None,
     block: int | None = None,
@@ -187,6 +190,7 @@ def benchmark(
 
     common = Task(
         np.empty((0, 0, 3) if colour else (0, 0)),
+        tune=tune,
         seed=seed,
         device=device,
         as_file=as_file,

@@ -17,11 +17,12 @@ from ccs_cli.errors import printable
 TABLE_SUFFIXES = {".json": "json", ".csv": "csv", ".md": "markdown", ".tex": "latex"}
 
 # key -> heading, number format
-_COLUMNS = {
+COLUMNS = {
     "dataset": ("data set", ""),
     "image": ("image", ""),
     "method": ("method", ""),
     "sensing": ("sensing", ""),
+    "tune": ("tuning", ""),
     "target": ("target", ""),
     "step": ("step", "g"),
     "noise": ("noise", "g"),
@@ -48,10 +49,9 @@ _COLUMNS = {
     "matrix_share": ("of matrix rate", ".0%"),
 }
 _USERS_FORMAT = ".4f"
-LABELS = {title for title, number_format in _COLUMNS.values() if not number_format} - {"target"}  # set to the left
+LABELS = {title for title, number_format in COLUMNS.values() if not number_format} - {"target"}  # set to the left
 _OPTIONAL = {"published_psnr", "published_ssim", "encode_seconds", "decode_seconds", "parameters", "multiply_adds"}
 
-# Control characters, line breaks, marks that turn the direction of writing, and bytes of a name that are no Unicode.
 _FORMULA_STARTS = ("=", "+", "-", "@")
 _LATEX_ESCAPES = str.maketrans(
     {
@@ -92,7 +92,7 @@ Layout = Callable[[Sequence[Row]], Table]
 def _column(key: str) -> tuple[str, str]:
     """A key that is not listed is a BD-rate by some metric, or a user's metric."""
     listed, _, metric = key.partition(":")
-    title, number_format = _COLUMNS.get(listed, (key, _USERS_FORMAT))
+    title, number_format = COLUMNS.get(listed, (key, _USERS_FORMAT))
     return f"{title} by {heading(metric)}" if metric else title, number_format
 
 
@@ -108,6 +108,8 @@ def printed(key: str, value: Any) -> str:
 def cell_of(row: Row, key: str) -> Cell:
     """One value of a row, as tables show it."""
     value = sensing_of(row) if key == "sensing" else row.get(key)
+    if key == "method":
+        value = row.get("label") or value
     if value is None:
         return [Phrase({"psnr": "absent", "image": "mean"}.get(key, ""))]
     return [Phrase(printed(key, value))]
@@ -117,6 +119,8 @@ def caption(rows: Sequence[Row]) -> str:
     """The conditions that all the rows share."""
     row = rows[0]
     peer = next(filter(None, (each.get("sized_by") for each in rows)), None)
+    labels = {each["method"]: each["label"] for each in rows if each.get("label")}
+    anchor = row.get("bd_anchor")
     every_row = any(each.get("sensing") == "every row" for each in rows)
     unscored = [
         name for name in metrics_of(rows) if any(each.get(name, 0) is None and not each["absent"] for each in rows)
@@ -126,11 +130,11 @@ def caption(rows: Sequence[Row]) -> str:
         *stated(row, [name for name in CONDITIONS if name not in varying(rows)]),
         row.get("payload_only") and "HDF5's own bytes not counted",
         every_row and "taking every row is transform coding, not compressed sensing",
-        peer and f"codecs at the bytes of {peer}'s rounded files",
-        row.get("bd_anchor") and f"BD-rate against {row['bd_anchor']}, by PSNR",
+        peer and f"codecs at the bytes of {labels.get(peer, peer)}'s rounded files",
+        anchor and f"BD-rate against {labels.get(anchor, anchor)}, by PSNR",
         *(f"no {heading(name)} where an image is too small for it" for name in unscored),
         "matrix_rate" in row and f"{row['dtype']} at {row['matrix_rate'] / 1e9:.0f} G multiply-adds/s",
-        row["device"],
+        *dict.fromkeys(each["device"] for each in rows),
     ]
     return printable("; ".join(filter(None, parts)))
 
@@ -139,7 +143,7 @@ def row_table(rows: Sequence[Row]) -> Table:
     """A line per row. Columns that are empty throughout are left out, as are the conditions in the caption."""
     filled = {key for row in rows for key, value in row.items() if value is not None or key in ("psnr", "sensing")}
     metrics = metrics_of(rows)
-    columns = [key for key in _COLUMNS if key not in metrics]
+    columns = [key for key in COLUMNS if key not in metrics]
     place = columns.index("bd_rate")
     columns[place : place + 1] = [*metrics, *map(bd_key, ["psnr", *metrics])]
     keys = [key for key in columns if key in (varying(rows) if key in CONDITIONS else filled)]

@@ -20,6 +20,10 @@ Rows = Sequence[dict[str, Any]]
 MetricNames = Annotated[
     list[str] | None, Option("--metric", help="Scores to add to PSNR and SSIM: ms-ssim, ssimulacra2 or your own.")
 ]
+Labels = Annotated[
+    list[str] | None, Option("--label", metavar="NAME=TEXT", help="Call a method or a file by a name of your choice.")
+]
+Tune = Annotated[list[str] | None, Option("--tune", metavar="[eye|psnr]", help="At a size or a quality, as in encode.")]
 Value = TypeVar("Value")
 _UNLIMITED = 1000  # columns, for a pipe
 
@@ -29,6 +33,19 @@ def only(values: Sequence[Value] | None, option: str) -> Value | None:
     if values and len(set(values)) > 1:
         raise OptionError(f"{option} takes one value here; run the command once for each")
     return values[0] if values else None
+
+
+def parse_labels(values: Sequence[str] | None, names: Collection[str]) -> dict[str, str]:
+    """Each value is NAME=TEXT, for one of `names`. Either side may hold another equals sign."""
+    labels = {}
+    for value in values or []:
+        name = max((name for name in names if value.startswith(f"{name}=")), key=len, default=None)
+        if name is None or not value[len(name) + 1 :].strip():
+            raise OptionError(
+                f"--label takes NAME=TEXT, not '{value}'; the names are {', '.join(dict.fromkeys(names))}"
+            )
+        labels[name] = value[len(name) + 1 :]
+    return labels
 
 
 def check_outputs(paths: Sequence[Path], suffixes: Collection[str]) -> None:
