@@ -26,8 +26,18 @@ from ccs_cli.codec.models import (
     own_ratio,
     sensor_for,
     split_weights_name,
+    takes_any_operator,
 )
-from ccs_cli.codec.table import BENCH_MODELS, DEFAULT_MODEL, METHODS, PAPER_MODEL, is_model, model_names
+from ccs_cli.codec.table import (
+    BENCH_MODELS,
+    DEFAULT_MODEL,
+    GENERAL_METHOD,
+    GENERAL_MODEL,
+    METHODS,
+    PAPER_MODEL,
+    is_model,
+    model_names,
+)
 from ccs_cli.container.file import payload_size
 from ccs_cli.decoders.device import device_name, has_bfloat16, pick_device
 from ccs_cli.decoders.tensors import read_record
@@ -106,7 +116,9 @@ def _tuning(task: Task, encoded: Encoded) -> str | None:
     """Only a size or a quality leaves a choice. It is made as `encode` makes it."""
     if not (task.bpp or task.quality):
         return None
-    return task.tune or ("eye" if task.image.dtype == np.uint8 and encoded.sensing != "fixed" else "psnr")
+    if encoded.sensing == "fixed":
+        return "psnr"
+    return task.tune or ("eye" if task.image.dtype == np.uint8 else "psnr")
 
 
 def _round_trip(task: Task, decoder: Decoder, **sensor: Any) -> tuple[Outcome, Encoded]:
@@ -127,12 +139,22 @@ def _round_trip(task: Task, decoder: Decoder, **sensor: Any) -> tuple[Outcome, E
     return outcome, encoded
 
 
-def _solve(solver: str, task: Task) -> Outcome:
-    """On the run's matrix, or else on a seeded Gaussian one."""
+def _with_costs(outcome: Outcome, weights: Weights, rows: int) -> Outcome:
+    parameters, multiply_adds = decoder_cost(weights, rows)
+    return replace(outcome, parameters=parameters, multiply_adds=multiply_adds, weights=_checksum(weights))
+
+
+def _solve(solver: str, task: Task, weights: Weights | None = None) -> Outcome:
+    """On the run's matrix, or else on a seeded Gaussian one. `weights` replace the general decoder's own."""
     if task.ratio is None:
         raise ModelError(f"{solver} takes a ratio, and not a size or a quality")
     matrix = task.matrix or sensing_matrix("gaussian", task.ratio, seed=task.seed)
-    return _round_trip(task, Decoder(matrix=matrix, method=solver, device=task.device), matrix=matrix)[0]
+    decoder = Decoder(weights, matrix=matrix, method=None if weights else solver, device=task.device)
+    outcome = _round_trip(task, decoder, matrix=matrix)[0]
+    if solver != GENERAL_METHOD:
+        return outcome
+    # The work of its projections depends on the matrix, so it has no one count of multiply-adds.
+    return replace(_with_costs(outcome, weights or find_weights(GENERAL_MODEL), 1), multiply_adds=None)
 
 
 def with_matrix(task: Task, choice: MatrixChoice, block: int | None) -> Task:
@@ -207,7 +229,9 @@ class Learned:
 
     def _weights(self, task: Task) -> Weights:
         if task.matrix and all(weights.operator != task.matrix.digest for weights in self.files):
-            raise ModelError(f"{self.name} was not trained for this matrix; see `ccs train --matrix`")
+            raise ModelError(
+                f"{self.name} was not trained for this matrix; use {GENERAL_METHOD}, or see `ccs train --matrix`"
+            )
         candidates = self.files or [find_weights(self.name, task.ratio)]
         fitting = [weights for weights in candidates if _serves(weights, task.ratio)]
         if len(fitting) != 1:
@@ -230,14 +254,16 @@ class Learned:
     def __call__(self, task: Task) -> Outcome:
         if self.initial and task.matrix:
             return _round_trip(task, Decoder(matrix=task.matrix, initial=True), matrix=task.matrix)[0]
+        if task.matrix and self.files and takes_any_operator(self.files[0]):
+            return _solve(GENERAL_METHOD, task, self.files[0])
         weights = self._weights(task)
         # Under the paper's protocol, a network is scored as it was published.
         options: dict[str, Any] = {"device": task.device, "consistent": not task.studio_range}
         decoder = Decoder(weights, initial=True) if self.initial else Decoder(weights, **options)
         outcome, encoded = _round_trip(task, decoder, model=weights)
-        rows = encoded.headers[0].rows[0]
-        parameters, multiply_adds = (None, None) if self.initial else decoder_cost(weights, rows)
-        return replace(outcome, parameters=parameters, multiply_adds=multiply_adds, weights=_checksum(weights))
+        if self.initial:
+            return replace(outcome, weights=_checksum(weights))
+        return _with_costs(outcome, weights, encoded.headers[0].rows[0])
 
 
 # The methods that take any matrix.

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure, SubFigure
 from matplotlib.patches import Rectangle
 from PIL import Image
 
-from ccs_cli.bench.compare import Comparison, Region
+from ccs_cli.bench.compare import ORIGINAL, Comparison, Region
 from ccs_cli.bench.plots import STYLE, saved
 from ccs_cli.bench.rows import Row, metrics_of, sensing_phrase, short_name, shown_name
 from ccs_cli.bench.tables import caption, heading, printed, row_table
@@ -22,16 +22,18 @@ from ccs_cli.errors import printable
 from ccs_cli.images.density import LEGEND
 from ccs_cli.images.planes import to_eight_bit
 
-SHEET_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".pdf", ".svg")
+_VECTOR_SUFFIXES = (".pdf", ".svg")
+SHEET_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", *_VECTOR_SUFFIXES)
 _FULL_ERROR = 40  # grey levels
 _COLUMNS = 4
 _TITLE_WIDTH = 40  # characters
-_MAP, _ORIGINAL = "where the measurements went", "original"
+_MAP = "where the measurements went"
 _GREY: dict[str, Any] = {"cmap": "gray", "vmin": 0, "vmax": 255}
 
 # A paper's figure. Lengths are in inches.
 _MOST_ACROSS = 6
 _TILE_WIDTH, _MOST_HEIGHT, _GAP, _LINE_HEIGHT = 1.7, 3.4, 0.05, 0.14
+_PRINT_DPI = 300
 _CAPTION_WIDTH = 28  # characters
 _PRINTED_SIDE = 1200  # pixels; a whole image is shrunk to this, and an inset never is
 _FRAME: dict[str, Any] = {"fill": False, "edgecolor": "red", "linewidth": 1}
@@ -60,7 +62,7 @@ class _Tile(NamedTuple):
 def _tiles(comparison: Comparison) -> list[_Tile]:
     """The original, then each picture and its map. Two decoders of one file have the same map, which is shown once."""
     names = [comparison.name, *(row["method"] for row in comparison.rows)]
-    tiles = [_Tile(printable(comparison.label) or short_name(comparison.name, names), _ORIGINAL, comparison.reference)]
+    tiles = [_Tile(printable(comparison.label) or short_name(comparison.name, names), ORIGINAL, comparison.reference)]
     for row, image, density_map in comparison.entries:
         if image is not None:
             tiles.append(_Tile(shown_name(row, names), ", ".join(_scores(row)), image, row))
@@ -140,7 +142,8 @@ def _caption_lines(tile: _Tile) -> list[str]:
     if row := tile.row:
         lines.append("/".join(printed(name, row[name]) for name in ("psnr", "ssim") if row[name] is not None))
         lines += _scores(row)[1:]
-        lines.append(", ".join(filter(None, [row["bpp"] and f"{row['bpp']:.2f} bpp", sensing_phrase(row)])))
+        sensing, *tuning = sensing_phrase(row).split(", ")
+        lines += [f"{row['bpp']:.2f} bpp, {sensing}" if row["bpp"] else sensing, *tuning]
     else:
         lines.append("PSNR/SSIM")
     return [part for line in lines for part in textwrap.wrap(line, _CAPTION_WIDTH)]
@@ -164,8 +167,9 @@ def draw_insets(comparison: Comparison, zoom: Region, suffix: str) -> bytes:
     def show(levels: np.ndarray, left: float, top: float, tall: float, extent: Region, frame: Region) -> None:
         panel = figure.add_axes((*((left, top - tall) / size), *((_TILE_WIDTH, tall) / size)))
         edges = extent.x, extent.x + extent.width, extent.y + extent.height, extent.y
+        shrinks = suffix not in _VECTOR_SUFFIXES and levels.shape[1] > _TILE_WIDTH * _PRINT_DPI
         # In RGB, as a colour map would move grey levels. "none" puts the very pixels into a PDF.
-        panel.imshow(_as_pillow(levels).convert("RGB"), interpolation="none", extent=edges)
+        panel.imshow(_as_pillow(levels).convert("RGB"), interpolation="hanning" if shrinks else "none", extent=edges)
         panel.add_patch(Rectangle((frame.x, frame.y), frame.width, frame.height, clip_on=False, **_FRAME))
         panel.set_axis_off()
 
@@ -176,8 +180,9 @@ def draw_insets(comparison: Comparison, zoom: Region, suffix: str) -> bytes:
         top -= whole_height + _GAP
         show(zoom.of(tile.image), left, top, inset_height, zoom, zoom)
         top -= inset_height + _GAP
-        figure.text(*((left + _TILE_WIDTH / 2, top) / size), "\n".join(caption_lines), size=8, ha="center", va="top")
-    return saved(figure, suffix, dpi=300)
+        x, y = (left + _TILE_WIDTH / 2, top) / size
+        figure.text(x, y, "\n".join(caption_lines), size=8, ha="center", va="top")
+    return saved(figure, suffix, dpi=_PRINT_DPI)
 
 
 def _option(tile: _Tile) -> str:

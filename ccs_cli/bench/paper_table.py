@@ -43,7 +43,7 @@ def _published_rows(rows: Sequence[Row]) -> list[Row]:
     """A row for each published figure that is comparable with one of `rows`."""
     published = []
     for entry in _PUBLISHED:
-        facts = {"method": f"{entry['name']} (published)", "sensing": entry["sensing"], "source": entry["source"]}
+        facts = {"method": f"{entry['name']} (published)", "sensing": entry["sensing"], "taken from": entry["source"]}
         for row in {(row["dataset"], row["target"]): row for row in rows if _published_scores(entry, row)}.values():
             unknown = dict.fromkeys(("absent", "ratio", "bpp", "label", "tune", *metrics_of([row])))
             published.append(row | unknown | facts | _published_scores(entry, row))
@@ -110,7 +110,7 @@ def _off_target(rows: Sequence[Row], headings: dict[str, str]) -> list[str]:
 
 
 def _credit(source: str, published: Sequence[Row]) -> str:
-    names = (row["method"].removesuffix(" (published)") for row in published if row["source"] == source)
+    names = (row["method"].removesuffix(" (published)") for row in published if row["taken from"] == source)
     return f"{source} for {', '.join(dict.fromkeys(names))}"
 
 
@@ -120,7 +120,7 @@ def _notes(rows: Sequence[Row], published: Sequence[Row], headings: dict[str, st
     lists = {
         "Off target: ": _off_target([row for row in rows if not row["image"]], headings),
         "Published rows were not run here. They are from tables on GitHub: ": [
-            _credit(source, published) for source in sorted({row["source"] for row in published})
+            _credit(source, published) for source in sorted({row["taken from"] for row in published})
         ],
     }
     measures = "/".join(["PSNR", ssim, *map(heading, metrics_of(rows))])

@@ -61,7 +61,7 @@ def _draw_curves(panel: Axes, curves: list[tuple[str, list[Row]]], dataset: str,
             if points := [(row[axis], row[key]) for row in here if row.get(key) is not None]:
                 panel.plot(*zip(*points, strict=True), style, color=f"C{index}", label=label, markersize=4)
     if panel.lines:
-        panel.legend(panel.lines, [line.get_label() for line in panel.lines], fontsize="small")
+        panel.legend(panel.lines, [str(line.get_label()) for line in panel.lines], fontsize="small")
 
 
 def _mark_axis(panel: Axes, rows: Sequence[Row], axis: str) -> None:

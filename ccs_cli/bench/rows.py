@@ -130,7 +130,7 @@ def _measured(name: str, metric: Metric, reference: np.ndarray, image: np.ndarra
     """A user's metric gets copies, so that it cannot spoil the next score. It may answer with a tensor."""
     try:
         value: Any = metric.measure(reference.copy(), image.copy())
-    except (ImportError, MemoryError):  # these have messages of their own
+    except MemoryError:
         raise
     except Exception as error:
         raise CcsError(f"the metric {name} failed with {type(error).__name__}: {error}") from error

@@ -23,6 +23,7 @@ _LARGEST = 1e30  # of any number
 _NUMBER = r"(?=[0.]*[1-9])\d{1,20}(\.\d{1,20})?(e[+-]\d\d)?"  # above 0, as the format g writes it
 _TARGET = rf"[1-9]\d{{0,24}}(/[1-9]\d{{0,24}})?|{_NUMBER} bpp|quality {_NUMBER}"
 _SAME_SCORE = 1e-3  # two runs of one cell agree this well, even on different CPUs
+_FILE = "saved in"  # keys for our own use have a space, which no metric's name has
 
 Check = Callable[[Any], bool]
 
@@ -108,13 +109,13 @@ def _read(path: Path) -> list[Row]:
         raise FormatError(f"{path} is damaged or is not JSON; save rows with bench -o rows.json") from error
     if not (isinstance(rows, list) and rows):
         raise FormatError(f"{path} holds no list of rows")
-    return [_checked(row, f"{path}: row {number}") | {"file": path} for number, row in enumerate(rows, 1)]
+    return [_checked(row, f"{path}: row {number}") | {_FILE: path} for number, row in enumerate(rows, 1)]
 
 
 def _refuse_mixture(rows: Sequence[Row], value_of: Callable[[Row], Any], what: str) -> None:
     for row in rows:
         if value_of(row) != value_of(rows[0]):
-            both = " and ".join(f"{value_of(each)} in {each['file']}" for each in (rows[0], row))
+            both = " and ".join(f"{value_of(each)} in {each[_FILE]}" for each in (rows[0], row))
             raise CcsError(f"these rows do not compare: {what} is {both}")
 
 
@@ -142,7 +143,7 @@ def _with_tunings_named(rows: Sequence[Row]) -> list[Row]:
     """A method that ran with both tunings is two methods, such as adaptive-eye and adaptive-psnr."""
     tunings = defaultdict(set)
     for row in rows:
-        if not (is_ratio(row["target"]) or row["absent"]):
+        if not (is_ratio(row["target"]) or row["absent"] or row["sensing"] == "none"):
             tunings[row["method"]].add(row["tune"])
     return [
         row | {"method": f"{row['method']}-{row['tune']}", "label": None}
@@ -158,7 +159,7 @@ def _joined(first: Row, second: Row) -> Row:
         return second if first["absent"] else first
     if first["weights"] != second["weights"] or not math.isclose(first["psnr"], second["psnr"], abs_tol=_SAME_SCORE):
         cell = "{method} at {target} on {dataset}".format_map(first)
-        raise CcsError(f"{first['file']} and {second['file']} have different results for {cell}; leave one out")
+        raise CcsError(f"{first[_FILE]} and {second[_FILE]} have different results for {cell}; leave one out")
     metrics = metrics_of([first, second])
     falling = [name for name in metrics if direction([first, second], name) < 0]
     return second | first | {"metrics": ",".join(metrics), "lower_is_better": ",".join(falling)}
@@ -177,7 +178,7 @@ def _picked(rows: list[Row], key: str, wanted: Sequence[str]) -> list[Row]:
         if name not in present:
             raise OptionError(f"the saved rows have no {key} '{name}'; they have {', '.join(present)}")
     places = {name: place for place, name in enumerate(wanted or present)}
-    return [row | {f"{key}_place": places[row[key]]} for row in rows if row[key] in places]
+    return [row | {f"{key} place": places[row[key]]} for row in rows if row[key] in places]
 
 
 def read_rows(paths: Sequence[Path], datasets: Sequence[str] = (), methods: Sequence[str] = ()) -> list[Row]:
@@ -189,6 +190,6 @@ def read_rows(paths: Sequence[Path], datasets: Sequence[str] = (), methods: Sequ
     for row in rows:
         conditions = (row[name] or 0 for name in CONDITIONS)
         image = not row["image"], row["image"]  # the mean comes last
-        cell = row.pop("dataset_place"), row.pop("method_place"), *conditions, _rate(row["target"]), image
+        cell = row.pop("dataset place"), row.pop("method place"), *conditions, _rate(row["target"]), image
         cells[cell] = _joined(cells[cell], row) if cell in cells else row
-    return [{key: value for key, value in cells[cell].items() if key != "file"} for cell in sorted(cells)]
+    return [{key: value for key, value in cells[cell].items() if key != _FILE} for cell in sorted(cells)]

@@ -82,7 +82,7 @@ def _saved_rows(
 
 def bench(
     context: Context,
-    more_saved: Annotated[list[Path] | None, Argument(metavar="", hidden=True)] = None,
+    more_saved: Annotated[list[Path] | None, Argument(metavar="FILE", help="Further files for --from.")] = None,
     dataset: Annotated[
         Names, Option(help="set5, set14, set11, bsds100, cbsd68, urban100 or folders.  [default: set14]")
     ] = None,
@@ -146,26 +146,8 @@ def bench(
     keep_freed_memory()
     matrix, block = only(matrices, "--matrix"), only(blocks, "--block")
     seed = only(seeds, "--seed") or 0
-    if speed and any(
-        (
-            dataset,
-            matrix,
-            method,
-            model,
-            ratio,
-            bpp,
-            quality,
-            tune,
-            metric,
-            label,
-            step,
-            noise,
-            plot,
-            paper_table,
-            bd_rate,
-            save,
-        )
-    ):
+    scoring = dataset, matrix, method, model, ratio, bpp, quality, tune, metric, step, noise
+    if speed and any((*scoring, label, plot, paper_table, bd_rate, save)):
         raise OptionError("--speed times fixed stages; it takes no option for data sets, methods, rates or pictures")
     if more_saved and not saved:
         raise OptionError(f"'{more_saved[0]}' follows no option; lists take commas, and saved rows follow --from")
