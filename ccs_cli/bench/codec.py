@@ -173,6 +173,7 @@ def decoder_cost(weights: Weights, rows: int) -> tuple[int, int | None]:
     network = load_network(weights).requires_grad_(False).to("meta")
     parameters = sum(parameter.numel() for parameter in network.parameters())
     try:
+        network.operator  # noqa: B018  It is made on first use, perhaps by autograd, which fails under the counter.
         with torch.enable_grad(), FlopCounterMode(display=False) as counter:
             pixels = network.rehearse(rows, _COUNTED_SIDE)
     except RuntimeError:

@@ -127,7 +127,7 @@ def test_compare_prints_draws_and_writes_a_page(ccs_here, small):
         ccs_here("compare", HOSTILE, "--ratio", "1/8", "--as-file", "--json", "-o", "sheet.png", "-o", "page.html").out
     )
     by_name = {row["method"]: row for row in rows}
-    assert list(by_name) == ["adaptive", "multirate", "initial", "tv", "bcs-spl", "jpeg", "webp", "avif"]
+    assert list(by_name) == ["adaptive", "global", "initial", "general", "tv", "bcs-spl", "jpeg", "webp", "avif"]
     assert {row["planes"] for row in rows} == {"RGB"} and by_name["jpeg"]["bpp"] <= by_name["adaptive"]["bpp"]
     page = Path("page.html").read_text()
     assert "<b>" not in page and "&lt;b&gt;=1+1.png" in page and "http" + "://" not in page
