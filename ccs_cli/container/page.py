@@ -1,14 +1,16 @@
 """One page of a .ccs file, once read, and the forms in which it can hold its measurements."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from ccs_cli.container.header import Header
 from ccs_cli.cores import map_on_cores
-from ccs_cli.entropy import by_rows, by_segments, by_stages, sections
+from ccs_cli.entropy import by_network, by_rows, by_segments, by_stages, sections
 from ccs_cli.entropy.predictor import ROWS, Patch, patches
 from ccs_cli.errors import FormatError
 from ccs_cli.images.picture import Appearance
@@ -18,6 +20,14 @@ _ALL = np.ones((1, 1, 1), bool)
 _EVERYWHERE = slice(0, np.iinfo(np.intp).max)
 # For each plane: float32 measurements (rows, h, w) in grey levels, and a mask of those taken that broadcasts to them.
 Window = list[tuple[np.ndarray, np.ndarray]]
+
+
+def _within(header: Header, down: slice, across: slice) -> list[slice]:
+    return [slice(*span.indices(size)) for span, size in zip((down, across), header.cells, strict=True)]
+
+
+def _shape(header: Header, down: slice, across: slice) -> list[int]:
+    return [span.stop - span.start for span in _within(header, down, across)]
 
 
 class Values(ABC):
@@ -34,6 +44,10 @@ class Values(ABC):
 
     def prepare(self, header: Header, down: slice, across: slice) -> None:  # noqa: B027
         """Told of all the cells that windows will ask for, so that cores can share their decoding."""
+
+    def step_factors(self, header: Header, down: slice, across: slice) -> tuple[np.ndarray, np.ndarray]:
+        """Of a page with every row, what multiplies its step: by row and plane, (256, 3), and by cell, (h, w)."""
+        return by_network.row_factors(b""), np.ones(_shape(header, down, across), np.float32)
 
     def first_rows(self, count: int) -> "Values":
         """Values that may lack the rows from `count` on, if the coder can skip those."""
@@ -129,13 +143,19 @@ class ByStages(Values):
     def prepare(self, header: Header, down: slice, across: slice) -> None:
         self.decoded(header, down, across)
 
+    def _sections(self, header: Header, count: int) -> list[bytes]:
+        return sections.split(self.pack(header), count)
+
+    def _decode_patch(self, data: bytes, header: Header, cells: tuple[int, int]) -> by_stages.DecodedPatch:
+        return by_stages.decode(data, len(header.rows), cells, header.every_row, self._most_rows)
+
     def _decode(self, header: Header, places: Sequence[Patch], missing: Sequence[int]) -> None:
-        coded = sections.split(self.pack(header), len(places))
+        coded = self._sections(header, len(places))
 
         def decode_one(index: int) -> by_stages.DecodedPatch:
             down, across = places[index]
             cells = down.stop - down.start, across.stop - across.start
-            return by_stages.decode(coded[index], len(header.rows), cells, header.every_row, self._most_rows)
+            return self._decode_patch(coded[index], header, cells)
 
         fresh = dict(zip(missing, map_on_cores(decode_one, missing), strict=True))
         decoded = (self._patches | fresh).values()
@@ -152,29 +172,62 @@ class ByStages(Values):
 
     def first_rows(self, count: int) -> "ByStages":
         """A stage that ends after `count` is left out whole."""
-        return ByStages(self.coded, count)
+        return type(self)(self.coded, count)
 
-    def window(self, header: Header, down: slice, across: slice) -> Window:
-        down, across = (slice(*span.indices(size)) for span, size in zip((down, across), header.cells, strict=True))
-        shape = down.stop - down.start, across.stop - across.start
-        ys = [np.zeros((rows, *shape), np.float32) for rows in header.rows]
-        masks = [_ALL if header.every_row else np.zeros(y.shape, bool) for y in ys]
+    def _parts(self, header: Header, down: slice, across: slice) -> Iterator[tuple[by_stages.DecodedPatch, Any, Any]]:
+        """Each patch that holds some of the cells, with their index in the window and in the patch."""
+        down, across = _within(header, down, across)
         for (patch_down, patch_across), patch in self.decoded(header, down, across):
             lines, columns = _overlap(down, patch_down), _overlap(across, patch_across)
             assert lines and columns
-            here, there = np.s_[..., lines[0], columns[0]], np.s_[..., lines[1], columns[1]]
+            yield patch, np.s_[..., lines[0], columns[0]], np.s_[..., lines[1], columns[1]]
+
+    def window(self, header: Header, down: slice, across: slice) -> Window:
+        ys = [np.zeros((rows, *_shape(header, down, across)), np.float32) for rows in header.rows]
+        masks = [_ALL if header.every_row else np.zeros(y.shape, bool) for y in ys]
+        by_row, by_cell = self.step_factors(header, down, across)
+        steps = np.float32(header.steps[0]) * by_row.T
+        for patch, here, there in self._parts(header, down, across):
             planes = [values for group in patch.values for values in group[there].swapaxes(0, 1)]
-            for y, mask, step, means, values in zip(ys, masks, header.steps, patch.means, planes, strict=True):
+            for y, mask, step, means, values in zip(ys, masks, steps, patch.means, planes, strict=False):
                 rows = slice(1, 1 + len(values))
-                y[0][here] = means[there] * by_stages.mean_step(step)
+                y[0][here] = means[there] * by_stages.mean_step(float(step[0]))
                 if not header.every_row:
                     mask[0][here], mask[rows][here] = True, values != np.iinfo(values.dtype).min
                     values = values * mask[rows][here]
-                np.multiply(values, np.float32(step), out=y[rows][here])
+                np.multiply(values, step[rows, None, None], out=y[rows][here])
+                if patch.levels is not None:
+                    y[rows][here] *= by_cell[here]
         return list(zip(ys, masks, strict=True))
 
 
-CODERS: dict[int, type[Values]] = {kind.coder: kind for kind in (ByRows, ByStages, BySegments)}
+class ByNetwork(ByStages):
+    """The same, after a section with the steps of the rows. A patch may have a map of steps by cell."""
+
+    coder = 4
+
+    @cached_property
+    def tilt(self) -> bytes:
+        assert self.coded is not None
+        return sections.split(self.coded, 1, rest=True)[0]
+
+    def _sections(self, header: Header, count: int) -> list[bytes]:
+        if self.tilt and not header.every_row:
+            raise FormatError("damaged: only a page with every row has a step for each")
+        return super()._sections(header, 1 + count)[1:]
+
+    def _decode_patch(self, data: bytes, header: Header, cells: tuple[int, int]) -> by_stages.DecodedPatch:
+        return by_network.decode(data, len(header.rows), cells, header.every_row, self._most_rows, bool(self.tilt))
+
+    def step_factors(self, header: Header, down: slice, across: slice) -> tuple[np.ndarray, np.ndarray]:
+        by_cell = super().step_factors(header, down, across)[1]
+        for patch, here, there in self._parts(header, down, across):
+            if patch.levels is not None:
+                by_cell[here] = by_network.cell_factors(patch.levels[there])
+        return by_network.row_factors(self.tilt), by_cell
+
+
+CODERS: dict[int, type[Values]] = {kind.coder: kind for kind in (ByRows, ByStages, BySegments, ByNetwork)}
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,4 +1,4 @@
-"""The context model of the coder by stages: each measurement's expected size, and the table that follows from it.
+"""Stages and patches; and the linear predictor of sizes, which is coder 2's context model and guides the decoder.
 
 Evidence and weights are integers whose sums stay under 2**24, so float32 holds every step exactly, on any machine.
 """
@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import safetensors.numpy
 
-from ccs_cli.entropy.tokens import add_neighbours, token_costs
+from ccs_cli.entropy.tokens import add_neighbours
 
 ROWS = 256
 EDGES = (1, 3, 5, 8, 11, 15, 19, 24, 30, 36, 43, 51, 60, 70, 81, 93, 106, 120, 135, 152, 170, 190, 211, 233, ROWS)
@@ -148,11 +148,6 @@ _FIRST_CLASS = (127 - 5) << 2  # that of 2**-5 units
 def frequencies() -> np.ndarray:
     """(TABLE_COUNT, tokens)."""
     return safetensors.numpy.load(TABLES_FILE.read_bytes())["frequencies"].astype(np.int64)
-
-
-@cache
-def bit_costs() -> np.ndarray:
-    return token_costs(frequencies())
 
 
 @cache

@@ -40,23 +40,30 @@ def raw_bits(nonzero: np.ndarray) -> Iterator[np.ndarray]:
         rest = rest[rest >= 8] >> 1
 
 
+def raw_length(nonzero_tokens: np.ndarray) -> int:
+    return len(nonzero_tokens) + int(RAW_BITS.take(nonzero_tokens).sum())
+
+
 class RawBits:
-    def __init__(self, data: bytes) -> None:
-        self.bits, self.position = np.unpackbits(np.frombuffer(data, np.uint8)), 0
+    def __init__(self, data: bytes | np.ndarray) -> None:
+        """Takes bytes, or an array of single bits."""
+        self.bits = data if isinstance(data, np.ndarray) else np.unpackbits(np.frombuffer(data, np.uint8))
+        self.position = 0
 
     def take(self, count: int) -> np.ndarray:
         self.position += count
         if self.position > len(self.bits):
             raise FormatError("damaged: the raw bits end early")
-        return self.bits[self.position - count : self.position].astype(np.int32)
+        return self.bits[self.position - count : self.position]
 
     def values(self, tokens: np.ndarray) -> np.ndarray:
-        values, nonzero = BASES[tokens], np.flatnonzero(tokens)
-        signs = 1 - 2 * self.take(len(nonzero))
-        longer, bit = nonzero, 0
-        while len(longer := longer[RAW_BITS[tokens[longer]] > bit]):
-            values[longer] += self.take(len(longer)) << bit
+        nonzero = slice(None) if tokens.all() else np.flatnonzero(tokens)
+        values, signs = BASES.take(tokens), 1 - 2 * self.take(np.count_nonzero(tokens)).astype(np.int32)
+        longer, bit = np.flatnonzero(tokens >= 8), 0
+        while len(longer):
+            values[longer] += self.take(len(longer)).astype(np.int32) << bit
             bit += 1
+            longer = longer[RAW_BITS[tokens[longer]] > bit]
         values[nonzero] *= signs
         return values
 

@@ -12,32 +12,25 @@ from typing import NamedTuple
 import numpy as np
 
 from ccs_cli.entropy import tokens
-from ccs_cli.entropy.by_stages import MOST_COARSENESS, RoundedPatch, Turn, mean_step
-from ccs_cli.entropy.predictor import (
-    GROUPS,
-    ROWS,
-    STAGES,
-    Evidence,
-    bit_costs,
-    class_floor,
-    groups_of,
-    guide_rows,
-    largest,
-    predictor_of,
-    tables_for,
-)
+from ccs_cli.entropy.by_network import RoundedPatch, Turn
+from ccs_cli.entropy.by_stages import MOST_COARSENESS, mean_step
+from ccs_cli.entropy.network import CLASSES, ROOT_UNIT, Context, bit_costs, class_floor
+from ccs_cli.entropy.predictor import GROUPS, ROWS, STAGES, UNITS, groups_of, guide_rows, largest, predictor_of
 from ccs_cli.errors import LimitError
 from ccs_cli.sensing.sensor import BIT_PRICE, ROUND_UP_FROM
+from ccs_cli.sensing.steps import Scaled
 
 # The threshold rises from stage to stage. Without this, strong edges take the budget and faint texture is smeared.
 TILT = [(rows.stop / 40) ** 0.3 for rows in STAGES]
 GROUP_THRESHOLDS = (1.0, 1.5)  # of luma and of chroma, relative to the page's
 COARSEST = 1020.0  # step or threshold; half of white
 
-
-_PLANNED_CELLS = 384
-_LARGE_PATCH, _STAGES_PER_PLAN = 4096, 2  # the many cells of a large patch change its plan slowly
+_PLANNED_CELLS, _PLANNED_ROWS = 384, 48  # at most; a plan looks at a sample of each
+_STAGES_PER_PLAN = 2
 _IDLE_STAGES = 2  # chroma that shows nothing for this long is given up
+_FINE_COARSENESS = 8  # unrounded measurements count as rounded to a step this many octaves under their threshold
+_FINE = 2**_FINE_COARSENESS
+_IDLE_EVIDENCE = ROOT_UNIT / 2
 _ROW_TILT = np.repeat([1, *TILT], [1, *(rows.stop - rows.start for rows in STAGES)]).astype(np.float32)[:, None]
 
 
@@ -48,23 +41,23 @@ class Choice(NamedTuple):
     taken: np.ndarray  # places, in order
 
 
-def _above(predicted: np.ndarray, threshold: float, stage: int, group: int) -> np.ndarray:
-    return np.flatnonzero(predicted >= np.float32(threshold * TILT[stage] * GROUP_THRESHOLDS[group]))
+def _above(context: Context, predicted: np.ndarray, steps: float, stage: int, group: int) -> np.ndarray:
+    least = context.root(steps * TILT[stage] * GROUP_THRESHOLDS[group]) if steps else -np.inf
+    return (predicted >= np.float32(least)).nonzero()[0]
 
 
-def _is_idle(evidence: Evidence, recent: list[np.ndarray], stage: int) -> bool:
-    """Whether the chroma that was taken in the last stages, if any, was all zero."""
-    pairs = zip(STAGES[stage - _IDLE_STAGES : stage], recent[-_IDLE_STAGES:], strict=False)
-    largest_seen = (evidence.sizes[1][rows].take(taken).max(initial=0) for rows, taken in pairs)
-    return stage >= _IDLE_STAGES and max(largest_seen) <= evidence.most_if_zero
+def _is_idle(context: Context, recent: list[np.ndarray], stage: int) -> bool:
+    """Whether the chroma that was taken in the last stages, if any, was all about zero."""
+    seen = (context.of_turn(each, 1).take(recent[each]).max(initial=0) for each in range(stage - _IDLE_STAGES, stage))
+    return stage >= _IDLE_STAGES and max(seen) <= _IDLE_EVIDENCE
 
 
 class Policy(ABC):
     threshold: float  # in grey levels; once the choices are made, the median over the stages
 
     @abstractmethod
-    def choices(self, evidence: Evidence, step: float) -> Iterator[Choice]:
-        """The caller records each choice in `evidence` before it asks for the next."""
+    def choices(self, context: Context, step: float) -> Iterator[Choice]:
+        """The caller records each choice in `context` before it asks for the next."""
 
 
 class AtThreshold(Policy):
@@ -73,44 +66,51 @@ class AtThreshold(Policy):
     def __init__(self, threshold: float) -> None:
         self.threshold = threshold
 
-    def choices(self, evidence: Evidence, step: float) -> Iterator[Choice]:
-        groups = len(evidence.sizes)
+    def choices(self, context: Context, step: float) -> Iterator[Choice]:
+        groups = len(context.rows)
         recent: list[np.ndarray] = []
         for stage in range(len(STAGES)):
-            if groups > 1 and _is_idle(evidence, recent, stage):
+            if groups > 1 and _is_idle(context, recent, stage):
                 groups = 1
             for group in range(groups):
-                predicted = evidence.predict(stage, group)
-                taken = _above(predicted, self.threshold * evidence.units / step, stage, group)
+                predicted = context.predict(stage, group)
+                taken = _above(context, predicted, self.threshold / step, stage, group)
                 yield Choice(stage, group, predicted, taken)
             recent.append(taken)
 
 
 @cache
-def _collapsed(group: int) -> np.ndarray:
-    """The predictor for a cell whose neighbours are like it."""
-    return np.tensordot(np.array([1, 2, 2], np.float32), predictor_of(group).places, 1)
+def _forecast(first_stage: int) -> np.ndarray:
+    """(3, rows, 1 + known rows × 3): from a 1 and a cell's known sizes to some later ones, over their thresholds.
 
-
-def _plan(evidence: Evidence, first_stage: int, groups: int, left: int) -> float:
-    """The threshold, in units, that should spend `left`. Rolls the predictor forward on a sample of cells."""
-    cells = evidence.sizes[0][0].size
-    chosen = np.linspace(0, cells - 1, min(cells, _PLANNED_CELLS)).astype(np.intp)
-    known, scores = STAGES[first_stage].start, []
-    luma: np.ndarray = np.empty(0)
-    for group, all_sizes in enumerate(evidence.sizes[:groups]):
-        planes, predictor = all_sizes.shape[1], predictor_of(group)
-        sizes = np.empty((ROWS, planes * len(chosen)), np.float32)
-        sizes[:known] = all_sizes[:known].reshape(known, planes, -1).take(chosen, 2).reshape(known, -1)
+    It is the linear predictor, rolled forward for a cell whose neighbours are like it.
+    """
+    known = STAGES[first_stage].start
+    sizes = np.zeros((3, ROWS, 1 + 3 * known), np.float32)
+    sizes[:, :known, 1:] = np.eye(3 * known).reshape(3, known, -1)
+    for group, planes in enumerate(GROUPS):
+        predictor = predictor_of(group)
+        collapsed = np.tensordot(np.array([1, 2, 2], np.float32), predictor.places, 1)
         for stage, rows in enumerate(STAGES[first_stage:], first_stage):
-            sizes[rows] = _collapsed(group)[rows, : rows.start] @ sizes[: rows.start] + predictor.bias[rows]
+            sizes[planes, rows] = collapsed[rows, : rows.start] @ sizes[planes, : rows.start]
+            sizes[planes, rows, :1] += predictor.bias[rows] / UNITS
             if group:
-                sizes[rows] += np.tile(predictor.guide[rows, guide_rows(stage)] @ luma[guide_rows(stage)], planes)
-        luma = sizes
-        scores.append((sizes[known:] / (_ROW_TILT[known:] * GROUP_THRESHOLDS[group])).ravel())
-    ranked = np.concatenate(scores)
-    wanted = max(round(left * len(chosen) / cells), 1)
-    return 0.0 if wanted >= len(ranked) else float(np.partition(ranked, -wanted)[-wanted])
+                sizes[planes, rows] += predictor.guide[rows, guide_rows(stage)] @ sizes[0, guide_rows(stage)]
+    sizes /= _ROW_TILT * np.float32(GROUP_THRESHOLDS)[[0, 1, 1], None, None]
+    count = min(ROWS - known, _PLANNED_ROWS)
+    return sizes[:, known + ((np.arange(count) + 0.5) * (ROWS - known) / count).astype(int)].copy()
+
+
+def _plan(context: Context, first_stage: int, groups: int, left: int) -> float:
+    """The threshold, in steps, that should spend `left`."""
+    count, known = min(context.cells, _PLANNED_CELLS), STAGES[first_stage].start
+    cells = np.arange(count) * context.cells // count
+    sizes = [context.sizes(group, known, cells).reshape(known, -1, count) for group in range(groups)]
+    inputs = np.concatenate([np.ones((1, count), np.float32), *(each for x in sizes for each in x.swapaxes(0, 1))])
+    forecast = _forecast(first_stage)[: 2 * groups - 1, :, : len(inputs)]
+    ranked = (forecast @ inputs).ravel()
+    wanted = max(round(left * count / context.cells * forecast.shape[1] / (ROWS - known)), 1)
+    return 0.0 if wanted >= len(ranked) else float(np.partition(ranked, -wanted)[-wanted]) * 2**context.coarseness
 
 
 class WithinBudget(Policy):
@@ -119,44 +119,44 @@ class WithinBudget(Policy):
     def __init__(self, budget: int) -> None:
         self.budget, self.threshold = budget, 0.0
 
-    def choices(self, evidence: Evidence, step: float) -> Iterator[Choice]:
-        per_row = [sizes[0].size for sizes in evidence.sizes]
+    def choices(self, context: Context, step: float) -> Iterator[Choice]:
+        per_row = [rows.shape[1] for rows in context.rows]
         left, groups = self.budget - sum(per_row), len(per_row)
-        plan_every = _STAGES_PER_PLAN if per_row[0] > _LARGE_PATCH else 1
         thresholds: list[float] = []
         recent: list[np.ndarray] = []
         for stage, rows in enumerate(STAGES):
             if left <= 0:
                 break
-            if groups > 1 and left <= (ROWS - rows.start) * per_row[0] and _is_idle(evidence, recent, stage):
+            if groups > 1 and left <= (ROWS - rows.start) * per_row[0] and _is_idle(context, recent, stage):
                 groups = 1
-            if stage % plan_every == 0:
-                thresholds.append(_plan(evidence, stage, groups, left))
+            if stage % _STAGES_PER_PLAN == 0:
+                thresholds.append(_plan(context, stage, groups, left))
             places_left = (ROWS - rows.start) * sum(per_row[:groups])
             for group in range(groups):
-                predicted = evidence.predict(stage, group)
+                predicted = context.predict(stage, group)
                 places_left -= len(predicted)
-                taken = _above(predicted, thresholds[-1], stage, group)
+                taken = _above(context, predicted, thresholds[-1], stage, group)
                 count = min(max(len(taken), left - places_left), left, len(predicted))
                 taken = taken if count == len(taken) else largest(predicted, count)
                 left -= count
                 yield Choice(stage, group, predicted, taken)
             recent.append(taken)
-        self.threshold = float(np.median(thresholds or [_plan(evidence, 0, groups, 1)])) * step / evidence.units
+        self.threshold = float(np.median(thresholds or [_plan(context, 0, groups, 1)])) * step
 
 
 WIDEST_DEAD_ZONE = 1.2  # steps; also what an escape must reach
-_QUIET_CLASS = 27  # of predicted size; below it, values are so seldom not zero that they are listed instead
+_QUIET_CLASS = 5  # of predicted size; below it, values are so seldom not zero that they are listed instead
 # A turn is left out if its values of at least _LARGE steps hold no more than this energy per place, in steps².
 _LARGE, _WORTH_A_TURN = 1.0, 1e-4
 
 
 @cache
-def _dead_zones() -> np.ndarray:
-    """For each table, the size in steps from which a 1 is worth its extra bits over a 0."""
-    costs = bit_costs()
-    dead_zones = 0.5 + BIT_PRICE / 2 * (costs[:, 1] - costs[:, 0])
-    return dead_zones.clip(ROUND_UP_FROM, WIDEST_DEAD_ZONE).astype(np.float32)
+def _dead_zones(price: float) -> np.ndarray:
+    """For each table of sizes, the size in steps from which a 1 is worth its extra bits over a 0."""
+    costs = bit_costs()[: 4 * CLASSES]
+    dead_zones = (0.5 + price / 2 * (costs[:, 1] - costs[:, 0])).clip(ROUND_UP_FROM, WIDEST_DEAD_ZONE)
+    dead_zones.reshape(-1, CLASSES)[: len(GROUPS), :_QUIET_CLASS] = WIDEST_DEAD_ZONE
+    return dead_zones.astype(np.float32)
 
 
 def _whole(values: np.ndarray) -> np.ndarray:
@@ -165,71 +165,78 @@ def _whole(values: np.ndarray) -> np.ndarray:
     return values.astype(np.int32)
 
 
-def _away_from_zero(y: np.ndarray, step: float, round_up_from: float = ROUND_UP_FROM) -> np.ndarray:
-    """Measurements that are known to be worth at least one step, in steps."""
-    return _whole(np.copysign(np.maximum(np.abs(y) / step + (1 - round_up_from), 1), y))
+def _away_from_zero(steps: np.ndarray, round_up_from: float = ROUND_UP_FROM) -> np.ndarray:
+    """Rounds measurements that are known to be worth at least one step."""
+    return _whole(np.copysign(np.maximum(np.abs(steps) + (1 - round_up_from), 1), steps))
 
 
-def _round(y: np.ndarray, table_of_each: np.ndarray, step: float, dead_zone: bool) -> tuple[np.ndarray, np.ndarray]:
-    """Which of `y` are not zero once rounded, and their values. A dead zone drops what is not worth its bits."""
-    least = (_dead_zones() * step).take(table_of_each) if dead_zone else step / 2
-    nonzero = np.flatnonzero(np.abs(y) >= least)
-    return nonzero, _away_from_zero(y.take(nonzero), step, ROUND_UP_FROM if dead_zone else 0.5)
+def _means(y: np.ndarray, steps: np.ndarray) -> np.ndarray:
+    return _whole(np.rint([plane / mean_step(float(step)) for plane, step in zip(y[0], steps, strict=False)]))
 
 
-def _means(y: np.ndarray, step: float) -> np.ndarray:
-    return _whole(np.rint(y[0] / mean_step(step)))
+def _turn_of_every_row(context: Context, patch: Scaled, step: float, stage: int, group: int) -> Turn | None:
+    part = patch.y[STAGES[stage], GROUPS[group]].ravel()
+    places = (np.abs(part) >= np.float32(ROUND_UP_FROM * step)).nonzero()[0]
+    steps = part.take(places) / np.float32(step)
+    sizes = np.abs(steps)
+    is_guarded = False if patch.guarded is None or group else patch.guarded.take(places % context.cells)
+    if (sizes * (sizes >= _LARGE)) @ sizes <= _WORTH_A_TURN * len(part) and not np.any(is_guarded):
+        return None
+    predicted = context.predict(stage, group)
+    dead_zones = _dead_zones(patch.tuning.bit_price).take(context.tables(predicted.take(places), group))
+    kept = ((sizes >= dead_zones) | is_guarded).nonzero()[0]
+    places, values = places.take(kept), _away_from_zero(steps.take(kept))
+    nonzero_tokens, all_tokens = tokens.tokenise(np.abs(values)), np.zeros(len(part), np.uint8)
+    all_tokens[places] = nonzero_tokens
+    context.of_turn(stage, group)[places] = context.of_token.take(nonzero_tokens)
+
+    is_loud = predicted >= class_floor(_QUIET_CLASS)
+    coded, has_symbol = is_loud.nonzero()[0], is_loud.take(places)
+    codes = context.tables(predicted.take(coded), group) * np.uint16(tokens.TOKENS) + all_tokens.take(coded)
+    own, escapes = ((places[which], values[which]) for which in (has_symbol, ~has_symbol))
+    return Turn(stage, group, len(part), coded, codes, *own, *escapes)
 
 
-def round_every_row(y: np.ndarray, step: float) -> RoundedPatch:
-    """Takes all of `y`. The predictor only chooses tables, and which values are too unlikely to get a symbol each."""
-    means = _means(y, step)
-
-    def turns() -> Iterator[Turn]:
-        evidence = Evidence(means, 0)
-        for stage, rows in enumerate(STAGES):
-            for group, planes in enumerate(groups_of(len(means))):
-                part = y[rows, planes].ravel()
-                large = np.flatnonzero(np.abs(part) >= _LARGE * step)
-                sizes = np.abs(part.take(large)) / step
-                if np.square(sizes).sum() <= _WORTH_A_TURN * len(part):
-                    continue
-                predicted = evidence.predict(stage, group)
-                loud = predicted >= class_floor(_QUIET_CLASS)
-                coded = np.flatnonzero(loud)
-                table_of_each = tables_for(predicted.take(coded), group, 0)
-                nonzero, values = _round(part.take(coded), table_of_each, step, True)
-                escapes = large[(sizes >= WIDEST_DEAD_ZONE) & ~loud.take(large)]
-                escape_values = _away_from_zero(part.take(escapes), step)
-                places = np.concatenate([coded.take(nonzero), escapes])
-                evidence.record(stage, group, predicted, None, places, np.concatenate([values, escape_values]))
-                yield Turn(stage, group, len(part), coded, table_of_each, nonzero, values, escapes, escape_values)
-
-    return RoundedPatch(means, turns(), quiet_class=_QUIET_CLASS)
+def round_every_row(patch: Scaled, step: float) -> RoundedPatch:
+    """Takes everything. Predictions only choose tables, and which values are too unlikely to get a symbol each."""
+    means = _means(patch.y, np.float32(step) * patch.tuning.row_factors[0])
+    context = Context(means, chosen=False, tilted=bool(patch.tuning.tilt), levels=patch.levels)
+    groups = range(len(groups_of(len(means))))
+    turns = (_turn_of_every_row(context, patch, step, stage, g) for stage in range(len(STAGES)) for g in groups)
+    return RoundedPatch(means, filter(None, turns), quiet_class=_QUIET_CLASS, levels=patch.levels)
 
 
 def round_by_policy(y: np.ndarray, step: float, threshold: float, policy: Policy, dead_zone: bool) -> RoundedPatch:
-    """Takes what `policy` chooses. `threshold` is about what it will ask, and sets the unit of the evidence."""
-    means = _means(y, step)
+    """Takes what `policy` chooses. `threshold` is about what it will ask, and sets the unit of the evidence.
+
+    A dead zone drops what is not worth its bits.
+    """
+    means = _means(y, np.full(3, step, np.float32))
     coarseness = int(np.clip(np.rint(np.log2(max(threshold / step, 1))), 0, MOST_COARSENESS))
 
     def turns() -> Iterator[Turn]:
-        evidence = Evidence(means, coarseness)
-        for stage, group, predicted, taken in policy.choices(evidence, step):
-            table_of_each = tables_for(predicted.take(taken), group, coarseness)
-            nonzero, values = _round(y[STAGES[stage], GROUPS[group]].take(taken), table_of_each, step, dead_zone)
-            evidence.record(stage, group, predicted, taken, taken.take(nonzero), values)
-            yield Turn(stage, group, len(predicted), taken, table_of_each, nonzero, values)
+        context = Context(means, chosen=True, coarseness=coarseness)
+        for stage, group, predicted, taken in policy.choices(context, step):
+            tables = context.tables(predicted.take(taken), group)
+            steps = y[STAGES[stage], GROUPS[group]].take(taken) / np.float32(step)
+            kept = (np.abs(steps) >= (_dead_zones(BIT_PRICE).take(tables) if dead_zone else 0.5)).nonzero()[0]
+            values = _away_from_zero(steps.take(kept), ROUND_UP_FROM if dead_zone else 0.5)
+            taken_tokens = np.zeros(len(taken), np.uint8)
+            taken_tokens[kept] = tokens.tokenise(np.abs(values))
+            context.leave_out(stage, group, predicted)[taken] = context.of_token.take(taken_tokens)
+            codes = tables * np.uint16(tokens.TOKENS) + taken_tokens
+            yield Turn(stage, group, len(predicted), taken, codes, taken.take(kept), values)
 
     return RoundedPatch(means, turns(), coarseness)
 
 
 def mask_by_policy(y: np.ndarray, scale: float, policy: Policy) -> np.ndarray:
     """The mask of what `policy` takes. `scale` is about the threshold that it will ask."""
-    mask, evidence = np.zeros(y.shape, bool), Evidence(y[0] / scale, 0)
+    mask, context = np.zeros(y.shape, bool), Context(y[0] * (_FINE / scale), chosen=True, coarseness=_FINE_COARSENESS)
     mask[0] = True
-    for stage, group, predicted, taken in policy.choices(evidence, scale):
+    for stage, group, predicted, taken in policy.choices(context, scale / _FINE):
         part = STAGES[stage], GROUPS[group]
         mask[part].flat[taken] = True
-        evidence.record(stage, group, predicted, taken, taken, y[part].take(taken) / scale)
+        sizes = np.abs(y[part].take(taken)) * (_FINE / scale)
+        context.leave_out(stage, group, predicted)[taken] = context.evidence(sizes)
     return mask
