@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from ccs_cli.codec.exporting import export_measurements as export_measurements
     from ccs_cli.codec.exporting import export_patterns as export_patterns
     from ccs_cli.codec.importing import import_measurements as import_measurements
+    from ccs_cli.codec.pillow_plugin import register_pillow as register_pillow
     from ccs_cli.codec.table import register_model as register_model
     from ccs_cli.errors import CcsError as CcsError
     from ccs_cli.images.picture import Picture as Picture
@@ -41,6 +42,7 @@ _MODULES = {
     "sensing.operators.matrix": ("sensing_matrix",),
     "errors": ("CcsError",),
     "images.picture": ("Picture",),
+    "codec.pillow_plugin": ("register_pillow",),
     "codec.table": ("register_model",),
     "training.loop": ("train",),
 }

@@ -5,12 +5,15 @@ import secrets
 import stat
 from contextlib import suppress
 from dataclasses import dataclass
+from io import BufferedWriter, RawIOBase, TextIOBase
 from pathlib import Path
+from typing import IO
 
-from ccs_cli.errors import CcsError
+from ccs_cli.errors import CcsError, OptionError
 
 ANYONE = 0o777
 _NEW_FILE = 0o666
+Target = str | os.PathLike[str] | IO[bytes]
 _Stamp = tuple[int, int, int]
 
 
@@ -84,6 +87,22 @@ def _move_claimed(temporary: Path, target: Path, held: _Claim) -> None:
             f"{target.name} was written by something else during this run, and is kept; this run's is {spare}"
         ) from None
     held.stamp = written
+
+
+def save(target: Target, data: bytes) -> None:
+    """To a path, in place of any file that is there; or to a binary file object, which stays open."""
+    if isinstance(target, str | os.PathLike):
+        write_atomically(Path(target), data)
+    elif isinstance(target, TextIOBase) or not hasattr(target, "write"):
+        raise OptionError(f"expected a path or a binary file object, not {type(target).__name__}")
+    elif isinstance(target, RawIOBase):  # which may take only a part at a time
+        buffered = BufferedWriter(target)
+        try:
+            buffered.write(data)
+        finally:
+            buffered.detach()
+    else:
+        target.write(data)
 
 
 def write_atomically(path: Path, data: bytes, *, replace: bool = True, access: int = ANYONE) -> None:

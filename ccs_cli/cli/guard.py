@@ -4,6 +4,7 @@ import os
 import stat
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from glob import escape
 from pathlib import Path
 from tempfile import NamedTemporaryFile
@@ -45,17 +46,23 @@ def option_files(names: Iterable[Name]) -> Iterator[str | Path]:
         yield from _files_of(dataset_folder(str(name)))
 
 
-def protect_inputs(targets: Iterable[Path | None], inputs: Iterable[str | Path]) -> None:
-    """Refuses a target that is one of the files `inputs` under any name. None is standard output."""
-    existing = {}
-    for target in targets:
-        if status := _regular_file(target or STDOUT):
-            existing[status.st_dev, status.st_ino] = target or "standard output"
-    if not existing:
-        return
-    for status in filter(None, map(_regular_file, inputs)):
-        if in_danger := existing.get((status.st_dev, status.st_ino)):
-            raise CcsError(f"{in_danger} is an input, and would be overwritten; name another output with -o")
+class Inputs:
+    """The files that a command reads, which are looked up once, and only if a target exists."""
+
+    def __init__(self, files: Iterable[str | Path]) -> None:
+        self._files = files
+
+    @cached_property
+    def _identities(self) -> set[tuple[int, int]]:
+        return {(status.st_dev, status.st_ino) for status in map(_regular_file, self._files) if status}
+
+    def protect(self, targets: Iterable[Path | None]) -> None:
+        """Refuses a target that is one of them under any name. None is standard output."""
+        for target in targets:
+            status = _regular_file(target or STDOUT)
+            if status and (status.st_dev, status.st_ino) in self._identities:
+                name = target or "standard output"
+                raise CcsError(f"{name} is an input, and would be overwritten; name another output with -o")
 
 
 def _ignores_case(target: Path) -> bool:
@@ -101,7 +108,7 @@ def guard_outputs(outputs: Sequence[Path], inputs: Iterable[Name], force: bool, 
     if not outputs:
         return
     names = list(filter(None, inputs))
-    protect_inputs(outputs, option_files(names))
+    Inputs(option_files(names)).protect(outputs)
     if pair := find_collision(outputs):
         raise CcsError(f"{outputs[pair[0]]} and {outputs[pair[1]]} are the same file; name another output")
     access = ANYONE

@@ -15,6 +15,7 @@ from ccs_cli.errors import OptionError, printable
 from ccs_cli.limits import MAX_PIXELS
 
 if TYPE_CHECKING:
+    from ccs_cli.container.page import Page
     from ccs_cli.images.ranges import Aside
 
 
@@ -29,9 +30,30 @@ def _aside_in_words(aside: "Aside") -> str:
     return f"{aside.samples:,} samples stored aside, not sensed: outliers or no-data{ends}"
 
 
+def _contents(page: "Page") -> list[str]:
+    """What a page holds beside its samples."""
+    from ccs_cli.images.picture import COLOUR_TABLE_TAG, MAP_TAGS
+
+    appearance, tags = page.appearance, dict(page.appearance.tiff_tags)
+    parts = {
+        "extra channel" if appearance.extra_channel else "alpha": page.alpha is not None,
+        "colour profile": appearance.icc,
+        "colour tags": appearance.png_colour,
+        "colour table": COLOUR_TABLE_TAG in tags,
+        "DPI": appearance.dpi,
+        "no-data tag": appearance.no_data,
+        "stack axes": appearance.stack,
+        "map coordinates": tags.keys() & MAP_TAGS,
+        "EXIF": appearance.metadata.exif,
+        "XMP": appearance.metadata.xmp,
+    }
+    return [name for name, is_held in parts.items() if is_held]
+
+
 def _inspect(name: str, stream: IO[bytes], max_pixels: int) -> tuple[list[str], dict[str, Any]]:
     from ccs_cli.codec.models import bundled
     from ccs_cli.container.file import parse, stored_version
+    from ccs_cli.images.metadata import has_location
 
     pages, size = parse(stream, max_pixels), stream.seek(0, 2)
     version, first = stored_version(stream), pages[0].header
@@ -48,7 +70,17 @@ def _inspect(name: str, stream: IO[bytes], max_pixels: int) -> tuple[list[str], 
         if page.aside is not None:
             lines.append(f"    {_aside_in_words(page.aside)}")
         lines += [f"    {line}" for line in header.describe()]
-        records.append(header.to_record() | {"samples_aside": page.aside.samples if page.aside else 0})
+        if holds := _contents(page):
+            lines.append(f"    holds {', '.join(holds)}")
+        records.append(header.to_record() | {"samples_aside": page.aside.samples if page.aside else 0, "holds": holds})
+    metadata = {page.appearance.metadata for page in pages}
+    is_map = any("map coordinates" in record["holds"] for record in records)
+    facts["location"] = is_map or any(map(has_location, metadata))
+    facts["metadata_damaged"] = any(each.damaged for each in metadata)
+    if facts["location"]:
+        lines.append("  it holds a location, which anyone who has the file can read")
+    if facts["metadata_damaged"]:
+        lines.append("  its EXIF and XMP are damaged; it decodes without them")
     about = {"file": name, "version": version, "layout": layout, "model": model, "operator": first.operator}
     return lines, about | {"width": first.width, "height": first.height} | facts | {"pages": records}
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ccs_cli.atomic import write_atomically
-from ccs_cli.cli.guard import STREAM, Name, access_of, find_collision, option_files, protect_inputs
+from ccs_cli.cli.guard import STREAM, Inputs, Name, access_of, find_collision, option_files
 from ccs_cli.errors import CcsError, FormatError, OptionError
 
 _FILE_SUFFIXES = (".ccs", ".png", ".tif", ".tiff", ".jpg", ".jpeg", ".webp", ".avif", ".bmp", ".pnm", ".pgm", ".ppm")
@@ -57,12 +57,24 @@ def _expand(inputs: Sequence[str], finder: Finder | None) -> tuple[list[tuple[st
     return list(dict.fromkeys(found)), _count_by_suffix(others - {Path(name) for name in inputs})
 
 
+def inputs_of(jobs: Sequence[Job], also_read: Sequence[Name]) -> Inputs:
+    return Inputs(chain((job.source for job in jobs), option_files(also_read)))
+
+
+def page_jobs(job: Job, count: int) -> list[Job]:
+    """A job for each page, with its number before the suffix. The numbers are equally long, so the names sort."""
+    assert job.target
+    stems = (f"{job.target.stem}.{number:0{len(str(count))}}" for number in range(1, count + 1))
+    first, *rest = (Job(job.source, job.target.with_stem(stem), False) for stem in stems)
+    return [first._replace(passed_over=job.passed_over), *rest]
+
+
 def check_targets(jobs: Sequence[Job], also_read: Sequence[Name]) -> None:
     """No two jobs may write one file, and none may write an input."""
     if pair := find_collision([job.target for job in jobs if job.target]):
         first, second = (jobs[index] for index in pair)
         raise CcsError(f"{first.label} and {second.label} would both be written to {second.target}; rename one")
-    protect_inputs([job.target for job in jobs], chain((job.source for job in jobs), option_files(also_read)))
+    inputs_of(jobs, also_read).protect(job.target for job in jobs)
 
 
 def given_inputs(inputs: Sequence[str] | None) -> Sequence[str]:

@@ -9,17 +9,20 @@ from pathlib import Path
 
 import numpy as np
 
-from ccs_cli.atomic import write_atomically
+from ccs_cli import atomic
 from ccs_cli.codec.encoded import Encoded, load
 from ccs_cli.codec.models import ModelChoice, identify, load_reconstructor
 from ccs_cli.codec.table import GENERAL_METHOD, METHODS, SOLVERS
+from ccs_cli.codec.thumbnail import has_low_rows, small_levels
+from ccs_cli.container.header import Header
 from ccs_cli.container.page import Page
 from ccs_cli.container.samples import finish_pictures, join_channels, to_samples
 from ccs_cli.decoders.base import Linear, Reconstructor, RunOptions, TooLargeError, tile_progress
 from ccs_cli.errors import CcsError, ModelError, OptionError
-from ccs_cli.images.formats.streams import File
+from ccs_cli.images.formats.streams import File, is_file
 from ccs_cli.images.picture import Picture
-from ccs_cli.images.planes import tiles
+from ccs_cli.images.planes import in_cells
+from ccs_cli.images.view import Crop, Scale, block_means, make_view, region_tiles
 from ccs_cli.images.write import format_of
 from ccs_cli.limits import MAX_SIDE
 from ccs_cli.sensing.operators.matrix import MatrixChoice, offered
@@ -29,12 +32,14 @@ _SMALLEST_TILE = 128
 _MOST_PASSES = 20
 _LINEAR = Linear()
 _ShareDone = Callable[[float], None]
-_Job = tuple[Page, np.ndarray]  # and the array to fill
+_Job = tuple[Page, np.ndarray]  # and the array to fill, (height, width, 1 or 3)
 
 
 def _as_encoded(given: Encoded | File) -> Encoded:
-    if not isinstance(given, Encoded | str | bytes | PathLike):
-        raise OptionError(f"cannot decode a {type(given).__name__}; give an Encoded, or a .ccs file's path or bytes")
+    if not (isinstance(given, Encoded) or is_file(given)):
+        raise OptionError(
+            f"cannot decode a {type(given).__name__}; give an Encoded, or a .ccs file's path, bytes or file object"
+        )
     return given if isinstance(given, Encoded) else load(given)
 
 
@@ -46,6 +51,8 @@ class Decoder:
     type where the hardware has it. A file that names a block matrix needs that `matrix`, unless it is seeded, and is
     decoded by the `method`; or by a `model` that was trained for it. `passes` is for the general decoder.
     With `consistent` false, a network's picture is left as it is, even where it contradicts the measurements.
+    `crop` is the left, top, width and height of the only part to decode. `scale`, from 1/2 to 1/16, gives a small
+    picture, if possible from the low rows.
     """
 
     def __init__(
@@ -63,6 +70,8 @@ class Decoder:
         method: str | None = None,
         consistent: bool = True,
         passes: int | None = None,
+        crop: Crop | None = None,
+        scale: Scale | None = None,
     ) -> None:
         if initial and (fast or device in ("cuda", "mps")):
             raise OptionError("--initial runs no network, so it takes neither --fast nor a GPU as --device")
@@ -78,7 +87,11 @@ class Decoder:
         self.matrix, self.method = None if matrix is None else offered(matrix), method
         self.model, self.noise, self.tile = model, noise, tile
         self.initial, self.consistent = initial, consistent
+        self.view = make_view(crop, scale)
         self._options = RunOptions(device, device_index, fast, bfloat16, passes)
+
+    def _takes_low_rows(self, sensor: Sensor, header: Header) -> bool:
+        return self.view.factor > 1 and not self.method and has_low_rows(sensor.operator_of(header, 0))
 
     def parts(self, encoded: Encoded) -> tuple[Sensor, Reconstructor]:
         """What sensed the file, and what will bring it back. Raises if nothing fits."""
@@ -86,7 +99,8 @@ class Decoder:
         operators = {
             sensor.operator_of(header, plane) for header in encoded.headers for plane in range(len(header.rows))
         }
-        reconstructor = _LINEAR if self.initial else load_reconstructor(self.method or default, self._options)
+        is_linear = self.initial or self._takes_low_rows(sensor, encoded.headers[0])
+        reconstructor = _LINEAR if is_linear else load_reconstructor(self.method or default, self._options)
         if not all(map(reconstructor.accepts, operators)):
             raise ModelError(f"{self.method or default} cannot decode this file's sensing operator")
         return sensor, reconstructor
@@ -99,61 +113,78 @@ class Decoder:
         side = side if sensor.grid.stride else MAX_SIDE + block  # an operator on the whole scene has no tiles
         for page, pixels in jobs:
             header = page.header
-            for down, across in tiles(header.height, header.width, block, side, margin):
+            tiles = region_tiles(self.view, header.height, header.width, block, side, margin)
+            page.values.prepare(header, *(in_cells(span, sensor.grid.stride or 1) for span in tiles.window))
+            for down, across in tiles.spans:
+                here, there = tiles.overlap(down, across)
                 shape = down.window.stop - down.window.start, across.window.stop - across.window.start
                 alike[shape, header.eight_bit and not raw, header.rows, header.sensing].append(
-                    (page, pixels, down, across)
+                    (page, pixels[here], there, down, across)
                 )
         done, total = 0, sum(map(len, alike.values()))
         for ((height, width), eight_bit, *_), group in alike.items():
             count = max(side**2 // (height * width), 1) if reconstructor.batches else 1
             for start in range(0, len(group), count):
                 batch = group[start : start + count]
-                by_tile = [sensor.measurements(page, down, across) for page, _, down, across in batch]
+                by_tile = [sensor.measurements(page, down, across) for page, *_, down, across in batch]
                 planes = [Measurements.joined(plane) for plane in zip(*by_tile, strict=True)]
                 tile_progress.set(lambda share, before=done: progress((before + share) / total))  # type: ignore[misc]
                 decoded = reconstructor.levels(planes, eight_bit, self.consistent)
-                for (page, pixels, down, across), levels in zip(batch, decoded, strict=True):
-                    target = np.atleast_3d(pixels)[down.core, across.core]
-                    core = levels[down.core_in_window, across.core_in_window][: target.shape[0], : target.shape[1]]
-                    target[:] = core if eight_bit or raw else to_samples(core, page.header)
+                for (page, target, there, *_), levels in zip(batch, decoded, strict=True):
+                    target[:] = levels[there] if eight_bit or raw else to_samples(levels[there], page.header)
                 done += len(batch)
                 progress(done / total)
 
     def _decode(self, files: Sequence[Encoded], raw: bool, progress: _ShareDone) -> list[list[np.ndarray]]:
+        """For each file, the view of each page."""
         jobs, results = defaultdict(list), []
+        in_levels = raw or self.view.factor > 1  # levels are shrunk before they become samples
         for encoded in files:
             parts, arrays = self.parts(encoded), []
             for page in encoded.pages:
                 header = page.header
+                if self._takes_low_rows(parts[0], header):
+                    arrays.append(small_levels(parts[0], page, self.view))
+                    continue
                 if self.noise is not None:
                     page = replace(page, header=replace(header, noise=(self.noise,) * len(header.rows)))
-                shape = (header.height, header.width, 3)[: 2 + (len(header.rows) == 3)]
-                arrays.append(np.empty(shape, np.float32 if raw else header.dtype))
+                region = self.view.region(header.height, header.width)
+                shape = *(span.stop - span.start for span in region), len(header.rows)
+                arrays.append(np.empty(shape, np.float32 if in_levels else header.dtype))
                 jobs[parts].append((page, arrays[-1]))
             results.append(arrays)
         for (sensor, reconstructor), its_jobs in jobs.items():
             side = self.tile or reconstructor.tile
             while True:
                 try:
-                    self._fill(sensor, reconstructor, its_jobs, side, raw, progress)
+                    self._fill(sensor, reconstructor, its_jobs, side, in_levels, progress)
                     break
                 except TooLargeError:
                     side //= 2
                     if side < _SMALLEST_TILE:
                         raise CcsError("the device has too little free memory; use --device cpu") from None
                     reconstructor.tile = min(side, reconstructor.tile)
-        return results
-
-    def batch(self, files: Sequence[Encoded], progress: _ShareDone = lambda done: None) -> list[list[Picture]]:
-        """The pages of several files. On CUDA, small images of one size run together."""
-        files = list(map(_as_encoded, files))
         return [
-            finish_pictures(arrays, encoded.pages)
-            for arrays, encoded in zip(self._decode(files, False, progress), files, strict=True)
+            [self._finished(array, header, raw) for array, header in zip(arrays, encoded.headers, strict=True)]
+            for arrays, encoded in zip(results, files, strict=True)
         ]
 
-    def levels(self, encoded: Encoded) -> list[np.ndarray]:
+    def _finished(self, array: np.ndarray, header: Header, raw: bool) -> np.ndarray:
+        if array.shape[:2] != self.view.size(header.height, header.width):
+            array = block_means(array, self.view.factor).astype(np.float32)
+        if self.view.factor > 1 and not raw:
+            array = to_samples(array, header).astype(header.dtype, copy=False)
+        return array if len(header.rows) == 3 else array[..., 0]
+
+    def batch(self, files: Sequence[Encoded | File], progress: _ShareDone = lambda done: None) -> list[list[Picture]]:
+        """The pages of several files. On CUDA, small images of one size run together."""
+        loaded = list(map(_as_encoded, files))
+        return [
+            finish_pictures(arrays, encoded.pages, self.view)
+            for arrays, encoded in zip(self._decode(loaded, False, progress), loaded, strict=True)
+        ]
+
+    def levels(self, encoded: Encoded | File) -> list[np.ndarray]:
         """Each page as float32 grey levels, neither clipped nor rounded."""
         encoded = _as_encoded(encoded)
         return join_channels(self._decode([encoded], True, lambda done: None)[0], encoded.pages)
@@ -165,11 +196,16 @@ class Decoder:
             raise OptionError(f"the file has {len(encoded.pictures)} pages; use load(..., page=n) or Decoder.batch")
         return self.batch([encoded])[0][0].with_alpha()
 
-    def save(self, encoded: Encoded, path: str | PathLike[str]) -> None:
-        """Decodes all pages into an image file, with their metadata. The suffix picks the format."""
-        encoded = _as_encoded(encoded)
-        image_format = encoded.image_format(format_of(Path(path)))
-        write_atomically(Path(path), encoded.image_file(self.batch([encoded])[0], image_format))
+    def save(self, encoded: Encoded | File, path: atomic.Target, format: str | None = None) -> None:
+        """Decodes all pages into an image file, with their metadata. `format`, or else the suffix, picks the format.
+
+        `path` may be a binary file object. One with no name gets PNG if that holds everything, and else TIFF.
+        """
+        encoded, name = _as_encoded(encoded), path if isinstance(path, str | PathLike) else getattr(path, "name", None)
+        is_named = isinstance(name, str | PathLike) and (name is path or Path(name).suffix)
+        wanted = format_of(format) if format else format_of(Path(name)) if is_named else None  # type: ignore[arg-type]
+        image_format = encoded.image_format(wanted, self.view)
+        atomic.save(path, encoded.image_file(self.batch([encoded])[0], image_format))
 
 
 def decode(
@@ -179,6 +215,8 @@ def decode(
     device: str = "auto",
     matrix: MatrixChoice | None = None,
     method: str | None = None,
+    crop: Crop | None = None,
+    scale: Scale | None = None,
 ) -> np.ndarray:
     """Short for `Decoder(model, ...).decode(encoded)`."""
-    return Decoder(model, device=device, matrix=matrix, method=method).decode(encoded)
+    return Decoder(model, device=device, matrix=matrix, method=method, crop=crop, scale=scale).decode(encoded)

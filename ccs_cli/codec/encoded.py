@@ -3,21 +3,20 @@
 from collections.abc import Sequence
 from fractions import Fraction
 from functools import partial
-from os import PathLike
-from pathlib import Path
 
 import numpy as np
 
-from ccs_cli.atomic import write_atomically
+from ccs_cli import atomic
 from ccs_cli.codec.models import find_sensor, format_model
 from ccs_cli.codec.table import resolve
 from ccs_cli.container import file as container
-from ccs_cli.container.header import Header, Sensing, overall_ratio, pixel_count
+from ccs_cli.container.header import Header, Sensing, by_picture, overall_ratio, pixel_count
 from ccs_cli.container.page import Page
 from ccs_cli.container.samples import outline_in, picture_in
 from ccs_cli.errors import ModelError, OptionError
 from ccs_cli.images.formats.streams import File, open_seekable
 from ccs_cli.images.picture import Picture
+from ccs_cli.images.view import WHOLE, View
 from ccs_cli.images.write import choose_format, write_pictures
 from ccs_cli.limits import MAX_PIXELS, pick_page
 from ccs_cli.sensing.rate import Ratio, make_rate
@@ -39,6 +38,10 @@ class Encoded:
     def pictures(self) -> list[Page]:
         """The first page of each picture. One whose channels were sensed apart has two more."""
         return [page for page in self.pages if page.header.begins_picture]
+
+    def split(self) -> list["Encoded"]:
+        """One for each picture."""
+        return [Encoded(self.pages[its_pages]) for its_pages in by_picture(self.headers)]
 
     def _page(self, number: int) -> Page:
         return self.pages[pick_page(len(self.pages), number)[0]]
@@ -64,9 +67,9 @@ class Encoded:
         """A float32 (rows, height, width) array in grey levels for each plane. Pages count from 1."""
         return self._page(page).measurements()
 
-    def image_format(self, wanted: str | None) -> str:
+    def image_format(self, wanted: str | None, view: View = WHOLE) -> str:
         """The image format that the pages go to. Raises if the one that is `wanted` would lose something."""
-        return choose_format([outline_in(wanted, page) for page in self.pictures], wanted)
+        return choose_format([outline_in(wanted, page, view) for page in self.pictures], wanted)
 
     def image_file(self, pictures: Sequence[Picture], image_format: str) -> bytes:
         """The decoded `pictures` of the pages, written in that format."""
@@ -77,9 +80,9 @@ class Encoded:
             self._data = container.serialise(self.pages)
         return self._data
 
-    def save(self, path: str | PathLike[str]) -> None:
-        """Writes atomically, and replaces a file that is there."""
-        write_atomically(Path(path), self.to_bytes())
+    def save(self, path: atomic.Target) -> None:
+        """Writes atomically, and replaces a file that is there. `path` may be a binary file object."""
+        atomic.save(path, self.to_bytes())
 
     def trim(self, ratio: Ratio | None = None, *, bpp: float | None = None, size: int | None = None) -> "Encoded":
         """The same image at a lower `ratio`, or within `bpp` or `size` bytes. The file never grows."""
@@ -102,7 +105,7 @@ class Encoded:
 
 
 def load(file: File, *, page: int | None = None, max_pixels: int = MAX_PIXELS) -> Encoded:
-    """Reads and checks a .ccs file, from a path or from its bytes."""
+    """Reads and checks a .ccs file, from a path, its bytes or a binary file object."""
     with open_seekable(file, max_pixels) as stream:
         pages = container.parse(stream, max_pixels, page)
         stream.seek(0)

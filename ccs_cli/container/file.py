@@ -61,6 +61,18 @@ def parse(stream: IO[bytes], max_pixels: int = MAX_PIXELS, page: int | None = No
         ]
 
 
+def is_ccs(stream: IO[bytes]) -> bool:
+    """Whether an HDF5 file is one of ours."""
+    with hdf5.reading(stream) as file:
+        first = hdf5.child(file, "page0")
+        return first is not None and "ccs" in first.attrs
+
+
+def read_headers(stream: IO[bytes]) -> list[Header]:
+    with hdf5.reading(stream) as file:
+        return [header for _, header in _open_pages(file, MAX_PIXELS)]
+
+
 def stored_version(stream: IO[bytes]) -> int:
     """The format version that a file declares."""
     with hdf5.reading(stream) as file:

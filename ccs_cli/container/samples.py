@@ -10,6 +10,7 @@ from ccs_cli.container.page import Page
 from ccs_cli.images.picture import Outline, Picture
 from ccs_cli.images.planes import from_levels, to_eight_bit
 from ccs_cli.images.ranges import marker_value, put_back, step_off_marker
+from ccs_cli.images.view import WHOLE, View, alpha_in, appearance_in, aside_in
 from ccs_cli.images.write import FORMATS
 
 _USUAL_WHITES = (1.0, 255.0)
@@ -23,6 +24,8 @@ def to_samples(levels: np.ndarray, header: Header) -> np.ndarray:
     if header.unbounded:
         low, high = header.value_range
         return low + levels.astype(np.float64) / 255 * (high - low)
+    if header.eight_bit:
+        return to_eight_bit(levels)
     return from_levels(levels, header.value_range, np.dtype(header.dtype))
 
 
@@ -32,16 +35,21 @@ def join_channels(arrays: list[np.ndarray], pages: Sequence[Page]) -> list[np.nd
     return [np.dstack(channels) if len(channels) > 1 else channels[0] for channels in pictures]
 
 
-def finish_pictures(arrays: list[np.ndarray], pages: Sequence[Page]) -> list[Picture]:
+def _picture(pixels: np.ndarray, page: Page, view: View) -> Picture:
+    alpha = None if page.alpha is None else alpha_in(view, page.alpha, page.appearance)
+    return Picture(pixels, alpha, appearance_in(view, page.appearance, (page.header.height, page.header.width)))
+
+
+def finish_pictures(arrays: list[np.ndarray], pages: Sequence[Page], view: View = WHOLE) -> list[Picture]:
     """Adds all that the pages store beside their measurements. Changes `arrays`, which are C-contiguous."""
     for pixels, page in zip(arrays, pages, strict=True):
-        low, high = page.header.value_range
-        step_off_marker(pixels, marker_value(page.appearance.no_data, pixels.dtype), towards=low / 2 + high / 2)
-        if page.aside is not None:
-            put_back(pixels, page.aside)
+        header, marker = page.header, marker_value(page.appearance.no_data, pixels.dtype)
+        low, high = header.value_range
+        step_off_marker(pixels, marker, towards=low / 2 + high / 2)
+        if page.aside and (aside := aside_in(view, page.aside, (header.height, header.width), pixels, marker)):
+            put_back(pixels, aside)
     firsts = (page for page in pages if page.header.begins_picture)
-    joined = zip(join_channels(arrays, pages), firsts, strict=True)
-    return [Picture(pixels, page.alpha, page.appearance) for pixels, page in joined]
+    return [_picture(pixels, page, view) for pixels, page in zip(join_channels(arrays, pages), firsts, strict=True)]
 
 
 def guess_range(scene: np.ndarray) -> tuple[float, float]:
@@ -60,11 +68,11 @@ def _is_viewed(page: Page, image_format: str | None) -> bool:
     return page.header.unbounded and image_format is not None and "float32" not in FORMATS[image_format].dtypes
 
 
-def outline_in(image_format: str | None, page: Page) -> Outline:
+def outline_in(image_format: str | None, page: Page, view: View) -> Outline:
     """What the page needs of the format that the user asked for, if any."""
     header = page.header
     dtype = "uint8" if _is_viewed(page, image_format) else header.dtype
-    return Outline(header.height, header.width, dtype, page.alpha is not None, page.appearance)
+    return Outline(*view.size(header.height, header.width), dtype, page.alpha is not None, page.appearance)
 
 
 def picture_in(image_format: str, page: Page, picture: Picture) -> Picture:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ccs_cli.images.picture import ORIENTATION_TAG, Picture
+from ccs_cli.images.picture import ORIENTATION_TAG, Appearance
 from ccs_cli.limits import check_metadata_size
 
 EXIF_PREFIX = b"Exif\0\0"  # in JPEG, and as Pillow has it
@@ -193,26 +193,26 @@ def _rational(number: float) -> Value:
     return Value(_RATIONAL, struct.pack("<II", fraction.numerator, fraction.denominator))
 
 
-def _exif_of(picture: Picture) -> Exif:
-    """With the size that the picture has now."""
-    exif = unpack(picture.appearance.metadata.exif)
+def _exif_of(appearance: Appearance, shape: tuple[int, ...]) -> Exif:
+    """With the `shape` that the picture has now."""
+    exif = unpack(appearance.metadata.exif)
     if isinstance(details := exif.tags.get(EXIF_TAG), dict):
-        for code, side in zip((_HEIGHT_TAG, _WIDTH_TAG), picture.pixels.shape, strict=False):
+        for code, side in zip((_HEIGHT_TAG, _WIDTH_TAG), shape, strict=False):
             details[code] = Value(_LONG, struct.pack("<I", side))
     return exif
 
 
-def exif_for_file(picture: Picture) -> bytes:
+def exif_for_file(appearance: Appearance, shape: tuple[int, ...]) -> bytes:
     """The picture's EXIF, which also says that it is upright, and gives its size and resolution."""
-    tags, order, _ = _exif_of(picture)
+    tags, order, _ = _exif_of(appearance, shape)
     tags[ORIENTATION_TAG] = Value(_SHORT, struct.pack("<H", _UPRIGHT))
-    if dpi := picture.appearance.dpi:
+    if dpi := appearance.dpi:
         tags[X_RESOLUTION_TAG], tags[Y_RESOLUTION_TAG] = map(_rational, dpi)
         tags[RESOLUTION_UNIT_TAG] = Value(_SHORT, struct.pack("<H", _INCHES))
     return pack(tags, order)
 
 
-def tags_for_tiff(picture: Picture) -> Directory:
+def tags_for_tiff(appearance: Appearance, shape: tuple[int, ...]) -> Directory:
     """What a TIFF's own directory gains from the picture's EXIF and XMP."""
-    tags, xmp = _exif_of(picture).tags, picture.appearance.metadata.xmp
+    tags, xmp = _exif_of(appearance, shape).tags, appearance.metadata.xmp
     return tags | {XMP_TAG: Value(_BYTE, xmp)} if xmp else tags

@@ -68,7 +68,7 @@ def _loss(pages: Sequence[Outline], target: Format) -> str | None:
     first = pages[0]
     tagged = _needed_tags(first.appearance) is not None
     if len(pages) > 1 and not target.pages:
-        return f"{len(pages)} pages (--page picks one)"
+        return f"{len(pages)} pages (--page picks one, and -o FOLDER/ takes a file for each)"
     if first.dtype not in (*target.dtypes, *(target.tagged_dtypes if tagged else ())):
         return f"{first.dtype} samples"
     if tagged and not target.tagged_dtypes:

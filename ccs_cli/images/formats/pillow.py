@@ -184,7 +184,7 @@ def _metadata_options(picture: Picture, name: str) -> dict[str, Any]:
     needs_exif = dpi and name == "jpeg" and not 1 <= min(dpi) <= max(dpi) <= _MOST_JFIF_DPI
     options: dict[str, Any] = {"dpi": None if needs_exif else dpi, "xmp": metadata.xmp}
     if metadata.exif or needs_exif:
-        options["exif"] = EXIF_PREFIX + exif_for_file(picture)
+        options["exif"] = EXIF_PREFIX + exif_for_file(picture.appearance, picture.pixels.shape)
     return {key: value for key, value in options.items() if value}
 
 

@@ -257,7 +257,7 @@ def write_png(picture: Picture) -> bytes:
     if appearance.dpi:
         extra += chunk(b"pHYs", struct.pack(">IIB", *(round(dots / _INCH) for dots in appearance.dpi), 1))
     if appearance.metadata.exif:
-        extra += chunk(b"eXIf", exif_for_file(picture))
+        extra += chunk(b"eXIf", exif_for_file(appearance, picture.pixels.shape))
     if appearance.metadata.xmp:
         extra += chunk(b"iTXt", _XMP_KEY + bytes(4) + appearance.metadata.xmp)
     return b"".join([data[:_AFTER_HEADER], extra, data[_AFTER_HEADER:]])

@@ -143,7 +143,8 @@ def _add_metadata(stream: BytesIO, pictures: Sequence[Picture]) -> None:
         layout, offsets = exif.Layout(file.byteorder, file.is_bigtiff), [page.offset for page in file.pages]
     link = layout.first_link
     for offset, picture in zip(offsets, pictures, strict=False):  # a large ImageJ stack has one directory
-        link = exif.extend_directory(stream, layout, link, offset, exif.tags_for_tiff(picture))
+        tags = exif.tags_for_tiff(picture.appearance, picture.pixels.shape)
+        link = exif.extend_directory(stream, layout, link, offset, tags)
 
 
 def write_tiff(pictures: Sequence[Picture]) -> bytes:
