@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from ccs_cli.bench.methods import Task as Task
     from ccs_cli.bench.registry import register_method as register_method
     from ccs_cli.bench.run import benchmark as benchmark
+    from ccs_cli.codec.acquiring import acquire as acquire
     from ccs_cli.codec.decode import Decoder as Decoder
     from ccs_cli.codec.decode import decode as decode
     from ccs_cli.codec.encode import encode as encode
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from ccs_cli.codec.exporting import export_patterns as export_patterns
     from ccs_cli.codec.importing import import_measurements as import_measurements
     from ccs_cli.codec.pillow_plugin import register_pillow as register_pillow
+    from ccs_cli.codec.reconstructing import reconstruct as reconstruct
     from ccs_cli.codec.table import register_model as register_model
     from ccs_cli.errors import CcsError as CcsError
     from ccs_cli.images.picture import Picture as Picture
@@ -39,6 +41,8 @@ _MODULES = {
     "codec.encoded": ("Encoded", "load"),
     "codec.exporting": ("export_measurements", "export_patterns"),
     "codec.importing": ("import_measurements",),
+    "codec.reconstructing": ("reconstruct",),
+    "codec.acquiring": ("acquire",),
     "sensing.operators.matrix": ("sensing_matrix",),
     "errors": ("CcsError",),
     "images.picture": ("Picture",),

@@ -73,6 +73,9 @@ def encode(
     block: options.Block = None,
     seed: options.Seed = 0,
     order: options.Order = "C",
+    ordering: options.Ordering = None,
+    pairs: options.Pairs = False,
+    phases: options.Phases = None,
     page: options.PageNumber = None,
     recursive: options.Recursive = False,
     skip_existing: options.SkipExisting = False,
@@ -92,7 +95,7 @@ def encode(
     settings: dict[str, Any] = {"ratio": wanted, "step": step, "plain": plain, "bpp": bpp, "size": budget, "gray": gray}
     if matrix is not None and model != DEFAULT_MODEL:
         raise OptionError("--model and --matrix cannot be used together")
-    chosen = options.choose_matrix(matrix, ratio, block, seed, order)
+    chosen = options.choose_matrix(matrix, ratio, block, seed, order, ordering, pairs, phases)
     settings |= {"matrix": chosen} if chosen else {"model": find_weights(model, wanted)}
     if wanted and not chosen:
         sensor_for(settings["model"]).operator_at(wanted)  # a ratio beyond the model is bad usage, not a bad input

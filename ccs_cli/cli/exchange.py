@@ -1,18 +1,24 @@
 """The commands that exchange arrays with other programs: import and export."""
 
 import re
-from typing import Annotated, Literal
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Option
 
 import ccs_cli
 from ccs_cli.cli import options
 from ccs_cli.cli.console import FAILURES, describe, say
-from ccs_cli.cli.guard import check_free
+from ccs_cli.cli.guard import STREAM, check_free
 from ccs_cli.cli.jobs import deliver, plan
 from ccs_cli.cli.tally import summarise
 from ccs_cli.errors import CcsError, OptionError
 from ccs_cli.limits import MAX_PIXELS, spell
+
+if TYPE_CHECKING:
+    from ccs_cli.codec.exporting import Listing
 
 
 def _parse_shape(text: str) -> tuple[int, int]:
@@ -30,19 +36,38 @@ def _parse_range(text: str) -> tuple[float, float]:
     return low, high
 
 
+def _parse_noise(text: str | None) -> float | str | None:
+    """A number, or else `poisson` or a file."""
+    try:
+        return None if text is None else float(text)
+    except ValueError:
+        if text != "poisson" and not re.search(r"\.[a-zA-Z]", str(text)):
+            raise OptionError(f"'{text}' is no noise; give a sigma, a file with one per reading, or poisson") from None
+        return text
+
+
 def import_(
-    measurements: Annotated[str, Argument(help="M × blocks, or one vector, in .npy, .npz, .mat or .csv.")],
-    matrix: Annotated[str, Option(help=options.MATRIX_HELP)],
-    shape: Annotated[str | None, Option(help="Height by width, as 99x132.  [default: one block]")] = None,
+    measurements: Annotated[str, Argument(help="The readings, in .npy, .npz, .mat or .csv.")],
+    matrix: options.MatrixName = None,
+    model: Annotated[str | None, Option(help=f"The patterns were those of {options.MODELS}, or of weights.")] = None,
+    shape: Annotated[str | None, Option(help="Height by width, as 99x132.  [default: one pattern]")] = None,
     output: options.OutputName = None,
-    noise: Annotated[float, Option(help="The measurements' noise sigma, in their own units.")] = 0.0,
+    noise: Annotated[
+        str | None, Option(help="The readings' sigma, a file with one for each, or poisson.  [default: estimated]")
+    ] = None,
     value_range: Annotated[
         str | None, Option("--range", help="The scene's black and white, as 0,255.  [default: estimated]")
     ] = None,
+    positions: Annotated[str | None, Option(help="A file with the line and column of each block.")] = None,
+    pairs: options.Pairs = False,
+    ordering: options.Ordering = None,
+    phases: options.Phases = None,
     order: options.Order = "C",
     ratio: options.MatrixRatio = None,
     block: options.Block = None,
     seed: options.Seed = 0,
+    steady: Annotated[bool, Option(help="Remove a lamp's drift and a dark level where they show.")] = True,
+    check: Annotated[bool, Option(help="Refuse readings that do not fit the patterns.")] = True,
     max_pixels: options.MaxPixels = MAX_PIXELS,
     force: options.Force = False,
     quiet: options.Quiet = False,
@@ -52,19 +77,46 @@ def import_(
 
     size = None if shape is None else _parse_shape(shape)
     black_and_white = None if value_range is None else _parse_range(value_range)
-    (job,) = plan([split_name(measurements)[0]], output, ".ccs", also_read=[matrix])
+    sigma = _parse_noise(noise)
+    (job,) = plan([split_name(measurements)[0]], output, ".ccs", also_read=[matrix, model, noise, positions])
     check_free(job.target, force)
-    chosen = options.choose_matrix(matrix, ratio, block, seed, order)
-    assert chosen is not None
+    notices: list[str] = []
     encoded = ccs_cli.import_measurements(
-        measurements, chosen, size, noise=noise, value_range=black_and_white, max_pixels=max_pixels
+        measurements,
+        options.choose_matrix(matrix, ratio, block, seed, order, ordering, phases=phases, shape=size),
+        size,
+        model=model,
+        ratio=ratio,
+        noise=sigma,
+        value_range=black_and_white,
+        positions=positions,
+        pairs=pairs,
+        steady=steady,
+        check=check,
+        notify=notices.append,
+        max_pixels=max_pixels,
     )
     data = encoded.to_bytes()
     deliver(job, data, force)
     summary, _ = summarise(encoded.headers, len(data))
-    low, high = encoded.headers[0].value_range
+    first, count = encoded.headers[0], len(encoded.headers)
+    assert first.readings
     if not quiet:
-        say(f"{job.label} -> {job.target or 'stdout'}: {summary}; a scene from {low:.4g} to {high:.4g}")
+        frames = f"{count} pages, the first with " if count > 1 else ""
+        say(f"{job.label} -> {job.target or 'stdout'}: {summary}; {frames}{first.readings.describe()}")
+        for notice in notices:
+            say(f"{job.label}: note: {notice}")
+
+
+def _write_images(folder: str | None, listing: "Listing", quiet: bool) -> None:
+    from ccs_cli.exchange.folders import write_folder
+
+    if folder is None or folder == STREAM:
+        raise OptionError("--format png writes a folder; name it with -o")
+    count, *sides = listing.shape
+    write_folder(Path(folder), chain.from_iterable(listing.batches), count)
+    if not quiet:
+        say(f"{folder}: {count} patterns of {spell(sides)}")
 
 
 def export(
@@ -76,20 +128,33 @@ def export(
     block: options.Block = None,
     seed: options.Seed = 0,
     order: options.Order = "C",
+    shape: Annotated[str | None, Option(help="Of the scene, for patterns that cover it, as 64x64.")] = None,
+    pairs: options.Pairs = False,
+    ordering: options.Ordering = None,
+    phases: options.Phases = None,
     array_format: Annotated[
-        Literal["npz", "mat"] | None, Option("--format", help="[default: by the suffix of -o, else npz]")
+        Literal["npz", "mat", "png"] | None,
+        Option("--format", help="png is a folder of patterns.  [default: by the suffix of -o, else npz]"),
     ] = None,
     page: options.PageNumber = None,
     max_pixels: options.MaxPixels = MAX_PIXELS,
     force: options.Force = False,
     quiet: options.Quiet = False,
 ) -> None:
-    """Write the measurements of a .ccs file, or the patterns of a model or matrix, to .npz or .mat."""
+    """Write the measurements of a .ccs file, or the patterns of a model or matrix, for other programs."""
+    from ccs_cli.codec.exporting import list_patterns
     from ccs_cli.exchange.arrays import split_name, suffix_of, write_arrays
 
     source = file or model or matrix
-    if source is None or (file and any((model, ratio, block, seed))):
+    if source is None or (
+        file and any((model, ratio, block, seed, shape, pairs, ordering, phases, array_format == "png"))
+    ):
         raise OptionError("give a .ccs file for its measurements, or else --model or --matrix for patterns")
+    size = None if shape is None else _parse_shape(shape)
+    choose_matrix = partial(options.choose_matrix, matrix, ratio, block, seed, order, ordering, False, phases, size)
+    if array_format == "png":
+        _write_images(output, list_patterns(model, ratio, choose_matrix(), size, pairs, as_shown=True), quiet)
+        return
     suffix = f".{array_format or 'npz'}"
     (job,) = plan([split_name(source)[0]], output, suffix, also_read=[model, matrix])
     if job.named and job.target and (job.target.suffix or not array_format):
@@ -104,7 +169,7 @@ def export(
             raise CcsError(describe(error, job.label)) from error
         arrays = ccs_cli.export_measurements(encoded, matrix)
     else:
-        arrays = ccs_cli.export_patterns(model, ratio, matrix=options.choose_matrix(matrix, ratio, block, seed, order))
+        arrays = ccs_cli.export_patterns(model, ratio, matrix=choose_matrix(), shape=size, pairs=pairs)
     text = ", ".join(f"{name} {spell(array.shape)}" for name, array in arrays.items() if array.ndim > 1)
     deliver(job, write_arrays(arrays, suffix), force)
     if not quiet:

@@ -11,11 +11,15 @@ from ccs_cli.errors import OptionError
 
 if TYPE_CHECKING:
     from ccs_cli.sensing.operators.matrix import Matrix
+    from ccs_cli.sensing.operators.transform import Patterns
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 
 MODELS = ", ".join(built_in_names())
-MATRIX_HELP = "A block matrix in .npy, .npz, .mat or .csv; or gaussian, binary or hadamard for a seeded one."
+MATRIX_HELP = (
+    "Patterns in .npy, .npz, .mat, .csv or a folder of images; walsh or fourier; "
+    "or gaussian, binary or hadamard for a seeded matrix."
+)
 
 EncodedInputs = Annotated[list[str] | None, Argument(help=".ccs files, or - for stdin.")]
 OutputName = Annotated[str | None, Option("--output", "-o", metavar="PATH", help="A file, a folder, or - for stdout.")]
@@ -34,7 +38,12 @@ Gray = Annotated[bool, Option("--gray", help="Use luma only.")]
 Seed = Annotated[int, Option(min=0, max=2**32, help="Seeds everything random.")]
 MatrixName = Annotated[str | None, Option(help=MATRIX_HELP)]
 MatrixRatio = Annotated[str | None, Option(help="The share of rows to take.  [default: all; 1/16 if seeded]")]
-Block = Annotated[int | None, Option(help="The side of a seeded matrix's blocks.  [default: 32]")]
+Block = Annotated[int | None, Option(help="The side of a block.  [default: 32; walsh and fourier: the scene]")]
+Ordering = Annotated[
+    Literal["zigzag", "sequency", "cake-cutting"] | None, Option(help="Of Walsh patterns.  [default: zigzag]")
+]
+Pairs = Annotated[bool, Option("--pairs", help="Each pattern is followed by its complement.")]
+Phases = Annotated[int | None, Option(help="Phase steps of Fourier patterns: 3 or 4.  [default: 4]")]
 Order = Annotated[Literal["C", "F"], Option(help="F if the matrix takes blocks by columns, as in MATLAB.")]
 Json = Annotated[bool, Option("--json", help="Short for --format json.")]
 TableFormat = Annotated[
@@ -52,13 +61,25 @@ def parse_size(text: str | None) -> int | None:
     return int(round(float(match[1]) * _UNITS[match[2]], 3))
 
 
-def choose_matrix(name: str | None, ratio: str | None, block: int | None, seed: int, order: str) -> "Matrix | None":
+def choose_matrix(
+    name: str | None,
+    ratio: str | None,
+    block: int | None,
+    seed: int,
+    order: str,
+    ordering: str | None = None,
+    pairs: bool = False,
+    phases: int | None = None,
+    shape: tuple[int, int] | None = None,
+) -> "Matrix | Patterns | None":
     """What --matrix and the options that go with it stand for."""
     if name is None:
-        if block is not None or order != "C":
-            raise OptionError("--block and --order go with --matrix")
+        if block is not None or order != "C" or ordering or pairs or phases:
+            raise OptionError("--block, --order, --ordering, --pairs and --phases go with --matrix")
         return None
-    return ccs_cli.sensing_matrix(name, ratio, block=block, seed=seed, order=order)
+    return ccs_cli.sensing_matrix(
+        name, ratio, block=block, seed=seed, order=order, ordering=ordering, pairs=pairs, phases=phases, shape=shape
+    )
 
 
 def split_list(values: list[str] | None) -> list[str]:

@@ -15,11 +15,16 @@ from ccs_cli.container.hdf5 import Node, numbers
 from ccs_cli.errors import FormatError
 from ccs_cli.images.picture import SAMPLE_TYPES
 from ccs_cli.images.planes import EIGHT_BIT, needs_integers
+from ccs_cli.limits import MAX_NUMBERS
 
 FORMAT_VERSION = 3
 MOST_SEED = 2**32
 _MOST_SHARES = 256
-_KINDS = (None, "gaussian", "binary", "hadamard")  # by their number in the file
+_KINDS = (None, "gaussian", "binary", "hadamard", "walsh", "fourier")  # by their number in the file
+ORDERINGS = "zigzag", "sequency", "cake-cutting"  # of Walsh patterns, likewise
+_WAYS_TO_SHOW = {"walsh": (0, 1, 2), "fourier": (3, 4)}
+NOT_TAKEN = 255  # in a map of noise
+MOST_ROWS_PER_PIXEL = 4  # of a page that is not plain, and so may be far smaller than what it unpacks to
 
 
 class Origin(IntEnum):
@@ -32,13 +37,42 @@ class Origin(IntEnum):
 
 @dataclass(frozen=True)
 class MatrixNote:
-    """`kind` and `seed` make a seeded matrix again. `lengths` and `sums`, if given, are those of the rows."""
+    """`kind` and `seed` make a seeded matrix again. `lengths` and `sums`, if given, are those of the rows.
+
+    Walsh and Fourier patterns are `shown` in one of the ways that operators/transform.py names.
+    """
 
     kind: str | None = None
     seed: int = 0
     origin: Origin = Origin.IMAGE
     lengths: tuple[float, ...] = field(default=(), repr=False)
     sums: tuple[float, ...] = field(default=(), repr=False)
+    ordering: str | None = None
+    shown: int = 0
+
+    def describe(self, grid: "Grid") -> str:
+        cells = f"blocks of {grid.block}" if grid.stride else "the whole scene"
+        if self.kind not in _WAYS_TO_SHOW:
+            return f"a matrix for {cells}" + (f", {self.kind} with seed {self.seed}" if self.kind else "")
+        way = ("of -1 and 1", "of 0 and 1", "in pairs", "in 3 phase steps", "in 4 phase steps")[self.shown]
+        return f"{self.kind} patterns {way} for {cells}" + (f", in {self.ordering} order" if self.ordering else "")
+
+
+class Readings(NamedTuple):
+    """What `import` was told of a sensor's readings, or found in them. Levels are in their own units."""
+
+    origin: Origin
+    noise: float = 0.0  # the sigma of a usual one
+    is_estimate: bool = False
+    drift: float = 0.0  # of the lamp from its mean, at most; it was divided out
+    dark: float = 0.0  # the level that was subtracted
+
+    def describe(self) -> str:
+        amount = f"noise of sigma {self.noise:.3g}" if self.noise else "no noise"
+        parts = [f"{amount} ({'estimated' if self.is_estimate else 'stated'})"]
+        parts += [f"a drift of {self.drift:.2%} removed"] * bool(self.drift)
+        parts += [f"a dark level of {self.dark:.4g} removed"] * bool(self.dark)
+        return ", ".join(parts)
 
 
 def _write_note(node: Node, note: MatrixNote) -> None:
@@ -46,6 +80,8 @@ def _write_note(node: Node, note: MatrixNote) -> None:
     node.attrs["matrix"] = np.array([_KINDS.index(note.kind), note.seed, note.origin], "<u8")
     if note.lengths:
         node.attrs["row_scales"] = np.array([note.lengths, note.sums], "<f4")
+    if note.kind in _WAYS_TO_SHOW:
+        node.attrs["patterns"] = np.array([ORDERINGS.index(note.ordering or ORDERINGS[0]), note.shown], "u1")
 
 
 def _read_note(node: Node) -> MatrixNote | None:
@@ -59,7 +95,13 @@ def _read_note(node: Node) -> MatrixNote | None:
     kind, seed, origin = map(int, values)
     rows = int(numbers(node, "rows", (1, 3))[0])
     scales = numbers(node, "row_scales", (2 * rows,), [])
-    return MatrixNote(_KINDS[kind], seed, Origin(origin), tuple(scales[:rows]), tuple(scales[rows:]))
+    note = MatrixNote(_KINDS[kind], seed, Origin(origin), tuple(scales[:rows]), tuple(scales[rows:]))
+    if note.kind not in _WAYS_TO_SHOW:
+        return note
+    ordering, shown = _whole(node, "patterns", (2,), np.inf, least=0)
+    if ordering >= len(ORDERINGS) or shown not in _WAYS_TO_SHOW[note.kind]:
+        raise FormatError("the attribute 'patterns' has an impossible value")
+    return replace(note, ordering=ORDERINGS[ordering] if note.kind == "walsh" else None, shown=shown)
 
 
 MAX_LEVELS = 1e6  # no step, sigma or measurement in grey levels comes near this
@@ -115,6 +157,9 @@ class Header:
     selection: Selection | None = None  # None if every cell has the same rows
     matrix: MatrixNote | None = field(default=None, kw_only=True)  # if a block matrix sensed the page
     shares: tuple[int, ...] = field(default=(), kw_only=True)  # of each band of each plane, if they were mixed
+    readings: Readings | None = field(default=None, kw_only=True)  # if they were imported
+    # A byte for each measurement, if they differ in noise: half octaves above `noise`, or NOT_TAKEN.
+    noise_map: bytes = field(default=b"", kw_only=True, repr=False)
     channel: int = field(default=0, kw_only=True)  # 1, 2 or 3 if the page is only the red, green or blue of a picture
 
     @property
@@ -126,9 +171,14 @@ class Header:
         return not any(self.steps)
 
     @property
+    def origin(self) -> Origin:
+        source = self.readings or self.matrix
+        return source.origin if source else Origin.IMAGE
+
+    @property
     def unbounded(self) -> bool:
         """Whether samples may lie outside `value_range`, as in a scene that was measured outside ccs."""
-        return self.matrix is not None and self.matrix.origin != Origin.IMAGE and self.dtype == "float32"
+        return self.origin != Origin.IMAGE and self.dtype == "float32"
 
     @property
     def eight_bit(self) -> bool:
@@ -150,7 +200,9 @@ class Header:
 
     @property
     def taken(self) -> int:
-        return self.selection.taken if self.selection else sum(self.rows) * self.cells[0] * self.cells[1]
+        if self.selection:
+            return self.selection.taken
+        return sum(self.rows) * math.prod(self.cells) - self.noise_map.count(NOT_TAKEN)
 
     @property
     def threshold(self) -> float:
@@ -170,16 +222,23 @@ class Header:
         note = self.matrix and {
             "kind": self.matrix.kind,
             "seed": self.matrix.seed,
-            "imported": bool(self.matrix.origin),
+            "imported": bool(self.origin),
+            "ordering": self.matrix.ordering,
+            "shown": self.matrix.shown,
         }
         selection = self.selection and self.selection._asdict()
-        return asdict(self) | {"grid": self.grid._asdict(), "matrix": note, "selection": selection}
+        readings = self.readings and self.readings._asdict()
+        parts = {"grid": self.grid._asdict(), "matrix": note, "selection": selection, "readings": readings}
+        return asdict(self) | parts | {"noise_map": bool(self.noise_map)}
 
     def describe(self) -> Iterator[str]:
         """What was measured, in lines of words."""
         if self.matrix:
-            seeded = f", {self.matrix.kind} with seed {self.matrix.seed}" if self.matrix.kind else ""
-            yield f"a matrix for blocks of {self.grid.block}{seeded}"
+            yield self.matrix.describe(self.grid)
+        if self.readings:
+            yield f"readings with {self.readings.describe()}"
+        if missing := self.noise_map.count(NOT_TAKEN):
+            yield f"{missing:,} measurements were not taken"
         if self.sensing == "adaptive":
             yield f"{self.taken:,} measurements, at a threshold of about {self.threshold:.3g}"
         for plane, rows, step, noise in zip(("Y", "Cb", "Cr"), self.rows, self.steps, self.noise, strict=False):
@@ -218,7 +277,7 @@ def _write_in_full(node: Node, header: Header) -> None:
     attributes = node.attrs
     attributes["size"] = np.array([header.height, header.width], "<u4")
     attributes["operator"] = np.frombuffer(bytes.fromhex(header.operator), "u1")
-    attributes["rows"] = np.array(header.rows, "<u2" if header.grid.stride else "<u4")
+    attributes["rows"] = np.array(header.rows, "<u2" if header.grid.stride and max(header.rows) < 2**16 else "<u4")
     if not header.plain:
         attributes["step"] = np.array(header.steps, "<f4")
     if header.selection:
@@ -238,6 +297,10 @@ def write_header(node: Node, header: Header, coder: int, page_count: int) -> Non
         attributes["grid"] = np.array(header.grid[:2], "u1")
     if header.matrix:
         _write_note(node, header.matrix)
+    if header.readings:
+        attributes["readings"] = np.array(header.readings, "<f8")
+    if header.noise_map:
+        attributes["noise_map"] = np.frombuffer(header.noise_map, "u1")
     if header.shares:
         attributes["shares"] = np.array(header.shares, "<u2")
     if header.channel:
@@ -329,12 +392,36 @@ def _read_brief(node: Node) -> Header:
     return _with_selection(header, taken, threshold)
 
 
+def _most_rows(node: Node, grid: Grid, height: int, width: int) -> int:
+    """Only a user's matrix has more rows than a cell has pixels."""
+    area = grid.cell_area(height, width)
+    if "matrix" not in node.attrs:
+        return area
+    if_plain = 0 if "step" in node.attrs else MAX_NUMBERS // max(area, math.prod(grid.cells(height, width)))
+    return max(MOST_ROWS_PER_PIXEL * area, if_plain)
+
+
+def _with_readings(node: Node, header: Header) -> Header:
+    origin, noise, is_estimate, drift, dark = numbers(node, "readings", (5,))
+    if origin not in (1, 2) or is_estimate not in (0, 1) or min(noise, drift) < 0:
+        raise FormatError("the attribute 'readings' has an impossible value")
+    header = replace(header, readings=Readings(Origin(int(origin)), noise, bool(is_estimate), drift, dark))
+    if "noise_map" not in node.attrs:
+        return header
+    stored = node.attrs.get_id("noise_map")
+    if stored.shape != (header.taken,) or stored.dtype != np.uint8 or len(header.rows) > 1 or not header.matrix:
+        raise FormatError("the attribute 'noise_map' does not fit the measurements")
+    return replace(header, noise_map=node.attrs["noise_map"].tobytes())
+
+
 def _read_in_full(node: Node) -> Header:
     height, width = _whole(node, "size", (2,), np.inf)
     operator, grid = bytes(_whole(node, "operator", (8,), 255, least=0)).hex(), _read_grid(node)
-    rows = tuple(_whole(node, "rows", (1, 3), grid.cell_area(height, width)))
+    rows = tuple(_whole(node, "rows", (1, 3), _most_rows(node, grid, height, width)))
     steps, noise = _levels(node, "step", len(rows)), _levels(node, "noise", len(rows))
     header = Header(height, width, operator, rows, steps, noise, grid, *_read_samples(node), matrix=_read_note(node))
+    if "readings" in node.attrs:
+        header = _with_readings(node, header)
     if "shares" in node.attrs:
         header = replace(header, shares=tuple(_whole(node, "shares", range(1, _MOST_SHARES), np.inf, least=0)))
     return _with_selection(header, *numbers(node, "taken", (2,))) if "taken" in node.attrs else header

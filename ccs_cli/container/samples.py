@@ -80,6 +80,9 @@ def picture_in(image_format: str, page: Page, picture: Picture) -> Picture:
     if not _is_viewed(page, image_format):
         return picture
     header, scene = page.header, picture.pixels.astype(np.float64)
-    is_guess = header.matrix and header.matrix.origin == Origin.IMPORTED
-    low, high = guess_range(scene) if is_guess else header.value_range
-    return replace(picture, pixels=to_eight_bit((scene - low) / ((high - low) or 1) * 255))
+    measured = ~np.isnan(scene)
+    is_guess = header.origin == Origin.IMPORTED and measured.any()
+    low, high = guess_range(scene[measured]) if is_guess else header.value_range
+    scene[~measured] = low
+    view = to_eight_bit((scene - low) / ((high - low) or 1) * 255)
+    return replace(picture, pixels=view, appearance=replace(picture.appearance, no_data=None))

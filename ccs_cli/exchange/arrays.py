@@ -15,6 +15,7 @@ from numpy.lib import format as npy
 
 from ccs_cli.errors import CcsError, FormatError, LimitError, OptionError
 from ccs_cli.exchange import matlab
+from ccs_cli.exchange.folders import read_folder
 from ccs_cli.exchange.text import read_table
 from ccs_cli.limits import Shape, check_array_size
 
@@ -96,6 +97,8 @@ def _read_stream(stream: IO[bytes], is_mat: bool, choose: matlab.Chooser) -> np.
 
 def _read_file(source: str | os.PathLike[str], usual: Sequence[str]) -> np.ndarray:
     path, asked = split_name(source)
+    if path != "-" and os.path.isdir(path):
+        return read_folder(Path(path))
     with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as file:
         stream = file if file.seekable() else BytesIO(file.read(MOST_PIPED_BYTES + 1))
         if isinstance(stream, BytesIO) and stream.getbuffer().nbytes > MOST_PIPED_BYTES:
@@ -108,7 +111,7 @@ def _read_file(source: str | os.PathLike[str], usual: Sequence[str]) -> np.ndarr
             raise FormatError(f"the file is cut or damaged: {error}") from error
 
 
-def _as_real(values: Any) -> np.ndarray:
+def _as_real(values: Any, with_gaps: bool) -> np.ndarray:
     try:
         array = np.asarray(values)
     except (ValueError, TypeError, RuntimeError) as error:
@@ -118,18 +121,22 @@ def _as_real(values: Any) -> np.ndarray:
     check_array_size(array.shape)
     if array.dtype.kind == "c" and array.imag.any():
         raise FormatError("the numbers are complex; stack the real parts above the imaginary ones, as more rows")
-    if not np.isfinite(array).all():
-        place = np.unravel_index(np.isfinite(array).argmin(), array.shape)
-        raise FormatError(f"NaN or infinity at ({', '.join(str(index + 1) for index in place)}), counting from 1")
+    if array.dtype.kind in "fc" and (wrong := np.isinf(array) if with_gaps else ~np.isfinite(array)).any():
+        place = np.unravel_index(wrong.argmax(), array.shape)
+        what = "infinity" if with_gaps else "NaN or infinity"
+        raise FormatError(f"{what} at ({', '.join(str(index + 1) for index in place)}), counting from 1")
     return array.real
 
 
-def read_array(source: ArraySource, usual: Sequence[str] = ()) -> np.ndarray:
-    """Finite real numbers, in the shape that their author saw. `usual` are lower-case names to prefer in a file."""
+def read_array(source: ArraySource, usual: Sequence[str] = (), with_gaps: bool = False) -> np.ndarray:
+    """Finite real numbers, in the shape that their author saw. `usual` are lower-case names to prefer in a file.
+
+    `with_gaps` allows NaN. A folder stands for its images, one after another.
+    """
     if not isinstance(source, str | os.PathLike):
-        return _as_real(source)
+        return _as_real(source, with_gaps)
     try:
-        return _as_real(_read_file(source, usual))
+        return _as_real(_read_file(source, usual), with_gaps)
     except CcsError as error:
         raise type(error)(f"{os.fspath(source)}: {error}") from error
 

@@ -78,16 +78,19 @@ class _Numbers:
 def read_table(stream: IO[bytes]) -> np.ndarray:
     """A float64 (lines, columns) array. Titles and headings above the numbers are passed over."""
     rows: list[np.ndarray] = []
-    numbers, skipped_columns = _Numbers(), 0
+    numbers, skipped_columns, last_heading = _Numbers(), 0, ""
     for number, cells in _lines(TextIOWrapper(stream, "utf-8-sig", errors="replace")):
         if not rows and _is_heading(cells):
             skipped_columns = 0 if cells[0] else 1  # a column with no heading labels the rows
+            last_heading = f"; line {number} reads '{' '.join(cells)[:60]}'"
             continue
         rows.append(numbers.read(number, cells[skipped_columns:]))
         if len(rows[-1]) != len(rows[0]):
             raise FormatError(f"line {number} has {len(rows[-1])} numbers, but the lines above have {len(rows[0])}")
         check_array_size((len(rows), len(rows[0])))
     if not rows:
-        raise FormatError("the file holds no numbers")
+        raise FormatError(
+            f"the file holds no plain numbers{last_heading}" if last_heading else "the file holds no numbers"
+        )
     numbers.check_marks()
     return np.stack(rows)

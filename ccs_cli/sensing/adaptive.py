@@ -88,12 +88,17 @@ def at_ratio(scene: Scene, ratio: Fraction, step: float | None, finest: float) -
     return scene.packed(coded, chosen, float(np.median([policy.threshold for policy in policies])))
 
 
+def unrounded_scale(y: np.ndarray, ratio: Fraction) -> float:
+    """About the threshold that a ratio will ask, from row 0 alone."""
+    scale = float(contrast(y[0, 0]).mean()) / _USUAL_CONTRAST * ratio**_THRESHOLD_POWER
+    return max(scale, _LEAST_SCALE) if y[0, 0].size > 1 else 1.0
+
+
 def unrounded(scene: Scene, ratio: Fraction) -> Page:
     """One pass over the whole page, which never reads a measurement that it did not take."""
     y = scene.sense((slice(0, scene.page.header.cells[0]), slice(0, scene.page.header.cells[1])))
-    scale = float(contrast(y[0, 0]).mean()) / _USUAL_CONTRAST * ratio**_THRESHOLD_POWER
     policy = WithinBudget(_budget(scene, ratio))
-    mask = mask_by_policy(y, max(scale, _LEAST_SCALE) if y[0, 0].size > 1 else 1.0, policy)
+    mask = mask_by_policy(y, unrounded_scale(y, ratio), policy)
     return scene.plain(y, mask, policy.threshold)
 
 

@@ -55,6 +55,14 @@ _STEP_NOISE = 0.11  # step² x ratio over the linear error²; costs about 0.1 dB
 _LEAST_ERROR = 0.25  # of the spacing of the samples, which were rounded themselves
 
 
+def default_step(linear_error: float, rows: int, side: float, source: Source, noise_gain: float) -> float:
+    """For a plane with so many rows in each cell of side² pixels."""
+    error = max(linear_error, _LEAST_ERROR * source.sample_spacing)
+    step = error * side * math.sqrt(_STEP_NOISE / rows) / noise_gain
+    white = MID_GREY * side  # a whole number of steps, so that paper stays white
+    return as_stored(white / math.ceil(white / step))
+
+
 class FixedSensor(Sensor):
     """Takes the same rows in every cell."""
 
@@ -100,13 +108,9 @@ class FixedSensor(Sensor):
     def default_steps(self, source: Source, rows: Sequence[int]) -> list[float]:
         """For each plane, the step whose error is small beside that of the linear image."""
         squared = [self.linear_errors(strip, rows) for strip in source.planes.strips()]
-        stride, steps = self.grid.stride, []
-        for count, error in zip(rows, np.sqrt(np.mean(squared, 0)), strict=True):
-            error = max(error, _LEAST_ERROR * source.sample_spacing)
-            step = error * stride * math.sqrt(_STEP_NOISE / count) / self._noise_gain()
-            white = MID_GREY * stride  # a whole number of steps, so that paper stays white
-            steps.append(as_stored(white / math.ceil(white / step)))
-        return steps
+        errors, side = np.sqrt(np.mean(squared, 0)), self.grid.stride
+        pairs = zip(errors, rows, strict=True)
+        return [default_step(error, count, side, source, self._noise_gain()) for error, count in pairs]
 
     def _page(self, source: Source, rate: Rate) -> Page:
         rows = self.rows_for(rate.ratio, source.planes.count)

@@ -32,6 +32,11 @@ def round_nearest(y: np.ndarray, step: float) -> np.ndarray:
     return values
 
 
+def round_vector(y: np.ndarray, step: float) -> np.ndarray:
+    """The same for the many rows of a whole scene, which it leaves as they are."""
+    return round_nearest(y.reshape(1, -1).copy(), step).reshape(y.shape)
+
+
 @cache
 def _dead_zones() -> np.ndarray:
     """For each table, the size in steps from which a 1 is worth its extra bits over a 0."""
@@ -140,8 +145,35 @@ def _needs_more_rows(page: Page) -> bool:
     return bool(last > _TRACE * sum(np.count_nonzero(plane) for plane in page.planes))
 
 
+def _fit_whole_scenes(pages: Sequence[Page], measured: _Unrounded, budget: int, finest: float) -> Sensed:
+    """Each plane is one vector, which has a coder of its own."""
+    best, least = None, 0
+
+    def size_at(step: float) -> float:
+        nonlocal best, least
+        step, filled = as_stored(step), []
+        for page, ys in zip(pages, measured, strict=True):
+            filled.append(page.with_planes([round_vector(y, step) for y in ys], [step] * len(ys)))
+        data = container.serialise(filled)
+        least = len(data)
+        if least <= budget and (best is None or step < best[0]):
+            best = step, Sensed(filled, data)
+        return max(least - fixed, 1)
+
+    fixed, largest = overhead(pages), max(float(np.abs(y).max()) for ys in measured for y in ys)
+    finest, coarsest = max(finest, 2 * largest / tokens.MAX_MAGNITUDE), max(largest, _COARSEST)
+    search_step(size_at, max(budget - fixed, 1), max(_USUAL_STEP, finest), (finest, coarsest), _FINE_SLACK)
+    if best is None:
+        size_at(coarsest)
+    if best is None:
+        raise too_small(budget, least, pages)
+    return best[1]
+
+
 def fit_measurements(pages: Sequence[Page], measured: _Unrounded, budget: int, finest: float) -> Sensed:
     """A file of at most `budget` bytes, in which `measured` replaces the measurements of `pages`."""
+    if not pages[0].header.grid.stride:
+        return _fit_whole_scenes(pages, measured, budget, finest)
     ordered = pages[0].header.grid.ordered
     latest: dict[float, list[_Trial]] = {}
 

@@ -11,7 +11,7 @@ from ccs_cli.decoders.estimator import Estimator, orthonormalised_on
 from ccs_cli.errors import OptionError
 from ccs_cli.sensing.operators.arrays import Array
 from ccs_cli.sensing.operators.base import Operator
-from ccs_cli.sensing.operators.block import BlockOperator
+from ccs_cli.sensing.operators.cells import CellOperator
 from ccs_cli.sensing.sensor import Measurements
 
 
@@ -41,7 +41,7 @@ class Solver(Estimator):
         super().__init__(options)
 
     def accepts(self, operator: Operator) -> bool:
-        return isinstance(operator, BlockOperator)
+        return isinstance(operator, CellOperator)
 
     @staticmethod
     @abstractmethod

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 Array = Any  # a numpy array or a torch tensor
+Sides = tuple[int, int]  # height and width
 
 
 def library(x: Array) -> Any:
@@ -63,17 +64,19 @@ def times(x: Array, matrix: Array) -> Array:
     return product.reshape(*x.shape[:-1], matrix.shape[1])
 
 
-def to_cells(x: Array, side: int) -> Array:
+def to_cells(x: Array, side: int | Sides) -> Array:
     """(..., H, W) to (..., H/side, W/side, side²), each cell flattened by rows."""
     *batch, height, width = x.shape
-    down, across = height // side, width // side
-    return x.reshape(*batch, down, side, across, side).swapaxes(-3, -2).reshape(*batch, down, across, side**2)
+    tall, wide = side if isinstance(side, tuple) else (side, side)
+    down, across = height // tall, width // wide
+    return x.reshape(*batch, down, tall, across, wide).swapaxes(-3, -2).reshape(*batch, down, across, tall * wide)
 
 
-def from_cells(cells: Array, side: int) -> Array:
+def from_cells(cells: Array, side: int | Sides) -> Array:
     """The inverse of `to_cells`."""
     *batch, down, across, _ = cells.shape
-    return cells.reshape(*batch, down, across, side, side).swapaxes(-3, -2).reshape(*batch, down * side, across * side)
+    tall, wide = side if isinstance(side, tuple) else (side, side)
+    return cells.reshape(*batch, down, across, tall, wide).swapaxes(-3, -2).reshape(*batch, down * tall, across * wide)
 
 
 def rows_first(y: Array) -> Array:

@@ -1,27 +1,21 @@
-"""One matrix on every block, and the best linear estimate from its measurements, whatever the rows are like."""
+"""One matrix on every cell, and the best linear estimate from its measurements, whatever the rows are like."""
 
 import math
 import sys
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ccs_cli.container.header import Grid
-from ccs_cli.sensing.operators.arrays import Array, from_cells, like, rows_first, rows_last, to_cells
-from ccs_cli.sensing.operators.base import GridOperator, Orthonormalised
-from ccs_cli.sensing.operators.dct import dct_matrix
+from ccs_cli.sensing.operators.arrays import Array, Sides, from_cells, library, like, rows_last
+from ccs_cli.sensing.operators.cells import LEAST_LENGTH, USUAL_ERROR, CellOperator, Reduced, grid_of
+from ccs_cli.sensing.operators.cells import MOST_NOISE as MOST_NOISE
+from ccs_cli.sensing.operators.prior import PHOTO_SLOPE, cosine_powers, filtered
+from ccs_cli.sensing.operators.prior import PHOTO_SPREAD as PHOTO_SPREAD
+from ccs_cli.sensing.operators.showing import Showing, is_orthonormal, recognise
 
-PHOTO_SLOPE = 2.6  # the power of photographs falls about as the frequency to this exponent
-PHOTO_SPREAD = 60.0  # grey levels around mid-grey
-# Rows have length 1. A combination of them that is this much shorter holds little but rounding errors.
-LEAST_LENGTH = 1e-3
-_LOWEST_FREQUENCY = 0.35  # in half cycles per block
-_USUAL_ERROR = 1.0  # grey levels; allowing for it keeps nearly dependent rows from amplifying what was rounded
-# Orthonormal rows have one noise level, so combinations of rows that are far noisier than most are left out.
-_MOST_OVER_MEDIAN = 4
-_HARMLESS_NOISE = 1.0  # grey levels
-MOST_NOISE = 32.0  # grey levels; no network is trained for more
+FEW_ROWS = 1024  # that are factorised in a moment, whatever they are like
+_LEAST_SHARE = 1e-7  # of the longest direction; float64 resolves no less in a product of rows
 
 
 class Spectrum(NamedTuple):
@@ -32,19 +26,10 @@ class Spectrum(NamedTuple):
     lift: Array  # (M, B²)
 
 
-def _shaped(rows: np.ndarray, block: int, slope: float) -> np.ndarray:
-    """AC, for the C with unit variance per pixel whose power in the block's DCT falls with `slope`."""
-    index, cosines = np.arange(block), dct_matrix(block)
-    power = (index[:, None] ** 2 + index**2 + _LOWEST_FREQUENCY**2) ** (-slope / 2)
-    coefficients = cosines @ rows.reshape(-1, block, block) @ cosines.T
-    coefficients *= power / power.mean()
-    return (cosines.T @ coefficients @ cosines).reshape(rows.shape)
-
-
-def spectrum(unit_rows: np.ndarray, block: int, slope: float) -> Spectrum:
+def spectrum(unit_rows: np.ndarray, block: int | Sides, slope: float) -> Spectrum:
     """A `slope` of 0 is white. Combinations of rows that measure nothing get no lift."""
     rows = unit_rows.astype(np.float64)
-    shaped = _shaped(rows, block, slope) if slope else rows
+    shaped = filtered(rows, cosine_powers(block if isinstance(block, tuple) else (block, block), slope))
     powers, vectors = np.linalg.eigh(shaped @ rows.T)
     vectors = vectors.astype(np.float32)
     measured = np.linalg.norm(vectors.T @ unit_rows, axis=1) > LEAST_LENGTH
@@ -53,7 +38,7 @@ def spectrum(unit_rows: np.ndarray, block: int, slope: float) -> Spectrum:
     return Spectrum(vectors, np.where(measured, powers, 1).astype(np.float32), lift.astype(np.float32))
 
 
-def estimate(y: Array, of_rows: Spectrum, block: int, noise_share: Array) -> Array:
+def estimate(y: Array, of_rows: Spectrum, block: int | Sides, noise_share: Array) -> Array:
     """CAᵀ(ACAᵀ + `noise_share`)⁻¹y: (..., M, h, w) to (..., H, W).
 
     `noise_share` is the variance of the measurements' errors over that of a pixel.
@@ -62,56 +47,129 @@ def estimate(y: Array, of_rows: Spectrum, block: int, noise_share: Array) -> Arr
     return from_cells(rows_last(y) @ vectors / (powers + noise_share) @ lift, block)
 
 
-class BlockOperator(GridOperator):
-    """A (rows, B²) matrix on B×B blocks, which are flattened by rows."""
+def singular(rows: np.ndarray, least: float = 0.0) -> tuple[np.ndarray, np.ndarray]:
+    """The left singular vectors of float64 rows, as columns, and their singular values; only those above `least`."""
+    is_tall = len(rows) > rows.shape[1]
+    powers, vectors = np.linalg.eigh(rows.T @ rows if is_tall else rows @ rows.T)
+    kept = powers > max(least**2, _LEAST_SHARE**2 * powers[-1], 0)
+    vectors, lengths = vectors[:, kept], np.sqrt(powers[kept])
+    return rows @ vectors / lengths if is_tall else vectors, lengths
 
-    margin = 0
 
-    def __init__(self, matrix: Array) -> None:
-        side = math.isqrt(matrix.shape[1])
-        self.matrix, self.rows = matrix, len(matrix)
-        self.grid = Grid(side, side, ordered=False)
+class BlockOperator(CellOperator):
+    """A (rows, pixels) matrix on cells of `shape`, which are flattened by rows. By default they are square."""
 
-    def sense(self, x: Array) -> Array:
-        self.check_plane(x)
-        return rows_first(to_cells(x, self.grid.block) @ like(self.matrix, x).T)
+    def __init__(self, matrix: Array, shape: Sides | None = None) -> None:
+        shape = shape or (math.isqrt(matrix.shape[1]),) * 2
+        super().__init__(len(matrix), shape, grid_of(shape))
+        self.matrix = matrix
+        self._weighed = lru_cache(1)(self._reduced_with)  # the frames of a file often share their weights
 
-    def adjoint(self, y: Array) -> Array:
-        return from_cells(rows_last(y) @ like(self.matrix, y), self.grid.block)
+    def measure(self, cells: Array) -> Array:
+        return (cells.reshape(-1, cells.shape[-1]) @ like(self.matrix, cells).T).reshape(*cells.shape[:-1], -1)
+
+    def spread(self, y: Array) -> Array:
+        return (y.reshape(-1, self.rows) @ like(self.matrix, y)).reshape(*y.shape[:-1], -1)
 
     def to(self, device: Any) -> "BlockOperator":
-        return BlockOperator(sys.modules["torch"].as_tensor(self.matrix, device=device))
+        return BlockOperator(sys.modules["torch"].as_tensor(self.matrix, device=device), self.shape)
+
+    @cached_property
+    def orthogonal(self) -> "tuple[BlockOperator, Showing | None] | None":
+        """For many rows that need no factorising: their basis, and unless they are just that, how they show it."""
+        if self.rows <= FEW_ROWS:
+            return None
+        if is_orthonormal(self.matrix):
+            return self, None
+        found = recognise(self.matrix)
+        return found and (BlockOperator(found[0], self.shape), found[1])
+
+    @cached_property
+    def _factors(self) -> tuple[np.ndarray, np.ndarray, "BlockOperator"]:
+        """The singular value decomposition."""
+        rows = self.matrix.astype(np.float64)
+        vectors, lengths = singular(rows, LEAST_LENGTH)
+        return vectors, lengths, BlockOperator(((vectors / lengths).T @ rows).astype(np.float32), self.shape)
+
+    def reduced(self, weights: np.ndarray | None = None) -> Reduced:
+        if self.orthogonal:
+            basis, showing = self.orthogonal
+            return _reduced_showing(basis, showing, weights) if showing else super().reduced(weights)
+        if weights is not None:
+            return self._weighed(weights.astype(np.float32).tobytes(), weights.shape)
+        vectors, lengths, basis = self._factors
+        return Reduced(basis, lengths, lambda y: y @ like(vectors / lengths, y))
+
+    def _reduced_with(self, weight_bytes: bytes, shape: tuple[int, ...]) -> Reduced:
+        """All cells share the basis of the rows, and each set of weights turns that into directions of its own."""
+        vectors, lengths, basis = self._factors
+        weights, mixing = np.frombuffer(weight_bytes, np.float32).reshape(shape), vectors * lengths
+        kinds, kind_of = np.unique(weights.reshape(-1, self.rows), axis=0, return_inverse=True)
+        powers, turns = np.zeros((*shape[:-1], len(lengths))), []
+        for index, kind in enumerate(kinds):
+            weighed, cells = kind[:, None] * mixing, np.flatnonzero(kind_of == index)
+            powers.reshape(-1, len(lengths))[cells], turn = np.linalg.eigh(weighed.T @ weighed)
+            turns.append((cells, turn.astype(np.float32)))
+        turned, measured = _Turned(basis, turns), powers > LEAST_LENGTH**2
+        inverse = 1 / np.where(measured, powers, np.inf)
+
+        def coefficients(y: Array) -> Array:
+            # In float64, since dividing by small powers magnifies what is rounded here.
+            exact = _as_numpy(y).astype(np.float64) * weights @ mixing
+            return like(turned.turn(exact) * inverse, y)
+
+        return Reduced(turned, np.sqrt(powers * measured), coefficients)
 
     @cached_property
     def for_photos(self) -> Spectrum:
-        return spectrum(self.matrix, self.grid.block, PHOTO_SLOPE)
+        return spectrum(self.matrix, self.shape, PHOTO_SLOPE)
 
-    @cached_property
-    def _for_white_noise(self) -> Spectrum:
-        return spectrum(self.matrix, self.grid.block, 0)
+    @property
+    def _has_closed_form(self) -> bool:
+        """Whether factorising for photos is quicker than iterating."""
+        return self.rows <= FEW_ROWS or not (self.orthogonal or self.rows > self.matrix.shape[1])
 
     def noise_gain(self) -> float:
-        """How much the initial image amplifies errors in the measurements."""
+        if not self._has_closed_form:
+            return super().noise_gain()
         _, powers, lift = self.for_photos
-        gains = np.linalg.norm(lift, axis=1) / (powers + (_USUAL_ERROR / PHOTO_SPREAD) ** 2)
+        gains = np.linalg.norm(lift, axis=1) / (powers + (USUAL_ERROR / PHOTO_SPREAD) ** 2)
         return float(np.sqrt(np.mean(gains**2)))
 
-    def initial(self, y: Array) -> Array:
-        return estimate(y, self.for_photos, self.grid.block, (_USUAL_ERROR / PHOTO_SPREAD) ** 2)
+    def initial(self, y: Array, noise: float = 0.0) -> Array:
+        if not self._has_closed_form:
+            return super().initial(y, noise)
+        return estimate(y, self.for_photos, self.shape, (noise**2 + USUAL_ERROR**2) / PHOTO_SPREAD**2)
 
-    def orthonormalised(self, noise: float, weighted: bool = False) -> Orthonormalised:
-        vectors, powers, lift = self._for_white_noise
-        lengths, measured = np.sqrt(powers), lift.any(1)
-        noises = np.where(measured, noise / lengths, np.inf)
-        bearable = np.clip(_MOST_OVER_MEDIAN * np.median(noises[measured]), _HARMLESS_NOISE, PHOTO_SPREAD)
-        kept = noises <= max(bearable, _MOST_OVER_MEDIAN * noises.min())
-        usual, scales = float(np.sqrt(np.mean(noises[kept] ** 2))), 1 / lengths
-        if weighted and noise:
-            usual, kept = float(min(np.median(noises[kept]), MOST_NOISE)), measured
-            scales = scales * np.minimum(usual / noises, 1).astype(np.float32)
-        combination = vectors[:, kept] * scales[kept]
 
-        def combine(y: Array) -> Array:
-            return rows_first(rows_last(y) @ like(combination, y))
+def _as_numpy(y: Array) -> np.ndarray:
+    return y if isinstance(y, np.ndarray) else y.cpu().numpy()
 
-        return Orthonormalised(BlockOperator(lift[kept] * scales[kept, None]), combine, usual)
+
+def _reduced_showing(basis: BlockOperator, showing: Showing, weights: np.ndarray | None) -> Reduced:
+    each = np.ones(showing.on_mean.size) if weights is None else weights
+    return Reduced(basis, showing.solve(each, each)[1], lambda y: like(showing.solve(_as_numpy(y), each)[0], y))
+
+
+class _Turned(CellOperator):
+    """A basis, and for each group of cells an orthogonal matrix that turns it."""
+
+    def __init__(self, basis: CellOperator, turns: list[tuple[np.ndarray, np.ndarray]]) -> None:
+        super().__init__(basis.rows, basis.shape, basis.grid)
+        self.basis, self.turns = basis, turns
+
+    def turn(self, y: Array, back: bool = False) -> Array:
+        by_cell = y.reshape(*y.shape[:-3], -1, self.rows)
+        turned = library(y).empty_like(by_cell)
+        for cells, turn in self.turns:
+            turned[..., cells, :] = by_cell[..., cells, :] @ like(turn.T if back else turn, y)
+        return turned.reshape(y.shape)
+
+    def measure(self, cells: Array) -> Array:
+        return self.turn(self.basis.measure(cells))
+
+    def spread(self, y: Array) -> Array:
+        return self.basis.spread(self.turn(y, back=True))
+
+    def to(self, device: Any) -> "_Turned":
+        return _Turned(self.basis.to(device), self.turns)
