@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from ccs_cli.bench.methods import Outcome as Outcome
     from ccs_cli.bench.methods import Task as Task
     from ccs_cli.bench.registry import register_method as register_method
+    from ccs_cli.bench.registry import register_metric as register_metric
     from ccs_cli.bench.run import benchmark as benchmark
     from ccs_cli.codec.acquiring import acquire as acquire
     from ccs_cli.codec.decode import Decoder as Decoder
@@ -33,7 +34,7 @@ __version__ = "0.2.0"
 # Imported on first use, so that `ccs --help` loads neither numpy nor torch.
 _MODULES = {
     "bench.methods": ("Outcome", "Task"),
-    "bench.registry": ("register_method",),
+    "bench.registry": ("register_method", "register_metric"),
     "bench.run": ("benchmark",),
     "codec.decode": ("Decoder", "decode"),
     "codec.encode": ("encode", "operator", "sensing_kernel"),

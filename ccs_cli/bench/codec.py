@@ -45,8 +45,8 @@ from ccs_cli.decoders.weights import Weights
 from ccs_cli.errors import FormatError, ModelError, OptionError
 from ccs_cli.exchange.state_dicts import is_plain_state_dict
 from ccs_cli.sensing.fixed_size import round_nearest
-from ccs_cli.sensing.operators.matrix import Matrix, MatrixChoice, is_seeded, rows_at
-from ccs_cli.sensing.rate import DEFAULT_RATIO, Ratio, as_stored, make_rate, parse_ratio
+from ccs_cli.sensing.operators.matrix import Matrix, MatrixChoice, is_seeded
+from ccs_cli.sensing.rate import DEFAULT_RATIO, Ratio, as_stored, make_rate, measurements_at, parse_ratio
 
 # What the rest of bench takes from the codec through this module.
 __all__ = [
@@ -162,7 +162,7 @@ def with_matrix(task: Task, choice: MatrixChoice, block: int | None) -> Task:
     if task.ratio is None:
         raise OptionError("--matrix goes with ratios, not with --bpp or --quality")
     matrix = sensing_matrix(choice, task.ratio, block=block, seed=task.seed)
-    if rows_at(task.ratio, matrix.block) > matrix.rows + 1:
+    if isinstance(matrix, Matrix) and measurements_at(task.ratio, matrix.values.shape[1]) > matrix.rows + 1:
         raise OptionError(f"the matrix senses at {matrix.ratio}, which is less than {task.ratio}")
     return replace(task, matrix=matrix)
 

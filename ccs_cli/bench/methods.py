@@ -10,6 +10,7 @@ import numpy as np
 
 if TYPE_CHECKING:
     from ccs_cli.sensing.operators.matrix import Matrix
+    from ccs_cli.sensing.operators.transform import Patterns
 
 _Value = TypeVar("_Value")
 # "every row" is a transform codec and "none" an ordinary one; neither is compressed sensing.
@@ -31,7 +32,7 @@ class Task:
     payload_only: bool = False  # leave HDF5's own bytes out of all sizes
     quality: int | None = None
     studio_range: bool = False  # the image is luma from 16 to 235, as under the paper protocol
-    matrix: "Matrix | None" = None  # the block matrix to sense with, if the run has one
+    matrix: "Matrix | Patterns | None" = None  # the matrix to sense with, if the run has one
     tune: str | None = None  # "eye" or "psnr", if the user asked for one
 
     @property

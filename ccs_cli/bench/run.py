@@ -184,7 +184,7 @@ def benchmark(
     usual_ratios = own_ratios(found)
     if matrix is not None and not codec.is_seeded(matrix):  # a seeded one is made anew for each ratio
         matrix = sensing_matrix(matrix, block=block)
-        usual_ratios = [matrix.ratio]
+        usual_ratios = [matrix.ratio or codec.DEFAULT_RATIO]
     if not (ratios or bpps or qualities):
         ratios = usual_ratios
 

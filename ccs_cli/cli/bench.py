@@ -98,10 +98,11 @@ def bench(
     tune: Tune = None,
     metric: MetricNames = None,
     matrices: Annotated[Names, Option("--matrix", help=options.MATRIX_HELP)] = None,
-    blocks: Annotated[
-        list[int] | None, Option("--block", help="The side of a seeded matrix's blocks.  [default: 32]")
-    ] = None,
+    blocks: Annotated[list[int] | None, Option("--block", help=options.BLOCK_HELP)] = None,
     order: options.Order = "C",
+    ordering: options.Ordering = None,
+    pairs: options.Pairs = False,
+    phases: options.Phases = None,
     protocol: Annotated[
         Names, Option(metavar="[native|paper]", help="How images are prepared and scored.  [default: native]")
     ] = None,
@@ -142,6 +143,7 @@ def bench(
     from ccs_cli.bench.rows import with_bd_rates, with_label
     from ccs_cli.bench.run import benchmark
     from ccs_cli.bench.tables import TABLE_SUFFIXES
+    from ccs_cli.sensing.operators.seeded import KINDS as SEEDED_KINDS
 
     keep_freed_memory()
     matrix, block = only(matrices, "--matrix"), only(blocks, "--block")
@@ -180,7 +182,7 @@ def bench(
     anchor = _anchor(bd_rate, methods, len({*bpps, *qualities}))
     labels = parse_labels(label, method_names([*methods, anchor] if anchor else methods))
     guard_outputs(outputs, [*_datasets(dataset), *methods, anchor, matrix], force)
-    chosen = options.choose_matrix(matrix, None, block, seed, order)
+    chosen = options.choose_matrix(matrix, None, block, seed, order, ordering, pairs, phases)
 
     rows = []
     try:
@@ -198,7 +200,7 @@ def bench(
                     qualities=qualities,
                     tune=only(tune, "--tune"),
                     metrics=split_list(metric),
-                    matrix=chosen and (chosen.kind or chosen),
+                    matrix=matrix if matrix in SEEDED_KINDS else chosen,  # those are made anew for each ratio
                     block=block,
                     protocol=only(protocol, "--protocol") or "native",
                     colour=rgb,

@@ -74,7 +74,7 @@ def _inspect(name: str, stream: IO[bytes], max_pixels: int) -> tuple[list[str], 
             lines.append(f"    holds {', '.join(holds)}")
         records.append(header.to_record() | {"samples_aside": page.aside.samples if page.aside else 0, "holds": holds})
     metadata = {page.appearance.metadata for page in pages}
-    is_map = any("map coordinates" in record["holds"] for record in records)
+    is_map = any("map coordinates" in _contents(page) for page in pages)
     facts["location"] = is_map or any(map(has_location, metadata))
     facts["metadata_damaged"] = any(each.damaged for each in metadata)
     if facts["location"]:

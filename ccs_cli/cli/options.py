@@ -20,6 +20,7 @@ MATRIX_HELP = (
     "Patterns in .npy, .npz, .mat, .csv or a folder of images; walsh or fourier; "
     "or gaussian, binary or hadamard for a seeded matrix."
 )
+BLOCK_HELP = "The side of a block.  [default: 32; for walsh and fourier, the scene]"
 
 EncodedInputs = Annotated[list[str] | None, Argument(help=".ccs files, or - for stdin.")]
 OutputName = Annotated[str | None, Option("--output", "-o", metavar="PATH", help="A file, a folder, or - for stdout.")]
@@ -38,7 +39,7 @@ Gray = Annotated[bool, Option("--gray", help="Use luma only.")]
 Seed = Annotated[int, Option(min=0, max=2**32, help="Seeds everything random.")]
 MatrixName = Annotated[str | None, Option(help=MATRIX_HELP)]
 MatrixRatio = Annotated[str | None, Option(help="The share of rows to take.  [default: all; 1/16 if seeded]")]
-Block = Annotated[int | None, Option(help="The side of a block.  [default: 32; walsh and fourier: the scene]")]
+Block = Annotated[int | None, Option(help=BLOCK_HELP)]
 Ordering = Annotated[
     Literal["zigzag", "sequency", "cake-cutting"] | None, Option(help="Of Walsh patterns.  [default: zigzag]")
 ]

@@ -14,11 +14,13 @@ from ccs_cli.codec.models import find_sensor
 from ccs_cli.container.header import MAX_LEVELS, Header, Origin, Readings, range_fits
 from ccs_cli.container.page import Page, Plain
 from ccs_cli.container.samples import guess_range
-from ccs_cli.entropy.predictor import ROWS, STAGES, Evidence
+from ccs_cli.entropy.network import Context
+from ccs_cli.entropy.predictor import ROWS, STAGES
 from ccs_cli.errors import FormatError, OptionError
-from ccs_cli.sensing.adaptive import Scene, unrounded_scale
+from ccs_cli.sensing.adaptive import unrounded_scale
 from ccs_cli.sensing.operators.lattice import CELL, Lattice, lattice_matrices
 from ccs_cli.sensing.rate import DEFAULT_RATIO, Ratio, measurements_at, parse_ratio
+from ccs_cli.sensing.scene import Scene
 from ccs_cli.sensing.selection import Choice, WithinBudget, mask_by_policy
 
 _MODEL = "adaptive"
@@ -31,8 +33,8 @@ class _Asking(WithinBudget):
         super().__init__(budget)
         self.take = take
 
-    def choices(self, evidence: Evidence, step: float) -> Iterator[Choice]:
-        for choice in super().choices(evidence, step):
+    def choices(self, context: Context, step: float) -> Iterator[Choice]:
+        for choice in super().choices(context, step):
             self.take(STAGES[choice.stage].start, choice.taken)
             yield choice
 

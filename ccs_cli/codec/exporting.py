@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -135,7 +135,7 @@ def list_patterns(
             raise OptionError("a model's patterns are signed, so a projector needs them in --pairs")
         patterns, stride = model_patterns(model, wanted, shape), choose_sensor(model, None, wanted).grid.stride
     elif isinstance(chosen := sensing_matrix(matrix, wanted, shape=shape), Patterns):
-        named: Any = sensing_matrix(chosen, pairs=pairs)
+        named = chosen.in_pairs() if pairs else chosen
         return _named_listing(replace(named, shown=named.shown or ON_OFF) if as_shown else named, shape)
     else:
         patterns, stride = chosen.patterns, chosen.grid.stride

@@ -23,7 +23,7 @@ from ccs_cli.exchange.arrays import ArraySource, read_array
 from ccs_cli.images.picture import Appearance
 from ccs_cli.images.ranges import set_aside
 from ccs_cli.limits import MAX_PIXELS, check_array_size, check_sizes, spell
-from ccs_cli.sensing.matrix import matrix_sensor
+from ccs_cli.sensing.matrix import matrix_sensor, noise_map_of
 from ccs_cli.sensing.operators.arrays import Sides
 from ccs_cli.sensing.operators.matrix import Matrix, MatrixChoice, sensing_matrix
 from ccs_cli.sensing.operators.transform import ON_OFF, SIGNED, Patterns
@@ -45,7 +45,7 @@ class _Setup(NamedTuple):
 
     places: Places
     header: Header  # all that its pages share
-    count: int  # readings of a cell
+    per_cell: int  # readings of a cell
     rig: Callable[[], Rig]
     decoder: Decoder  # the linear one
     ends: Callable[[], Range]  # the values of a pattern that a projector shows as off and as on
@@ -58,7 +58,7 @@ def _matrix_setup(matrix: Matrix | Patterns, places: Places, rows: int, count: i
     header = Header(*places.shape, matrix.digest, (rows,), (0.0,), (0.0,), sensor.grid, matrix=sensor.note())
     sensor.operator_of(header, 0)
     decoder = Decoder(matrix=matrix, initial=True)
-    return _Setup(places, header, count, rig, decoder, lambda: ends_of(matrix.values), matrix=matrix)
+    return _Setup(places, header, count, rig, decoder, lambda: ends_of(sensor.patterns(None)), matrix=matrix)
 
 
 def _own_setup(matrix: Matrix, y: np.ndarray, shape: Sides | None, positions: ArraySource | None) -> _Setup:
@@ -176,8 +176,8 @@ def _page(setup: _Setup, stored: Stored, sigma: float, readings: Readings, value
     octaves = np.log2(best / np.where(taken, weights, best))
     is_noisy = noise * 2 ** np.median(octaves[taken]) > _NO_NOISE
     noise_map = np.where(taken, np.rint(2 * octaves * is_noisy).clip(0, NOT_TAKEN - 1), NOT_TAKEN).astype(np.uint8)
-    empty_rows = ~taken.any(1) & (np.abs(sums).max(1) == 0) & _are_empty(setup)
-    noise_map[empty_rows[:, None] & taken.any(0)] = 0  # they were taken, and need no weight to count for nothing
+    if isinstance(setup.matrix, Matrix):  # patterns of zeros were taken, and need no weight to count for nothing
+        noise_map[np.ix_(~setup.matrix.values.any(1), taken.any(0))] = 0
     if not header.matrix:  # a model's decoder takes one sigma
         noise, noise_map = noise * float(np.sqrt(np.mean(4**octaves))), noise_map[:0]
     header = replace(header, noise=(noise * is_noisy,), dtype="float32", value_range=value_range, readings=readings)
@@ -190,10 +190,6 @@ def _page(setup: _Setup, stored: Stored, sigma: float, readings: Readings, value
     return replace(page, appearance=Appearance(no_data="nan"), aside=aside)
 
 
-def _are_empty(setup: _Setup) -> np.ndarray | bool:
-    return ~setup.matrix.values.any(1) if isinstance(setup.matrix, Matrix) else False
-
-
 def _unmeasured(header: Header, taken: np.ndarray) -> np.ndarray:
     """The pixels of the blocks that have no reading."""
     cells, side = ~taken.any(0).reshape(header.cells), header.grid.stride or max(header.height, header.width)
@@ -204,12 +200,7 @@ def _linear(setup: _Setup, page: Page) -> np.ndarray:
     """In grey levels, with NaN where nothing was measured."""
     (levels,) = setup.decoder.levels(Encoded([page]))
     if page.aside is not None:
-        levels[
-            _unmeasured(
-                page.header,
-                np.frombuffer(page.header.noise_map, np.uint8).reshape(page.header.rows[0], -1) != NOT_TAKEN,
-            )
-        ] = np.nan
+        levels[_unmeasured(page.header, noise_map_of(page.header) != NOT_TAKEN)] = np.nan
     return levels
 
 
@@ -244,6 +235,27 @@ def _in_raster_order(arranged: np.ndarray, places: Places) -> np.ndarray:
     full = np.full((len(arranged), math.prod(places.cells)), np.nan)
     full[:, places.blocks] = arranged
     return full
+
+
+def _arranged(y: np.ndarray, count: int, setup: _Setup, max_pixels: int) -> np.ndarray:
+    """As `arrange`, if the readings fit the patterns and the limits."""
+    places = setup.places
+    check_sizes([places.shape], max_pixels)
+    index = arrange(y, count, places)
+    if index is None:
+        raise mismatch(y, count, places, setup.hint)
+    check_sizes([places.shape] * len(index), max_pixels)
+    check_array_size((len(index), count, math.prod(places.cells)))
+    is_empty = np.isnan(y.ravel()[index]).all((1, 2))
+    if is_empty.any():
+        frame = f" of frame {is_empty.argmax() + 1}" if len(index) > 1 else ""
+        raise FormatError(f"every reading{frame} is NaN")
+    return index
+
+
+def _as_estimated(page: Page) -> Page:
+    assert page.header.readings
+    return replace(page, header=replace(page.header, readings=page.header.readings._replace(is_estimate=True)))
 
 
 def import_measurements(
@@ -282,23 +294,12 @@ def import_measurements(
         if positions is not None or np.isnan(y).any():
             raise OptionError("a model needs all its readings; for NaN or --positions, give its patterns as --matrix")
         setup = _model_setup(model, DEFAULT_RATIO if ratio is None else parse_ratio(ratio), sides)
+    elif isinstance(chosen := sensing_matrix(matrix, ratio, shape=sides), Patterns):  # type: ignore[arg-type]
+        setup, pairs = _named_setup(chosen.in_pairs() if pairs else chosen, y, sides, positions), False
     else:
-        assert matrix is not None
-        chosen = sensing_matrix(matrix, ratio, shape=sides)
-        if isinstance(chosen, Patterns):
-            chosen = sensing_matrix(chosen, pairs=pairs)
-            setup, pairs = _named_setup(chosen, y, sides, positions), False  # type: ignore[arg-type]
-        else:
-            setup = _own_setup(chosen, y, sides, positions)
-    places, count = setup.places, setup.count * (1 + pairs)
-    check_sizes([places.shape], max_pixels)
-    index = arrange(y, count, places)
-    if index is None:
-        raise mismatch(y, count, places, setup.hint)
-    check_sizes([places.shape] * len(index), max_pixels)
-    check_array_size((len(index), count, math.prod(places.cells)))
-    if (empty := np.isnan(y.ravel()[index]).all((1, 2))).any():
-        raise FormatError(f"every reading{f' of frame {empty.argmax() + 1}' * (len(index) > 1)} is NaN")
+        setup = _own_setup(chosen, y, sides, positions)
+    places, count = setup.places, setup.per_cell * (1 + pairs)
+    index = _arranged(y, count, setup, max_pixels)
     if len(index) > 1 and sides is None and positions is None and setup.header.grid.stride:
         notify(f"{len(index)} frames became pages; if they are blocks of one scene, give its --shape")
 
@@ -321,12 +322,7 @@ def import_measurements(
     pages = [_import_frame(setup, *each, is_relative, value_range) for each in analyses]
     if pairs and noise is None:
         pages = [_as_estimated(page) for page in pages]
-    if isinstance(setup.matrix, Matrix) and len(places.blocks) > 1:
-        if doubts.are_blocks_transposed(_linear(setup, pages[0]), setup.matrix.block):
-            notify("the blocks' edges would match better if each were transposed; try the other --order")
+    has_blocks = isinstance(setup.matrix, Matrix) and len(places.blocks) > 1
+    if has_blocks and doubts.are_blocks_transposed(_linear(setup, pages[0]), setup.header.grid.block):
+        notify("the blocks' edges would match better if each were transposed; try the other --order")
     return Encoded(pages)
-
-
-def _as_estimated(page: Page) -> Page:
-    assert page.header.readings
-    return replace(page, header=replace(page.header, readings=page.header.readings._replace(is_estimate=True)))

@@ -24,7 +24,7 @@ from ccs_cli.limits import MAX_PIXELS
 
 FORMAT = "CCS"
 _RATE_OPTIONS = "quality", "ratio", "bpp", "size", "step", "plain"
-_ENCODE_OPTIONS = *_RATE_OPTIONS, "tune", "gray", "model", "matrix", "value_range", "keep_metadata"
+_ENCODE_OPTIONS = *_RATE_OPTIONS, "tune", "gray", "model", "matrix", "value_range"
 # The type in which Pillow holds grey samples of each of ours.
 _GREY_TYPES = {
     "uint16": "uint16",
@@ -59,7 +59,7 @@ def _as_pillow(picture: Picture) -> Image.Image:
     return Image.fromarray(samples)
 
 
-def _info(picture: Picture, size: tuple[int, int]) -> dict[str, Any]:
+def _info(picture: Picture, size: tuple[int, int]) -> dict[Any, Any]:
     appearance = fit_metadata(picture, "png").appearance
     exif = appearance.metadata.exif and EXIF_PREFIX + exif_for_file(appearance, size)
     info = {"icc_profile": appearance.icc, "dpi": appearance.dpi, "exif": exif, "xmp": appearance.metadata.xmp}
@@ -143,8 +143,8 @@ def _picture_of(frame: Image.Image, options: dict[str, Any]) -> Picture:
 def _write(frames: Iterator[Image.Image], stream: IO[bytes], options: dict[str, Any]) -> None:
     with _pillows_errors():
         pictures = [_picture_of(frame, options) for frame in frames]
-        settings = {key: options[key] for key in _ENCODE_OPTIONS if key in options} | {"keep_metadata": True}
-        encode(pictures, **settings).save(stream)
+        settings = {key: options[key] for key in _ENCODE_OPTIONS if key in options}
+        encode(pictures, **settings, keep_metadata=True).save(stream)  # the pictures hold only what was asked for
 
 
 def _save(image: Image.Image, stream: IO[bytes], name: str | bytes) -> None:

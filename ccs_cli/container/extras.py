@@ -180,8 +180,9 @@ def read_tags(file: hdf5.Node, page_count: int) -> list[Tags]:
 
 
 def write_metadata(file: hdf5.Node, pages: Sequence[Page]) -> None:
-    by_page = (zip(_METADATA_TAGS, page.appearance.metadata, strict=False) for page in pages)
-    _write_records(file, "metadata", (dict(tag for tag in tags if tag[1]) for tags in by_page), check_metadata_size)
+    by_page = ({EXIF_TAG: page.appearance.metadata.exif, XMP_TAG: page.appearance.metadata.xmp} for page in pages)
+    present = ({code: data for code, data in tags.items() if data} for tags in by_page)
+    _write_records(file, "metadata", present, check_metadata_size)
 
 
 def read_metadata(file: hdf5.Node, page_count: int) -> list[Metadata]:

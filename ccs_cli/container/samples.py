@@ -85,4 +85,4 @@ def picture_in(image_format: str, page: Page, picture: Picture) -> Picture:
     low, high = guess_range(scene[measured]) if is_guess else header.value_range
     scene[~measured] = low
     view = to_eight_bit((scene - low) / ((high - low) or 1) * 255)
-    return replace(picture, pixels=view, appearance=replace(picture.appearance, no_data=None))
+    return replace(picture, pixels=view, appearance=replace(picture.appearance, no_data=""))

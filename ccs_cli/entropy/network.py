@@ -18,7 +18,10 @@ GROUP_NAMES, LAYER_NAMES = ("luma", "chroma"), ("first", "second", "last")
 ROOT_UNIT = 16  # the evidence of one step, at coarseness 0
 MOST_EVIDENCE, MOST_HIDDEN = 255, 2047
 _FLAG, _LEVEL_GAIN = 64, 4
-_SHARED_INPUTS, _SIDES = 4, 4  # a constant, two flags and the cell's level; then for each plane, a contrast to each side
+_SHARED_INPUTS, _SIDES = (
+    4,
+    4,
+)  # a constant, two flags and the cell's level; then for each plane, a contrast to each side
 
 CLASSES = 48  # of predicted size, four to the octave
 ROW_ZERO_CLASSES = 40  # two to the octave
@@ -161,8 +164,9 @@ class Context:
             hidden[:width] += first[:, own:] @ guide
         vertical, horizontal = hidden[width:].reshape(2, -1)
         shared = _activate(hidden[:width]).ravel()[: len(vertical)]
-        _sum_beside(shared, *self._shape, vertical)
-        _sum_beside(shared, self._shape[1], 1, horizontal)
+        lines, columns = self._shape
+        _sum_beside(shared, lines, columns, vertical)
+        _sum_beside(shared, columns, 1, horizontal)
         return (last @ _activate(second @ hidden)).ravel()
 
     def tables(self, predicted: np.ndarray, group: int) -> np.ndarray:

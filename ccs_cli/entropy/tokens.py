@@ -58,7 +58,7 @@ class RawBits:
 
     def values(self, tokens: np.ndarray) -> np.ndarray:
         nonzero = slice(None) if tokens.all() else np.flatnonzero(tokens)
-        values, signs = BASES.take(tokens), 1 - 2 * self.take(np.count_nonzero(tokens)).astype(np.int32)
+        values, signs = BASES.take(tokens), 1 - 2 * self.take(int(np.count_nonzero(tokens))).astype(np.int32)
         longer, bit = np.flatnonzero(tokens >= 8), 0
         while len(longer):
             values[longer] += self.take(len(longer)).astype(np.int32) << bit

@@ -89,8 +89,6 @@ def read_table(stream: IO[bytes]) -> np.ndarray:
             raise FormatError(f"line {number} has {len(rows[-1])} numbers, but the lines above have {len(rows[0])}")
         check_array_size((len(rows), len(rows[0])))
     if not rows:
-        raise FormatError(
-            f"the file holds no plain numbers{last_heading}" if last_heading else "the file holds no numbers"
-        )
+        raise FormatError(f"the file holds no plain numbers{last_heading}")
     numbers.check_marks()
     return np.stack(rows)

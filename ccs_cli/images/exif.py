@@ -91,7 +91,7 @@ class Reader:
 
     def _value(self, kind: int, count: int, field: bytes) -> Value:
         length = count * _value_size(kind)
-        data = field[:length] if length <= len(field) else self._read(*self._layout.offset.unpack(field), length)
+        data = field[:length] if length <= len(field) else self._read(self._layout.offset.unpack(field)[0], length)
         return Value(kind, self._layout.swapped(kind, data))
 
     def directory(self, start: int, parent: int | None = None) -> Directory:

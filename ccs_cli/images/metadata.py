@@ -16,7 +16,7 @@ _XMP_PLACE = re.compile(rb"GPS(?:Dest)?L(?:at|ong)|:(?:City|State|Country|Subloc
 _GPS_PLACES = {2, 4, 20, 22, 28}  # the latitude and longitude of the camera and of its subject, and the area's name
 
 
-def from_info(info: Mapping[str, Any]) -> Metadata:
+def from_info(info: Mapping[Any, Any]) -> Metadata:
     """From a dictionary such as Pillow's `info`. Its EXIF may be bytes, or an object of Pillow's."""
     data, xmp = info.get("exif") or b"", info.get("xmp") or b""
     xmp = xmp.encode() if isinstance(xmp, str) else bytes(xmp)

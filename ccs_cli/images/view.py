@@ -1,4 +1,4 @@
-"""A part of a picture, or a small copy of it: which pixels it covers, and what becomes of all that is stored exactly."""
+"""A part of a picture, or a small copy: which pixels it covers, and what becomes of all that is stored exactly."""
 
 import re
 from collections.abc import Sequence
@@ -86,7 +86,8 @@ class Tiles(NamedTuple):
 
     def overlap(self, down: Span, across: Span, factor: int = 1) -> tuple[Region, Region]:
         """What a tile's core shares with the region: as a part of the region, and as a part of the tile's window."""
-        in_region, in_window = [], []
+        in_region: list[slice] = []
+        in_window: list[slice] = []
         for part, span in zip(self.region, (down, across), strict=True):
             start, stop = max(part.start, span.core.start), min(part.stop, span.core.stop)
             for parts, origin in ((in_region, part.start), (in_window, span.window.start)):

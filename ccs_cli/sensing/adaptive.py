@@ -6,7 +6,6 @@ from fractions import Fraction
 
 import numpy as np
 
-from ccs_cli.container import file as container
 from ccs_cli.container.header import Header
 from ccs_cli.container.page import ByNetwork, Page
 from ccs_cli.entropy.predictor import ROWS, contrast
@@ -24,7 +23,7 @@ from ccs_cli.sensing.selection import (
     round_by_policy,
     round_every_row,
 )
-from ccs_cli.sensing.sensor import Measurements, Sensed, Sensor, Source, is_large, misfit, overhead, too_small
+from ccs_cli.sensing.sensor import Measurements, Sensed, Sensor, Source, fit_file, is_large, misfit, overhead
 from ccs_cli.sensing.steps import FOR_PSNR, FOR_THE_EYE, keeping_flat_colours
 from ccs_cli.sensing.survey import step_for_bits, threshold_for
 
@@ -84,7 +83,9 @@ def at_ratio(scene: Scene, ratio: Fraction, step: float | None, finest: float) -
     threshold, wishes = threshold_for(scene.surveys, budget, finest)
     policies = [WithinBudget(share) for share in _share(budget, wishes, scene.places)]
     chosen = as_stored(step or min(threshold, _MOST_DEFAULT_STEP))
-    coded = scene.code(lambda index: round_by_policy(scene.scaled(index).y, chosen, threshold, policies[index], not step))
+    coded = scene.code(
+        lambda index: round_by_policy(scene.scaled(index).y, chosen, threshold, policies[index], not step)
+    )
     return scene.packed(coded, chosen, float(np.median([policy.threshold for policy in policies])))
 
 
@@ -147,39 +148,19 @@ def _slack(pages: Sequence[Page]) -> float:
     return _ROUGH_SLACK if is_large(pages) else _FINE_SLACK
 
 
-def _overhead(scenes: Sequence[Scene]) -> int:
-    return overhead([scene.packed([], 1.0, None) for scene in scenes])
-
-
 def _fit(
     scenes: Sequence[Scene], page_at: Callable[[Scene, float], Page], budget: int, start: float, finest: float
 ) -> Sensed:
-    """The best file within `budget` bytes. `page_at` takes a scene, and a setting that shrinks it as it grows."""
-    pages, fixed = [scene.page for scene in scenes], _overhead(scenes)
-    best, least = None, 0
+    def pages_at(setting: float) -> list[Page]:
+        return [page_at(scene, setting) for scene in scenes]
 
-    def size_at(setting: float) -> float:
-        nonlocal best, least
-        made = [page_at(scene, setting) for scene in scenes]
-        data = container.serialise(made)
-        least = len(data)
-        if len(data) <= budget and (best is None or setting < best[0]):
-            best = setting, Sensed(made, data)
-        return max(len(data) - fixed, 1)
-
-    search_step(size_at, max(budget - fixed, 1), start, (finest, COARSEST), _slack(pages))
-    if best is None:
-        size_at(COARSEST)
-    if best is None:
-        raise too_small(budget, least, pages)
-    return best[1]
+    return fit_file(pages_at, budget, start, (finest, COARSEST), _slack([scene.page for scene in scenes]))
 
 
 def _fit_pictures(scenes: Sequence[Scene], budget: int, finest: float) -> Sensed:
     samples = [sample for scene in scenes for sample in scene.surveys]
-
-    slack = _slack([scene.page for scene in scenes])
-    room = max(budget - _overhead(scenes), 1) * (1 - slack / 2)
+    empty = [scene.packed([], 1.0, None) for scene in scenes]
+    room = max(budget - overhead(empty), 1) * (1 - _slack(empty) / 2)
     return _fit(scenes, with_every_row, budget, step_for_bits(samples, 8 * room, finest), finest)
 
 
@@ -201,7 +182,7 @@ def _trimmed(scene: Scene, setting: float) -> Page:
 def _is_for_viewing(page: Page) -> bool:
     """Whether it is an ordinary 8-bit picture, and not deeper samples, a microscope's stack or a map."""
     appearance = page.appearance
-    return page.header.eight_bit and not appearance.stack and appearance.no_data is None
+    return page.header.eight_bit and not appearance.stack and not appearance.no_data
 
 
 class AdaptiveSensor(Sensor):

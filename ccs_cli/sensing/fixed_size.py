@@ -14,7 +14,7 @@ from ccs_cli.images.planes import MID_GREY
 from ccs_cli.sensing.operators.base import GridOperator, sense_planes
 from ccs_cli.sensing.operators.lapped import BLOCK
 from ccs_cli.sensing.rate import as_stored, search_step
-from ccs_cli.sensing.sensor import BIT_PRICE, ROUND_UP_FROM, Sensed, Source, is_large, overhead, too_small
+from ccs_cli.sensing.sensor import BIT_PRICE, ROUND_UP_FROM, Sensed, Source, fit_file, is_large, overhead, too_small
 
 WIDEST_DEAD_ZONE = 1.4  # steps
 _GUESS_OFFSET = 0.35  # contexts come from a first rounding, with a dead zone in the middle of the range
@@ -147,27 +147,14 @@ def _needs_more_rows(page: Page) -> bool:
 
 def _fit_whole_scenes(pages: Sequence[Page], measured: _Unrounded, budget: int, finest: float) -> Sensed:
     """Each plane is one vector, which has a coder of its own."""
-    best, least = None, 0
 
-    def size_at(step: float) -> float:
-        nonlocal best, least
-        step, filled = as_stored(step), []
-        for page, ys in zip(pages, measured, strict=True):
-            filled.append(page.with_planes([round_vector(y, step) for y in ys], [step] * len(ys)))
-        data = container.serialise(filled)
-        least = len(data)
-        if least <= budget and (best is None or step < best[0]):
-            best = step, Sensed(filled, data)
-        return max(least - fixed, 1)
+    def pages_at(step: float) -> list[Page]:
+        step, pairs = as_stored(step), zip(pages, measured, strict=True)
+        return [page.with_planes([round_vector(y, step) for y in ys], [step] * len(ys)) for page, ys in pairs]
 
-    fixed, largest = overhead(pages), max(float(np.abs(y).max()) for ys in measured for y in ys)
+    largest = max(float(np.abs(y).max()) for ys in measured for y in ys)
     finest, coarsest = max(finest, 2 * largest / tokens.MAX_MAGNITUDE), max(largest, _COARSEST)
-    search_step(size_at, max(budget - fixed, 1), max(_USUAL_STEP, finest), (finest, coarsest), _FINE_SLACK)
-    if best is None:
-        size_at(coarsest)
-    if best is None:
-        raise too_small(budget, least, pages)
-    return best[1]
+    return fit_file(pages_at, budget, max(_USUAL_STEP, finest), (finest, coarsest), _FINE_SLACK)
 
 
 def fit_measurements(pages: Sequence[Page], measured: _Unrounded, budget: int, finest: float) -> Sensed:

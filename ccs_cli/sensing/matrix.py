@@ -117,6 +117,9 @@ class MatrixSensor(CellSensor):
             raise ModelError(f"these weights sense at {self.matrix.ratio}, which is more than {ratio}")
         return self.operator
 
+    def patterns(self, ratio: Fraction | None) -> np.ndarray:
+        return self.matrix.patterns
+
     def operator_of(self, header: Header, plane: int) -> CellOperator:
         if header.grid != self.grid or header.selection or header.rows[plane] != self.matrix.rows:
             raise misfit()

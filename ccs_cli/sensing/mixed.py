@@ -16,7 +16,7 @@ from ccs_cli.entropy import by_segments
 from ccs_cli.entropy.by_stages import mean_step
 from ccs_cli.errors import OptionError
 from ccs_cli.images.planes import Span
-from ccs_cli.sensing.fixed_size import round_nearest
+from ccs_cli.sensing.fixed_size import round_vector
 from ccs_cli.sensing.operators.lattice import CELL, usual_spectrum
 from ccs_cli.sensing.operators.mixing import BANDS, WHOLE, Mixing
 from ccs_cli.sensing.rate import DEFAULT_RATIO, FINEST_FROM_PLAIN, Rate, as_stored, search_step
@@ -113,7 +113,7 @@ def _packed(page: Page, planes: Sequence[np.ndarray], steps: Sequence[float]) ->
 
 
 def _in_steps(ys: Sequence[np.ndarray], steps: Sequence[float]) -> list[np.ndarray]:
-    return [round_nearest(y.reshape(1, -1).copy(), step).reshape(y.shape) for y, step in zip(ys, steps, strict=True)]
+    return [round_vector(y, step) for y, step in zip(ys, steps, strict=True)]
 
 
 def _ratio_for(budget: int, pages: Sequence[Page]) -> float:

@@ -25,6 +25,8 @@ _NEGLIGIBLE = 1e-6  # of the readings
 _MOST_CELLS, _CALM_SHARE = 64, 4  # that are looked at; noise shows best in the calmest one in four
 _FEWEST_READINGS = 8
 _USUAL_MEAN = 1.5  # of a scene, over its standard deviation
+_READINGS_PER_PIXEL, _MOST_BRIGHT_PIXELS = 8, 64  # of a sparse scene
+_FORETOLD, _FORETOLD_OF_FEW, _FEW_READINGS = 0.85, 0.6, 256  # the share of the error left; chance helps more with few
 _TINY = 1e-300
 
 _BULK, _BULK_LEVELS = (0.5, 99.5), 220  # these percentiles of a scene are so many grey levels apart, as in a photo
@@ -54,6 +56,8 @@ def _fit(directions: Directions, regressors: np.ndarray, y: np.ndarray) -> Fit:
     gains, counts, turn = directions
     regressors, y, top = turn(regressors), turn(y), gains.max() or 1.0
     freedom = max(counts.sum() - regressors.shape[1], 1)
+    unit_regressors = regressors / (np.linalg.norm(regressors, axis=0) + _TINY)
+    rank = np.linalg.matrix_rank(unit_regressors, 1e-8)
 
     def at(log_floor: float) -> Fit:
         floor = top * np.exp(log_floor)
@@ -61,13 +65,11 @@ def _fit(directions: Directions, regressors: np.ndarray, y: np.ndarray) -> Fit:
         root = np.sqrt(spread)[:, None]
         scale = _regress(regressors / root, y / root)[1] / y.shape[1] / freedom
         # A direction that the regressors explain says nothing, however small its variance.
-        norms = np.linalg.norm(regressors, axis=0) + _TINY
-        explained = np.linalg.svd(regressors / norms / root, compute_uv=False)
+        explained = np.linalg.svd(unit_regressors / root, compute_uv=False)
         volume = counts @ np.log(spread) + 2 * np.log(explained[:rank]).sum()
-        return Fit((freedom_left * np.log(scale) + volume) / 2, float(np.sqrt(scale * floor)), spread, directions)
+        misfit = ((counts.sum() - rank) * np.log(scale) + volume) / 2
+        return Fit(misfit, float(np.sqrt(scale * floor)), spread, directions)
 
-    rank = np.linalg.matrix_rank(regressors / (np.linalg.norm(regressors, axis=0) + _TINY), 1e-8)
-    freedom_left = counts.sum() - rank
     coarse = list(map(at, _LOG_FLOORS))
     around = _LOG_FLOORS[np.argmin([fit.misfit for fit in coarse])]
     best = min(map(at, around + _LOG_STEPS), key=lambda fit: fit.misfit)
@@ -111,7 +113,7 @@ class Analysis:
         regressors[:, 1:] *= sums[:, None]
         y = self.y[:, self.cells].mean(1, keepdims=True)
         fit = _fit(self.rig.directions(self.weights, MIDDLE_SLOPE), regressors, y)
-        triangle = np.linalg.qr(np.column_stack([fit.whitened(regressors), fit.whitened(y)]), "r")
+        triangle = np.asarray(np.linalg.qr(np.column_stack([fit.whitened(regressors), fit.whitened(y)]), "r"))
         freedom = fit.directions.counts.sum() - regressors.shape[1]
 
         def cost(has_dark: bool, terms: int) -> tuple[float, float, np.ndarray]:
@@ -186,14 +188,15 @@ def is_sparse(rows: np.ndarray, y: np.ndarray) -> bool:
     """Whether a few bright pixels, found by matching pursuit from most readings, foretell the others."""
     held_out = np.arange(len(y)) % 4 == 3
     flat = np.stack([rows.sum(1), np.ones(len(y))], 1)
-    known, chosen, errors = rows[~held_out] - rows[~held_out].mean(0), [], []
+    known, errors = rows[~held_out] - rows[~held_out].mean(0), []
+    chosen: list[int] = []
     norms = np.linalg.norm(known, axis=0) + _TINY
-    for _ in range(min(len(y) // 8, 64) + 1):
-        regressors = np.column_stack([flat, rows[:, chosen]])
+    for _ in range(min(len(y) // _READINGS_PER_PIXEL, _MOST_BRIGHT_PIXELS) + 1):
+        regressors = np.column_stack([flat, rows.take(chosen, 1)])
         residual = y - regressors @ _regress(regressors[~held_out], y[~held_out, None])[0][:, 0]
         errors.append(np.square(residual[held_out]).sum())
         chosen.append(int(np.argmax(np.abs(residual[~held_out].astype(known.dtype) @ known) / norms)))
-    return bool(min(errors) < (0.6 if len(y) < 256 else 0.85) * errors[0])
+    return bool(min(errors) < (_FORETOLD_OF_FEW if len(y) < _FEW_READINGS else _FORETOLD) * errors[0])
 
 
 Range = tuple[float, float]

@@ -96,7 +96,7 @@ def _forecast(first_stage: int) -> np.ndarray:
             sizes[planes, rows, :1] += predictor.bias[rows] / UNITS
             if group:
                 sizes[planes, rows] += predictor.guide[rows, guide_rows(stage)] @ sizes[0, guide_rows(stage)]
-    sizes /= _ROW_TILT * np.float32(GROUP_THRESHOLDS)[[0, 1, 1], None, None]
+    sizes /= _ROW_TILT * np.array(GROUP_THRESHOLDS, np.float32)[[0, 1, 1], None, None]
     count = min(ROWS - known, _PLANNED_ROWS)
     return sizes[:, known + ((np.arange(count) + 0.5) * (ROWS - known) / count).astype(int)].copy()
 

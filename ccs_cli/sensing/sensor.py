@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from fractions import Fraction
 from functools import cached_property
@@ -17,7 +17,7 @@ from ccs_cli.errors import FormatError, LimitError, OptionError
 from ccs_cli.images.planes import Planes, Span, in_cells
 from ccs_cli.sensing.operators.arrays import Array, library, rows_first, rows_last
 from ccs_cli.sensing.operators.base import Operator
-from ccs_cli.sensing.rate import Rate
+from ccs_cli.sensing.rate import Rate, search_step
 
 BIT_PRICE = 0.12  # the squared error, in steps², that is worth one bit
 ROUND_UP_FROM = 0.56  # steps; encoders round a little towards zero
@@ -189,3 +189,27 @@ def too_small(budget: int, least: int, pages: Sequence[Page]) -> LimitError:
     """The error for a budget below the `least` bytes that the pages can take."""
     bpp = math.ceil(8e4 * least / pixel_count(page.header for page in pages)) / 1e4
     return LimitError(f"{budget} bytes is too few; the minimum for this image is {least} ({bpp} bpp)")
+
+
+def fit_file(
+    pages_at: Callable[[float], Sequence[Page]], budget: int, start: float, bounds: tuple[float, float], slack: float
+) -> Sensed:
+    """The best file within `budget` bytes. `pages_at` takes a setting that shrinks the pages as it grows."""
+    best, least, pages = None, 0, pages_at(start)
+    fixed = overhead(pages)
+
+    def size_at(setting: float) -> float:
+        nonlocal best, least
+        made = pages if setting == start else pages_at(setting)
+        data = container.serialise(made)
+        least = len(data)
+        if least <= budget and (best is None or setting < best[0]):
+            best = setting, Sensed(made, data)
+        return max(least - fixed, 1)
+
+    search_step(size_at, max(budget - fixed, 1), start, bounds, slack)
+    if best is None:
+        size_at(bounds[1])
+    if best is None:
+        raise too_small(budget, least, pages)
+    return best[1]

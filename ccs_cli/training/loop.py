@@ -24,6 +24,7 @@ from ccs_cli.errors import ModelError, OptionError
 from ccs_cli.images.datasets import dataset_images
 from ccs_cli.limits import MAX_PIXELS
 from ccs_cli.sensing.operators.matrix import Matrix
+from ccs_cli.sensing.operators.transform import Patterns
 from ccs_cli.sensing.rate import Ratio
 from ccs_cli.training.data import Crops, PageReader, fingerprint, hold_back, validation_crop
 from ccs_cli.training.objectives.base import Objective, ObjectiveOptions
@@ -158,7 +159,7 @@ def train(
     *,
     model: str | None = None,
     ratio: Ratio | None = None,
-    matrix: Matrix | None = None,
+    matrix: Matrix | Patterns | None = None,
     steps: int | None = None,
     minutes: float | None = None,
     batch_size: int | None = None,
@@ -189,6 +190,10 @@ def train(
     """
     output = Output(Path(out), storage, shard_size)
     resumed = read_settings(output.checkpoint) if resume else None
+    if isinstance(matrix, Patterns) or (matrix and not matrix.grid.stride):
+        raise OptionError(
+            "train takes a matrix for square blocks; `ccs export --block` makes one of Walsh or Fourier's"
+        )
     if freeze_sensing and not (init or matrix):
         init = model or (resumed.model.architecture if resumed else DEFAULT_MODEL)
     switches = {"sensing": sensing, "reuse": reuse, "attention": attention}

@@ -12,7 +12,7 @@ from ccs_cli.decoders.mrb.layers import CONDITION, Refinement, has_eight_bits, z
 from ccs_cli.decoders.weights import ModelConfig
 from ccs_cli.entropy.predictor import GROUPS, ROWS, STAGES, UNITS, guide_rows, predictor_of
 from ccs_cli.sensing.operators.arrays import rows_first, rows_last
-from ccs_cli.sensing.operators.block import MOST_NOISE
+from ccs_cli.sensing.operators.base import MOST_NOISE
 from ccs_cli.sensing.operators.lattice import Lattice, lattice_matrices
 from ccs_cli.sensing.sensor import Measurements
 

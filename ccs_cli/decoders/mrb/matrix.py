@@ -15,8 +15,9 @@ from ccs_cli.decoders.weights import ModelConfig
 from ccs_cli.entropy.by_rows import MOST_ROWS
 from ccs_cli.sensing.operators.arrays import Array
 from ccs_cli.sensing.operators.base import GridOperator, Operator
-from ccs_cli.sensing.operators.block import PHOTO_SPREAD, BlockOperator, Spectrum, estimate, spectrum
+from ccs_cli.sensing.operators.block import BlockOperator, Spectrum, estimate, spectrum
 from ccs_cli.sensing.operators.matrix import read_matrix
+from ccs_cli.sensing.operators.prior import PHOTO_SPREAD
 from ccs_cli.sensing.sensor import Measurements
 
 # What an estimate gets wrong is nearer to white noise than a photograph is.

@@ -13,7 +13,7 @@ from ccs_cli.decoders.mrb.driver import Conditioning, MRBStack
 from ccs_cli.decoders.mrb.layers import CONDITION, zeroed
 from ccs_cli.decoders.tensors import Tensors
 from ccs_cli.decoders.weights import ModelConfig
-from ccs_cli.sensing.operators.block import MOST_NOISE
+from ccs_cli.sensing.operators.base import MOST_NOISE
 from ccs_cli.sensing.operators.dct import dct_rows
 from ccs_cli.sensing.operators.lapped import BLOCK, ROWS, LappedOperator
 from ccs_cli.sensing.sensor import Measurements

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from io import SEEK_END, BytesIO, TextIOBase
-from typing import IO, NamedTuple, TypeGuard
+from typing import IO, NamedTuple
 
 from ccs_cli.errors import FormatError
 from ccs_cli.images.picture import Metadata, Picture
@@ -81,7 +81,7 @@ def kind_at(stream: IO[bytes], position: int) -> str | None:
     return next((kind for kind, pattern in SIGNATURES.items() if re.match(pattern, start, re.DOTALL)), None)
 
 
-def is_file(given: object) -> TypeGuard[File]:
+def is_file(given: object) -> bool:
     """Whether it is a path, a file's bytes or a file object."""
     return isinstance(given, str | os.PathLike | bytes | bytearray | memoryview) or hasattr(given, "read")
 

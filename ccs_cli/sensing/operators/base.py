@@ -11,6 +11,7 @@ from ccs_cli.errors import OptionError
 from ccs_cli.images.planes import Planes, Span, in_cells, tiles
 from ccs_cli.sensing.operators.arrays import Array
 
+MOST_NOISE = 32.0  # grey levels; no network is trained for more
 _TILE = 448  # small enough to stay in the cache
 _MOST_ITERATIONS = 40
 _CLOSE_ENOUGH = 0.1  # grey levels

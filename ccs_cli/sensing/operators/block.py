@@ -9,9 +9,7 @@ import numpy as np
 
 from ccs_cli.sensing.operators.arrays import Array, Sides, from_cells, library, like, rows_last
 from ccs_cli.sensing.operators.cells import LEAST_LENGTH, USUAL_ERROR, CellOperator, Reduced, grid_of
-from ccs_cli.sensing.operators.cells import MOST_NOISE as MOST_NOISE
-from ccs_cli.sensing.operators.prior import PHOTO_SLOPE, cosine_powers, filtered
-from ccs_cli.sensing.operators.prior import PHOTO_SPREAD as PHOTO_SPREAD
+from ccs_cli.sensing.operators.prior import PHOTO_SLOPE, PHOTO_SPREAD, cosine_powers, filtered
 from ccs_cli.sensing.operators.showing import Showing, is_orthonormal, recognise
 
 FEW_ROWS = 1024  # that are factorised in a moment, whatever they are like

@@ -12,14 +12,13 @@ import numpy as np
 
 from ccs_cli.container.header import LARGEST_BLOCK, Grid
 from ccs_cli.sensing.operators.arrays import Array, Sides, from_cells, like, rows_first, rows_last, to_cells
-from ccs_cli.sensing.operators.base import GridOperator, Orthonormalised
+from ccs_cli.sensing.operators.base import MOST_NOISE, GridOperator, Orthonormalised
 from ccs_cli.sensing.operators.prior import PHOTO_SLOPE, PHOTO_SPREAD, cosine_powers, filtered
 
 WHOLE_SCENE = Grid(1, 0, ordered=False)
 # Rows have length 1. A combination of them that is this much shorter holds little but rounding errors.
 LEAST_LENGTH = 1e-3
 USUAL_ERROR = 1.0  # grey levels; allowing for it keeps nearly dependent rows from amplifying what was rounded
-MOST_NOISE = 32.0  # grey levels; no network is trained for more
 # Orthonormal rows have one noise level, so combinations of rows that are far noisier than most are left out.
 _MOST_OVER_MEDIAN = 4
 _HARMLESS_NOISE = 1.0  # grey levels
@@ -159,4 +158,6 @@ class Weighted(CellOperator):
         return self.inner.reduced(self.weights)
 
     def initial(self, y: Array, noise: float = 0.0) -> Array:
-        return (self.inner if self.weights is None else super()).initial(y, noise or self.noise)
+        if self.weights is None:
+            return self.inner.initial(y, noise or self.noise)
+        return super().initial(y, noise or self.noise)

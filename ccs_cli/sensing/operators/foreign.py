@@ -9,8 +9,8 @@ import numpy as np
 from ccs_cli.errors import FormatError, ModelError, OptionError
 from ccs_cli.limits import spell
 from ccs_cli.sensing.operators.arrays import Array, Sides, like
-from ccs_cli.sensing.operators.base import Operator, Orthonormalised
-from ccs_cli.sensing.operators.cells import MOST_NOISE, WHOLE_SCENE, CellOperator
+from ccs_cli.sensing.operators.base import MOST_NOISE, Operator, Orthonormalised
+from ccs_cli.sensing.operators.cells import WHOLE_SCENE, CellOperator
 
 _Map = Callable[[np.ndarray], np.ndarray]  # from one vector to another
 _MOST_ASYMMETRY = 0.02  # between <Φx, y> and <x, Φᵀy>; libraries' projectors and filters interpolate

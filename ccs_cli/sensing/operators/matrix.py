@@ -215,8 +215,6 @@ def sensing_matrix(
         raise OptionError("--order is for a matrix in a file")
     if isinstance(source, str) and source in transform.KINDS:
         return named_patterns(source, wanted, block, ordering, pairs, phases)
-    if isinstance(source, Patterns) and pairs:
-        return named_patterns(source.kind, wanted or source.ratio, source.block, source.ordering, pairs, phases)
     if ordering or pairs or phases:
         raise OptionError("--ordering and --pairs go with --matrix walsh, and --phases with --matrix fourier")
     if isinstance(source, Patterns):

@@ -20,7 +20,7 @@ class Showing(NamedTuple):
 
     @property
     def has_own(self) -> np.ndarray:
-        return self.on_own.any(1)
+        return np.asarray(self.on_own.any(1))
 
     def readings(self, coefficients: np.ndarray) -> np.ndarray:
         """(..., coefficients) to (..., readings)."""
@@ -70,7 +70,7 @@ def recognise(rows: np.ndarray) -> tuple[np.ndarray, Showing] | None:
     on_mean = rows.sum(1, np.float64) / pixels**0.5
     own = np.einsum("ij,ij->i", rows, rows, dtype=np.float64) - on_mean**2
     own = np.sqrt(np.where(own > _TOLERANCE, own, 0))
-    probe = np.random.default_rng(0).standard_normal(pixels, np.float32)
+    probe = np.random.default_rng(0).standard_normal([pixels], np.float32)
     seen = rows @ (probe - probe.mean()) / np.where(own, own, np.inf)
     are_pairs = len(rows) % 2 == 0 and np.allclose(seen[::2], -seen[1::2], atol=10 * _TOLERANCE)
     signs = np.array([1, -1] if are_pairs else [1])

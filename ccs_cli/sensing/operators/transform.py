@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from fractions import Fraction
 from functools import lru_cache
 from hashlib import sha256
-from typing import NoReturn
 
 import numpy as np
 
@@ -116,9 +115,9 @@ class Patterns:
     def grid(self) -> Grid:
         return grid_of((self.block, self.block)) if self.block else WHOLE_SCENE
 
-    @property
-    def values(self) -> NoReturn:
-        raise OptionError(f"{self.kind} patterns have no matrix; `ccs export` writes one, and this takes that file")
+    def in_pairs(self) -> "Patterns":
+        """Each followed by its complement."""
+        return named_patterns(self.kind, self.ratio, self.block, self.ordering, True, None)
 
     def cell(self, scene: Sides) -> Sides:
         """The shape of a pattern for that scene."""
