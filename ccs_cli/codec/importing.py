@@ -301,7 +301,7 @@ def import_measurements(
     places, count = setup.places, setup.per_cell * (1 + pairs)
     index = _arranged(y, count, setup, max_pixels)
     if len(index) > 1 and sides is None and positions is None and setup.header.grid.stride:
-        notify(f"{len(index)} frames became pages; if they are blocks of one scene, give its --shape")
+        notify(f"{len(index)} frames became pages; if they are blocks of one scene, give its --shape or --positions")
 
     def frames_of(index: np.ndarray) -> tuple[list[tuple[np.ndarray, np.ndarray]], bool]:
         arranged = y.ravel()[index], *_sigmas(noise, y, index)

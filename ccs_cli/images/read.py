@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from importlib import import_module
 from numbers import Integral, Real
-from typing import IO, Any
+from typing import IO, Any, cast
 
 import numpy as np
 from PIL import Image, ImageFile
@@ -248,7 +248,7 @@ def _page_of(image: Any, keep_metadata: bool) -> Picture:
 def as_pictures(image: Images, max_pixels: int, keep_metadata: bool = False) -> list[Picture]:
     """The pages of anything that `encode` takes."""
     if is_file(image):
-        image = read_image(image, keep_metadata=keep_metadata, max_pixels=max_pixels)
+        image = read_image(cast(File, image), keep_metadata=keep_metadata, max_pixels=max_pixels)
     pictures = [_page_of(each, keep_metadata) for each in (image if isinstance(image, Sequence) else [image])]
     check_sizes([picture.pixels.shape[:2] for picture in pictures], max_pixels)
     return pictures

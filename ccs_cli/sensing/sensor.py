@@ -65,7 +65,7 @@ class Measurements:
 
     @property
     def arrays(self) -> dict[str, Array]:
-        values = ((each.name, getattr(self, each.name)) for each in fields(self))
+        values = ((each.name, getattr(self, each.name)) for each in fields(self) if each.name != "operator")
         return {name: value for name, value in values if hasattr(value, "shape")}
 
     def with_arrays(self, arrays: dict[str, Array]) -> "Measurements":
