@@ -173,9 +173,10 @@ def encode(patch: RoundedPatch) -> CodedPatch:
     late_bits, symbols = _raw_bits(late), sum(len(run.codes) for run in runs)
     free_lanes = min(int(_CARRIED_SHARE * len(late_bits) / rans.USUAL_STATE_BITS), _MOST_LANES)
     lanes = max(free_lanes, -(-symbols // SYMBOLS_PER_LANE))
+    late_bits = np.pad(late_bits, (0, max(lanes * rans.MOST_STATE_BITS - len(late_bits), 0)))
     states, carried = rans.states_from_bits(late_bits[::-1], lanes)
     words = rans.encode_from(states, (run.codes for run in runs[::-1]), frequencies())
-    kept = late_bits[: max(len(late_bits) - carried, 0)]
+    kept = late_bits[: len(late_bits) - carried]
 
     used = [each[: np.flatnonzero(each).max(initial=-1) + 1].tolist() for each in counts]
     setting = patch.coarseness if patch.quiet_class is None else patch.quiet_class

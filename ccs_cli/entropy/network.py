@@ -18,10 +18,8 @@ GROUP_NAMES, LAYER_NAMES = ("luma", "chroma"), ("first", "second", "last")
 ROOT_UNIT = 16  # the evidence of one step, at coarseness 0
 MOST_EVIDENCE, MOST_HIDDEN = 255, 2047
 _FLAG, _LEVEL_GAIN = 64, 4
-_SHARED_INPUTS, _SIDES = (
-    4,
-    4,
-)  # a constant, two flags and the cell's level; then for each plane, a contrast to each side
+_SHARED_INPUTS = 4  # a constant, two flags and the cell's level
+_SIDES = 4  # then for each plane, a contrast to each side
 
 CLASSES = 48  # of predicted size, four to the octave
 ROW_ZERO_CLASSES = 40  # two to the octave

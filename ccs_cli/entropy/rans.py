@@ -14,6 +14,7 @@ _LEAST_BITS, _WORD_BITS = 24, 16
 _LOWEST = 1 << _LEAST_BITS
 _LENGTH_BITS = 4
 USUAL_STATE_BITS = _LENGTH_BITS + _LEAST_BITS + _WORD_BITS / 2
+MOST_STATE_BITS = _LENGTH_BITS + _LEAST_BITS + _WORD_BITS - 1
 
 
 def _bits_below(lengths: np.ndarray) -> np.ndarray:
@@ -29,9 +30,9 @@ def bits_of_states(states: np.ndarray) -> np.ndarray:
 
 
 def states_from_bits(bits: np.ndarray, lanes: int) -> tuple[np.ndarray, int]:
-    """The inverse, and how many bits it used. Any bits make states, so a lane can carry some for free. Zeros follow."""
-    most = lanes * (_LENGTH_BITS + 8 * STATE_BYTES)
-    bits = np.concatenate([bits[:most], np.zeros(max(most - len(bits), 0), bits.dtype)])
+    """The inverse, and how many bits it used. Any bits make states, so a lane can carry some for free."""
+    most = lanes * MOST_STATE_BITS
+    bits = np.pad(bits[:most], (0, max(most - len(bits), 0)))
     head = lanes * _LENGTH_BITS
     lengths = _LEAST_BITS + bits[:head].reshape(lanes, -1) @ (1 << np.arange(_LENGTH_BITS))
     used, spread = head + int(lengths.sum()), np.zeros((lanes, 64), np.uint8)

@@ -27,7 +27,7 @@ from ccs_cli.sensing.sensor import Measurements, Sensed, Sensor, Source, fit_fil
 from ccs_cli.sensing.steps import FOR_PSNR, FOR_THE_EYE, keeping_flat_colours
 from ccs_cli.sensing.survey import step_for_bits, threshold_for
 
-# In a photo, the threshold is about ratio ** -0.8 at this mean contrast between cells.
+# In a photo, the threshold is about ratio ** -0.8 at this mean contrast between cells. At high ratios it falls faster.
 _USUAL_CONTRAST, _THRESHOLD_POWER = 100.0, -0.8
 _LEAST_SCALE = 2.0**-10
 _MOST_DEFAULT_STEP = 64.0  # near 1/256 the threshold grows without bound, but row 0 must stay fine
@@ -91,7 +91,7 @@ def at_ratio(scene: Scene, ratio: Fraction, step: float | None, finest: float) -
 
 def unrounded_scale(y: np.ndarray, ratio: Fraction) -> float:
     """About the threshold that a ratio will ask, from row 0 alone."""
-    scale = float(contrast(y[0, 0]).mean()) / _USUAL_CONTRAST * ratio**_THRESHOLD_POWER
+    scale = float(contrast(y[0, 0]).mean()) / _USUAL_CONTRAST * ratio**_THRESHOLD_POWER * (1 - ratio / 2) ** 3
     return max(scale, _LEAST_SCALE) if y[0, 0].size > 1 else 1.0
 
 

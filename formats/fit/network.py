@@ -39,6 +39,7 @@ POOL, STEPS_PER_IMAGE, STEPS_PER_EXPORT = 160, 3, 150
 CROPS, SIDE = 14, 12  # cells
 RATE, DAMPING = 0.012, 0.02
 LEAST_ROOT = 0.17
+LEAST_ROUNDED, LEAST_CHOSEN = 0.62, 0.35  # of the step, and of the threshold
 # Sizes follow a Burr law, scaled so that its mean is the prediction.
 POWER, TAIL = 1.25, 7.0
 LOG_MEAN = math.log(TAIL) / POWER + math.lgamma(TAIL - 1 / POWER) + math.lgamma(1 + 1 / POWER) - math.lgamma(TAIL)
@@ -68,17 +69,21 @@ def random_measurements(rng: np.random.Generator) -> np.ndarray:
     return np.ascontiguousarray(OPERATOR.sense(np.stack(window)).swapaxes(0, 1))
 
 
-def random_encode(rng: np.random.Generator) -> tuple[RoundedPatch, np.ndarray]:
-    """A patch, and the true sizes in the unit of its evidence."""
+def random_encode(rng: np.random.Generator) -> tuple[RoundedPatch, np.ndarray, float]:
+    """A patch; and in the unit of its evidence, the true sizes and the least that matters."""
     y, kind, step = random_measurements(rng), rng.random(), 2 * 40 ** rng.random() ** 0.6
-    if kind < 0.65:
-        patch = steps.scaled(y, steps.FOR_THE_EYE if kind < 0.35 else steps.FOR_PSNR)
-        return selection.round_every_row(patch, step), np.abs(y) / step
-    threshold = step * 2 ** rng.normal(0, 0.3)
-    if kind > 0.85:  # as with --step, or unrounded
-        step, threshold = step / 2 ** rng.integers(1, 9), step * 2 ** rng.normal(0, 0.4)
-    rounded = selection.round_by_policy(y, step, threshold, selection.AtThreshold(threshold), kind < 0.85)
-    return rounded, np.abs(y) / step / 2**rounded.coarseness
+    if kind < 0.55:
+        patch = steps.scaled(y, steps.FOR_THE_EYE if kind < 0.3 else steps.FOR_PSNR)
+        return selection.round_every_row(patch, step), np.abs(y) / step, LEAST_ROUNDED
+    if kind < 0.75:
+        threshold = step * 2 ** rng.normal(0, 0.3)
+        rounded = selection.round_by_policy(y, step, threshold, selection.AtThreshold(threshold), True)
+        return rounded, np.abs(y) / step / 2**rounded.coarseness, LEAST_CHOSEN
+    # As with --step, or unrounded. Then the threshold is only a guess.
+    threshold, coarseness = 0.6 * 80 ** rng.random(), rng.integers(1, 9)
+    unit = threshold * 2 ** rng.normal(0.2, 0.9)
+    rounded = selection.round_by_policy(y, unit / 2**coarseness, unit, selection.AtThreshold(threshold), False)
+    return rounded, np.abs(y) / unit, LEAST_CHOSEN * min(threshold / unit, 1)
 
 
 class Recorded(Context):
@@ -93,11 +98,10 @@ selection.Context = Recorded
 
 
 def seen_in_encode(rng: np.random.Generator) -> Seen:
-    patch, sizes = random_encode(rng)
+    patch, sizes, least = random_encode(rng)
     list(patch.turns)
     shape, context = sizes.shape[2:], Recorded.last
     inputs = [torch.tensor(each / ROOT_UNIT).view(-1, *shape).bfloat16() for each in context.inputs]
-    least = 0.35 if context.chosen else 0.62
     logs = [torch.tensor(np.log(np.maximum(sizes[1:, group], least / 2))).flatten(0, 1).half() for group in GROUPS]
     return Seen([inputs[0], torch.cat([inputs[1], inputs[0]])], logs, math.log(least))
 
@@ -252,4 +256,4 @@ def fit(total: int) -> None:
 
 
 if __name__ == "__main__":
-    fit(int(sys.argv[1]) if len(sys.argv) > 1 else 12_000)
+    fit(int(sys.argv[1]) if len(sys.argv) > 1 else 20_000)
