@@ -18,7 +18,7 @@ from ccs_cli.bench.registry import Progress, find_methods
 from ccs_cli.bench.rows import Metrics, Row, blank_row, score, with_label
 from ccs_cli.bench.run import own_ratios, warm_up
 from ccs_cli.codec.table import BENCH_MODELS
-from ccs_cli.errors import CcsError, LimitError, ModelError, OptionError
+from ccs_cli.errors import CcsError, LimitError, ModelError
 from ccs_cli.images.convert import to_grey
 from ccs_cli.images.density import draw_density
 from ccs_cli.images.formats.streams import open_seekable
@@ -40,17 +40,6 @@ class Region(NamedTuple):
     y: int
     width: int
     height: int
-
-    @classmethod
-    def parse(cls, text: str) -> "Region":
-        if not re.fullmatch(r"\d{1,9}(, ?\d{1,9}){3}", text.strip()):
-            raise OptionError(f"--zoom takes X,Y,W,H in whole pixels, as in 120,80,64,48, not '{text}'")
-        return cls(*map(int, text.split(",")))
-
-    def check(self, image: np.ndarray) -> None:
-        height, width = image.shape[:2]
-        if not (self.x < self.x + self.width <= width and self.y < self.y + self.height <= height):
-            raise OptionError(f"--zoom {','.join(map(str, self))} is empty, or leaves the image of {width}×{height}")
 
     def of(self, image: np.ndarray) -> np.ndarray:
         return image[self.y : self.y + self.height, self.x : self.x + self.width]

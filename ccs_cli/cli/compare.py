@@ -58,6 +58,7 @@ def compare(
     from ccs_cli.bench.registry import find_metrics
     from ccs_cli.bench.run import plan_tasks
     from ccs_cli.bench.tables import TABLE_SUFFIXES
+    from ccs_cli.images.view import make_view
 
     keep_freed_memory()
     common = Task(
@@ -72,14 +73,14 @@ def compare(
         raise OptionError("a rate, --step, --as-file and --method are for one image, and --model is for given files")
     metrics = find_metrics(options.split_list(metric))
     check_outputs(output or [], [*SHEET_SUFFIXES, ".html", *TABLE_SUFFIXES])
-    zoom = Region.parse(only(zooms, "--zoom") or "") if zooms else None
+    view = make_view(only(zooms, "--zoom"), None)
+    zoom = Region(*view.crop) if view.crop else None
     if zoom and not any(path.suffix.lower() in SHEET_SUFFIXES for path in output or []):
         raise OptionError("--zoom needs a picture to draw, as in -o figure.pdf")
     guard_outputs(output or [], [*inputs, model, *options.split_list(method)], force)
     with progress_bar(not quiet) as progress:
         given = [read_given(name, Decoder(model, device=device), page, max_pixels) for name in inputs]
-        if zoom:
-            zoom.check(given[0].picture.pixels)
+        view.region(*given[0].picture.pixels.shape[:2])  # refuses a zoom that leaves the picture
         methods = {} if len(given) > 1 else choose_methods(given[0], options.split_list(method), settings, progress)
         labels = parse_labels(label, [ORIGINAL, *inputs, *methods])
         if methods:

@@ -17,7 +17,7 @@ NETWORK_FILE = files(__package__) / "network.safetensors"
 GROUP_NAMES, LAYER_NAMES = ("luma", "chroma"), ("first", "second", "last")
 ROOT_UNIT = 16  # the evidence of one step, at coarseness 0
 MOST_EVIDENCE, MOST_HIDDEN = 255, 2047
-_FLAG, _LEVEL_GAIN = 64, 4
+FLAG, _LEVEL_GAIN = 64, 4
 _SHARED_INPUTS = 4  # a constant, two flags and the cell's level
 _SIDES = 4  # then for each plane, a contrast to each side
 
@@ -130,7 +130,7 @@ class Context:
             planes = group.stop - group.start
             first = first_row_input(planes)
             inputs = np.zeros((first + (ROWS - 1) * planes, self.cells), np.float32)
-            inputs[0], inputs[1], inputs[2] = _FLAG, _FLAG * chosen, _FLAG * tilted
+            inputs[0], inputs[1], inputs[2] = FLAG, FLAG * chosen, FLAG * tilted
             inputs[3] = 0 if levels is None else _LEVEL_GAIN * levels.ravel()
             inputs[_SHARED_INPUTS:first] = contrasts[:, group].reshape(-1, self.cells)
             self.inputs.append(inputs)

@@ -32,7 +32,7 @@ class View(NamedTuple):
         """The crop, widened to whole pixels of the small picture. Raises if the picture does not hold it."""
         left, top, across, down = self.crop or (0, 0, width, height)
         if left + across > width or top + down > height:
-            raise OptionError(f"the crop {left},{top},{across},{down} reaches past the {width}×{height} picture")
+            raise OptionError(f"the region {left},{top},{across},{down} reaches past the {width}×{height} picture")
         return self._widened(top, top + down, height), self._widened(left, left + across, width)
 
     def _widened(self, start: int, stop: int, end: int) -> slice:
@@ -60,10 +60,10 @@ def _parse_crop(crop: Any) -> tuple[int, int, int, int]:
     else:
         numbers = list(crop) if np.iterable(crop) else []
     if len(numbers) != 4 or not all(isinstance(number, Integral) and int(number) >= 0 for number in numbers):
-        raise OptionError(f"'{crop}' is not a crop; write left, top, width and height in pixels, as 100,50,640,480")
+        raise OptionError(f"'{crop}' is no region; write X,Y,W,H in pixels from the top left, as 100,50,640,480")
     left, top, width, height = map(int, numbers)  # type: ignore[arg-type]
     if not (width and height):
-        raise OptionError(f"the crop {left},{top},{width},{height} holds no pixels")
+        raise OptionError(f"the region {left},{top},{width},{height} holds no pixels")
     return left, top, width, height
 
 

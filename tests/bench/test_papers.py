@@ -229,8 +229,8 @@ def test_a_pdf_figure_holds_the_very_pixels_of_each_inset(ccs_here, monkeypatch)
     [
         ("--zoom 1,2,3 -o f.pdf", "X,Y,W,H"),
         ("--zoom -1,2,3,4 -o f.pdf", "X,Y,W,H"),
-        ("--zoom 40,0,9,9 -o f.pdf", "leaves the image of 48×32"),
-        ("--zoom 0,0,0,9 -o f.pdf", "is empty"),
+        ("--zoom 40,0,9,9 -o f.pdf", "past the 48×32 picture"),
+        ("--zoom 0,0,0,9 -o f.pdf", "holds no pixels"),
         ("--zoom 0,0,9,9", "needs a picture"),
         ("--label Ours", "NAME=TEXT"),
     ],

@@ -107,7 +107,7 @@ def test_what_numpy_writes_as_text_is_read_exactly(table, separator):
         (b"1,234;5\n", "thousands"),
         (b"1,5;1.234\n", "thousands"),
         ("1,2\n".encode("utf-16"), "UTF-8"),
-        (b"", "no numbers"),
+        (b"", "no plain numbers"),
         (b"# Created by Octave 9\n1 2\n", "-v7"),
     ],
 )

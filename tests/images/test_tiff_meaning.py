@@ -74,7 +74,7 @@ def test_counts_come_back_with_their_table(grey, dtype, entries, frames, options
     page = opened(back).pages[0]
     assert name == "tiff" and page.dtype == dtype and page.photometric == opened(data).pages[0].photometric
     bare = list(counts.reshape(-1, 24, 36))
-    expected = [picture.pixels for picture in decoded(bare, quality=95)]
+    expected = [picture.pixels for picture in decoded(bare, quality=95, tune="psnr")]
     np.testing.assert_array_equal([each.asarray() for each in opened(back).pages], expected)
     np.testing.assert_array_equal(page.colormap, green_table(entries))
     assert len(encode(data).to_bytes()) < len(encode(bare).to_bytes()) + 3000

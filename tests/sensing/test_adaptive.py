@@ -13,8 +13,8 @@ from PIL import Image, ImageDraw, ImageFont
 import ccs_cli
 from ccs_cli import Decoder, decode, encode, load
 from ccs_cli.entropy import predictor as stages
-from ccs_cli.sensing.adaptive import Scene
 from ccs_cli.sensing.operators.lattice import LATTICE_FILE
+from ccs_cli.sensing.scene import Scene
 from ccs_cli.sensing.selection import WithinBudget, round_by_policy
 
 initial = Decoder(initial=True).decode
@@ -78,10 +78,10 @@ def test_patches_join_without_a_seam(photo, monkeypatch, options):
 
 
 @pytest.mark.parametrize("quality", [30, 75, 92])
-def test_a_quality_gives_about_the_psnr_of_that_jpeg_in_fewer_bytes(photo, quality):
+def test_tuned_for_psnr_a_quality_gives_about_the_psnr_of_that_jpeg_in_fewer_bytes(photo, quality):
     image = photo[:256, 150:406, 1]
     Image.fromarray(image).save(jpeg := BytesIO(), "JPEG", quality=quality)
-    encoded = encode(image, quality=quality)
+    encoded = encode(image, quality=quality, tune="psnr")
     assert encoded.sensing == "every row" and len(encoded.to_bytes()) < 0.8 * jpeg.tell()
     assert psnr(decode(encoded), image) == pytest.approx(psnr(Image.open(jpeg), image), abs=1.2)
 

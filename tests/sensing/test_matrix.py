@@ -65,9 +65,8 @@ def test_equal_values_have_one_digest_whatever_their_type_or_layout():
     ("source", "options", "cause"),
     [
         (np.ones((1089, 272)), {}, "1089 × 272; is it transposed"),
-        (np.ones((4, 10)), {}, "not 4 × 10"),
-        (np.ones((5, 4)), {}, "at most B²"),
-        (np.ones((1, 129**2)), {}, "not 129"),
+        (np.ones((4, 10)), {}, "4 × 10; give the patterns' --shape"),
+        (np.ones((2, 2, 2, 2)), {}, "not 2 × 2 × 2 × 2"),
         (np.zeros((2, 4)), {}, "only zeros"),
         (np.full((2, 4), 1e300), {}, "scale them"),
         (np.ones((2, 4)), {"block": 3}, "blocks of 2"),

@@ -25,6 +25,7 @@ from ccs_cli.training import loop
 from ccs_cli.training.optimiser import Optimiser
 from ccs_cli.training.outputs import read_settings
 from ccs_cli.training.settings import Settings, choose_model
+from ccs_cli.training.trainer import Trainer
 
 SAMPLE = Path(__file__).parent / "samples/run-of-0.2.0.zip"
 # As 0.2.0 gives them.
@@ -44,17 +45,12 @@ def old_run(tmp_path, monkeypatch):
         archive.extractall()
 
 
-def test_a_checkpoint_resumes_to_the_weights_that_its_release_reached(old_run, monkeypatch):
-    monkeypatch.setattr(loop, "has_bfloat16", lambda device: False)
+def test_a_checkpoint_resumes_with_all_its_weights_and_moments(old_run, monkeypatch):
     monkeypatch.setattr(loop, "plot_log", lambda log, target: None)
-    halfway = read_tensors(Path("stopped.checkpoint.safetensors"))
-    options = {"steps": 4, "batch_size": 2, "crop": 32, "storage": "float32", "device": "cpu"}
-    ours = read_tensors(ccs_cli.train("photos", "stopped.safetensors", **options, resume=True))
-    theirs = read_tensors(Path("finished.safetensors"))
-    exact = [name for name in ours if theirs[name].dtype == np.float32]
-    moved = sum(np.abs(theirs[name] - halfway[f"network.{name}"]).sum() for name in exact)
-    missed = sum(np.abs(theirs[name] - ours[name]).sum() for name in exact)
-    assert missed < moved / 100
+    halfway, states, take_step = read_tensors(Path("stopped.checkpoint.safetensors")), [], Trainer.__call__
+    monkeypatch.setattr(Trainer, "__call__", lambda self, *at: states.append(self.state()) or take_step(self, *at))
+    ccs_cli.train("photos", "stopped.safetensors", steps=4, batch_size=2, crop=32, storage="float32", resume=True)
+    np.testing.assert_equal(states[0], halfway)
     assert [json.loads(line)["step"] for line in Path("stopped.log.jsonl").read_text().splitlines()] == [1, 2, 3, 4]
 
 

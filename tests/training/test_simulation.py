@@ -10,7 +10,8 @@ from ccs_cli.decoders.mrb.multirate import FixedConditions
 from ccs_cli.entropy.predictor import STAGES
 from ccs_cli.sensing.operators.arrays import rows_first, rows_last
 from ccs_cli.sensing.selection import AtThreshold, round_by_policy, round_every_row
-from ccs_cli.training.objectives.adaptive_sensing import Draw, simulate
+from ccs_cli.sensing.steps import Scaled
+from ccs_cli.training.objectives.adaptive_sensing import Draw, luma_layers, simulate
 from ccs_cli.training.objectives.multirate import simulate_fixed
 
 
@@ -27,16 +28,16 @@ def test_adaptive_sensing_takes_and_rounds_about_the_same(plane, threshold, step
     rounded = (
         round_by_policy(patch, step, threshold, AtThreshold(threshold), True)
         if threshold
-        else round_every_row(patch, step)
+        else round_every_row(Scaled(patch), step)
     )
     for turn in rounded.turns:
         values, rows = real[STAGES[turn.stage]].reshape(-1), taken[STAGES[turn.stage]].reshape(-1)
-        values[turn.coded[turn.nonzero]], values[turn.escapes] = turn.values * step, turn.escape_values * step
+        values[turn.places], values[turn.escapes] = turn.values * step, turn.escape_values * step
         rows[turn.coded] = True
 
     draw = Draw(*torch.tensor([threshold, step, 0, 256, 0, 1.0, 1, 1]).view(-1, 1, 1, 1, 1))
     predictor = load_network(find_weights("adaptive")).sensing.predictor(0)
-    stages = simulate(rows_last(torch.tensor(y)[None]), predictor, draw)
+    stages = simulate(rows_last(torch.tensor(y)[None]), predictor, draw, luma_layers(torch.device("cpu")))
     values, chosen = (rows_first(x)[0, 1:].numpy() for x in (stages.values, stages.taken))
     assert (chosen != taken[1:]).sum() < 0.08 * taken[1:].sum()
     assert (np.abs(values - real[1:]) > step / 2).sum() < 0.12 * np.count_nonzero(real[1:])

@@ -43,7 +43,7 @@ class Stages(NamedTuple):
     evidence: Tensor
 
 
-def _beside(x: Tensor) -> list[Tensor]:
+def beside(x: Tensor) -> list[Tensor]:
     """North, south, west and east of each cell. A neighbour outside is the cell itself."""
     down = torch.cat([x[:, :1], x, x[:, -1:]], 1)
     across = torch.cat([x[:, :, :1], x, x[:, :, -1:]], 2)
@@ -52,7 +52,7 @@ def _beside(x: Tensor) -> list[Tensor]:
 
 def with_neighbours(x: Tensor) -> Tensor:
     """A last axis more: the cell itself, north + south, and west + east."""
-    north, south, west, east = _beside(x)
+    north, south, west, east = beside(x)
     return torch.stack([x, north + south, west + east], -1)
 
 
@@ -66,7 +66,7 @@ def walk_stages(
 ) -> Stages:
     """Goes through the stages from row 0, `means`. `decide` gives a stage's values, and which were taken."""
     bias, most_if_zero = predictor.bias * scale, _ZERO_EVIDENCE * step.expand(*step.shape[:3], ROWS)
-    contrast = (torch.stack(_beside(means)) - means).abs().mean(0)
+    contrast = (torch.stack(beside(means)) - means).abs().mean(0)
     evidence = means.new_empty(*means.shape[:3], ROWS, 3)
     evidence[..., :1, :] = with_neighbours(contrast)
     parts = [(means, torch.ones_like(means, dtype=torch.bool), contrast)]

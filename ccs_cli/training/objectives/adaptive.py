@@ -10,8 +10,8 @@ from ccs_cli.images.planes import MID_GREY, to_ycbcr
 from ccs_cli.sensing.operators.arrays import rows_first, rows_last
 from ccs_cli.sensing.selection import GROUP_THRESHOLDS
 from ccs_cli.sensing.sensor import Measurements
-from ccs_cli.training.objectives.adaptive_sensing import Draw, random_draw, simulate
-from ccs_cli.training.objectives.base import Objective, Recipe, mean_psnr
+from ccs_cli.training.objectives.adaptive_sensing import Draw, luma_layers, random_draw, simulate
+from ccs_cli.training.objectives.base import Objective, ObjectiveOptions, Recipe, mean_psnr
 
 _EARLY_WEIGHT = 0.15
 _CHROMA_SHARE = 2  # the small chroma decoder sees one crop in this many
@@ -36,13 +36,18 @@ class AdaptiveObjective(Objective):
     # Small crops teach borders and tiny images.
     recipe = Recipe(4, {16: 0.01, 64: 0.03, 160: 0.96}, {"chroma": 1.5})
 
+    def __init__(self, network: AdaptiveNetwork, options: ObjectiveOptions) -> None:
+        super().__init__(network, options)
+        self.layers = luma_layers(network.sensing.matrix.device)
+
     @torch.no_grad()
     def _every_row(self, planes: Tensor) -> Tensor:
         return rows_last(self.network.operator.sense(planes.flatten(0, 1)))
 
     @torch.no_grad()
     def _sense(self, y: Tensor, draw: Draw, fixed: Tensor, luma: Tensor | None = None) -> tuple[Measurements, Stages]:
-        stages = simulate(y, self.network.sensing.predictor(0 if luma is None else 1), draw, luma)
+        group, layers = (0, self.layers) if luma is None else (1, None)
+        stages = simulate(y, self.network.sensing.predictor(group), draw, layers, luma)
         arrays = rows_first(stages.values), rows_first(stages.taken), draw.step, draw.noise, draw.threshold
         factors = {"row_factors": rows_first(draw.row_factors), "cell_factors": rows_first(draw.cell_factors)}
         return Measurements(self.network.operator, *arrays, draw.rows * fixed, **factors), stages

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ccs_cli.decoders.mrb.adaptive import MOST_STEP, MOST_THRESHOLD, FloatPredictor, Stages, walk_stages
+from ccs_cli.decoders.mrb.adaptive import MOST_STEP, MOST_THRESHOLD, FloatPredictor, Stages, beside, walk_stages
+from ccs_cli.entropy.network import FLAG, MOST_EVIDENCE, MOST_HIDDEN, ROOT_UNIT, layers_of
 from ccs_cli.entropy.predictor import ROWS, STAGES
 from ccs_cli.sensing.selection import TILT, WIDEST_DEAD_ZONE
 from ccs_cli.sensing.sensor import ROUND_UP_FROM
@@ -33,8 +34,42 @@ class Draw(NamedTuple):
         return torch.where(torch.arange(ROWS, device=by_row.device) > 0, by_row * self.cell_factors, by_row)
 
 
-def simulate(y: Tensor, predictor: FloatPredictor, draw: Draw, luma: Tensor | None = None) -> Stages:
-    """Chooses among `y`, (n, h, w, 256), and rounds. For chroma, `luma` is the luma's evidence."""
+Layers = list[list[Tensor]]
+
+
+def luma_layers(device: torch.device) -> Layers:
+    """The encoder's context network, stage by stage."""
+    return [[torch.tensor(matrix, device=device) for matrix in layers_of(stage, 0)] for stage in range(len(STAGES))]
+
+
+class _Context:
+    """What the encoder's network predicts of luma, in grey levels. `unit` is the size that leaves ROOT_UNIT."""
+
+    def __init__(self, layers: Layers, means: Tensor, unit: Tensor) -> None:
+        self.layers, self.unit = layers, unit
+        flag, zero = torch.full_like(means, FLAG), torch.zeros_like(means)
+        self.inputs = torch.cat([flag, flag, zero, zero], -1)
+        self.record(torch.cat(beside(means), -1) - means)
+
+    def record(self, sizes: Tensor) -> None:
+        evidence = (ROOT_UNIT * (sizes.abs() / self.unit).sqrt()).clamp(max=MOST_EVIDENCE)
+        self.inputs = torch.cat([self.inputs, evidence], -1)
+
+    def predict(self, stage: int) -> Tensor:
+        first, second, last = self.layers[stage]
+        own = (self.inputs @ first.T).clamp(0, MOST_HIDDEN)
+        north, south, west, east = beside(own[..., : (second.shape[1] - len(first)) // 2])
+        hidden = (torch.cat([own, north + south, west + east], -1) @ second.T).clamp(0, MOST_HIDDEN)
+        return self.unit * ((hidden @ last.T).relu() / ROOT_UNIT).square()
+
+
+def simulate(
+    y: Tensor, predictor: FloatPredictor, draw: Draw, layers: Layers | None = None, luma: Tensor | None = None
+) -> Stages:
+    """Chooses among `y`, (n, h, w, 256), and rounds.
+
+    Luma is chosen by the encoder's `layers`. Chroma is chosen by the linear predictor, from the evidence of `luma`.
+    """
     rounds, step = draw.step > 0, draw.steps().clamp(min=_TINY)
     y = y + draw.noise * torch.randn_like(y)
     size = y.abs() / step
@@ -42,15 +77,22 @@ def simulate(y: Tensor, predictor: FloatPredictor, draw: Draw, luma: Tensor | No
     size = torch.where(rounds, size, torch.inf)
     allowed = torch.arange(ROWS, device=y.device) < draw.rows
 
+    means = torch.where(rounds, (y[..., :1] / step[..., :1]).round() * step[..., :1], y[..., :1])
+    context = layers and _Context(layers, means, torch.maximum(draw.step, draw.threshold).clamp(min=_TINY))
+
     def decide(stage: int, predicted: Tensor) -> tuple[Tensor, Tensor]:
         rows = STAGES[stage]
+        if context:
+            predicted = torch.where(draw.threshold > 0, context.predict(stage), predicted)
         threshold = draw.threshold * TILT[stage] * torch.exp(draw.drift * (2 * stage / len(STAGES) - 1))
         taken = (predicted >= threshold) & allowed[..., rows]
         quietness = (_BUSY * step[..., rows] / (predicted + _TINY)).log2().clamp(min=0)
         dead_zone = (ROUND_UP_FROM + draw.dead_zone * _DEAD_ZONE_GROWTH * quietness).clamp(max=WIDEST_DEAD_ZONE)
-        return rounded[..., rows] * (taken & (size[..., rows] >= dead_zone)), taken
+        values = rounded[..., rows] * (taken & (size[..., rows] >= dead_zone))
+        if context:
+            context.record(torch.where(taken, values, predicted))
+        return values, taken
 
-    means = torch.where(rounds, (y[..., :1] / step[..., :1]).round() * step[..., :1], y[..., :1])
     return walk_stages(means, predictor, torch.maximum(step, draw.threshold), draw.steps(), luma, decide)
 
 
