@@ -110,7 +110,8 @@ class Decoder:
     ) -> None:
         block, alike = sensor.grid.block, defaultdict(list)
         margin = math.ceil(reconstructor.margin / block) * block
-        side = side if sensor.grid.stride else MAX_SIDE + block  # an operator on the whole scene has no tiles
+        if not sensor.grid.stride:  # an operator on the whole scene has no tiles, even for a crop
+            side = margin = MAX_SIDE * block
         for page, pixels in jobs:
             header = page.header
             tiles = region_tiles(self.view, header.height, header.width, block, side, margin)

@@ -14,7 +14,7 @@ from ccs_cli.sensing.readings import Analysis, is_sparse
 from ccs_cli.sensing.rig import transform_rig
 
 # Evidence is a logarithm of likelihoods. Chance gives the first to one in some hundred wrong matrices.
-_SOME_EVIDENCE, _CLEAR_EVIDENCE = 5.0, 30.0
+_SOME_EVIDENCE, _CLEAR_EVIDENCE, _PLENTY_OF_EVIDENCE = 5.0, 30.0, 500.0
 _EVIDENCE_PER_READING = 0.12  # that another ordering must have; a scene's own traits can give it half as much
 _MUCH_SMOOTHER = 0.7
 _OVERRULE = "--no-check imports them all the same"
@@ -31,8 +31,15 @@ def _strongest(analysis: Analysis) -> np.ndarray:
     return y[:, analysis.cells[y[:, analysis.cells].std(0).argmax()]]
 
 
+def _may_show_a_scene(analysis: Analysis) -> bool:
+    """Patterns that could show a photograph clearly also give chance more to fit."""
+    usual = analysis.usual_evidence
+    by_chance = _SOME_EVIDENCE * (1 + min(usual / _PLENTY_OF_EVIDENCE, 1))
+    return usual < _CLEAR_EVIDENCE or analysis.evidence > by_chance
+
+
 def _check_matrix(matrix: Matrix, analyses: Sequence[Analysis]) -> None:
-    if any(each.evidence > _SOME_EVIDENCE or each.usual_evidence < _CLEAR_EVIDENCE for each in analyses):
+    if any(map(_may_show_a_scene, analyses)):
         return
     best = max(analyses, key=lambda each: _strongest(each).std())
     if _strongest(best).std() and not is_sparse(matrix.values[best.weights > 0], _strongest(best)):

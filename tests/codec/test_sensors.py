@@ -118,7 +118,7 @@ def test_positions_place_scattered_blocks_and_the_rest_is_no_data(scene_of, ccs_
     positions = np.stack(np.divmod(places, 4), 1)
     scipy.io.savemat("disc.mat", {"y": blocks_of(scene)[places] @ PHI.T, "positions": as_saved(positions)})
     np.save("phi.npy", PHI)
-    assert "--positions" in ccs_here("import", "disc.mat", "--matrix", "phi.npy", "--shape", "48x48", status=2).err
+    assert "--positions" in ccs_here("import", "disc.mat", "--matrix", "phi.npy", "--shape", "48x48", status=1).err
     ccs_here("import", "disc.mat", "--matrix", "phi.npy", "--positions", "disc.mat:positions")
     ccs_here("decode", "disc.ccs", "--matrix", "phi.npy")
     seen = blocks_of(tifffile.imread("disc.decoded.tif"))

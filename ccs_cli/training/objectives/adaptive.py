@@ -10,7 +10,7 @@ from ccs_cli.images.planes import MID_GREY, to_ycbcr
 from ccs_cli.sensing.operators.arrays import rows_first, rows_last
 from ccs_cli.sensing.selection import GROUP_THRESHOLDS
 from ccs_cli.sensing.sensor import Measurements
-from ccs_cli.training.objectives.adaptive_sensing import Draw, luma_layers, random_draw, simulate
+from ccs_cli.training.objectives.adaptive_sensing import Draw, Layers, random_draw, simulate
 from ccs_cli.training.objectives.base import Objective, ObjectiveOptions, Recipe, mean_psnr
 
 _EARLY_WEIGHT = 0.15
@@ -38,7 +38,7 @@ class AdaptiveObjective(Objective):
 
     def __init__(self, network: AdaptiveNetwork, options: ObjectiveOptions) -> None:
         super().__init__(network, options)
-        self.layers = luma_layers(network.sensing.matrix.device)
+        self.layers = Layers().to(network.sensing.matrix.device)
 
     @torch.no_grad()
     def _every_row(self, planes: Tensor) -> Tensor:

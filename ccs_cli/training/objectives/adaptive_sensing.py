@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ccs_cli.decoders.mrb.adaptive import MOST_STEP, MOST_THRESHOLD, FloatPredictor, Stages, beside, walk_stages
-from ccs_cli.entropy.network import FLAG, MOST_EVIDENCE, MOST_HIDDEN, ROOT_UNIT, layers_of
+from ccs_cli.entropy.network import FLAG, LAYER_NAMES, MOST_EVIDENCE, MOST_HIDDEN, ROOT_UNIT, layers_of
 from ccs_cli.entropy.predictor import ROWS, STAGES
 from ccs_cli.sensing.selection import TILT, WIDEST_DEAD_ZONE
 from ccs_cli.sensing.sensor import ROUND_UP_FROM
@@ -34,12 +34,17 @@ class Draw(NamedTuple):
         return torch.where(torch.arange(ROWS, device=by_row.device) > 0, by_row * self.cell_factors, by_row)
 
 
-Layers = list[list[Tensor]]
+class Layers(nn.Module):
+    """Those of the encoder's context network for luma, where they follow the training to its device."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        for stage in range(len(STAGES)):
+            for name, matrix in zip(LAYER_NAMES, layers_of(stage, 0), strict=True):
+                self.register_buffer(f"{name}{stage}", torch.tensor(matrix), persistent=False)
 
-def luma_layers(device: torch.device) -> Layers:
-    """The encoder's context network, stage by stage."""
-    return [[torch.tensor(matrix, device=device) for matrix in layers_of(stage, 0)] for stage in range(len(STAGES))]
+    def of(self, stage: int) -> list[Tensor]:
+        return [self.get_buffer(f"{name}{stage}") for name in LAYER_NAMES]
 
 
 class _Context:
@@ -56,7 +61,7 @@ class _Context:
         self.inputs = torch.cat([self.inputs, evidence], -1)
 
     def predict(self, stage: int) -> Tensor:
-        first, second, last = self.layers[stage]
+        first, second, last = self.layers.of(stage)
         own = (self.inputs @ first.T).clamp(0, MOST_HIDDEN)
         north, south, west, east = beside(own[..., : (second.shape[1] - len(first)) // 2])
         hidden = (torch.cat([own, north + south, west + east], -1) @ second.T).clamp(0, MOST_HIDDEN)
@@ -78,7 +83,8 @@ def simulate(
     allowed = torch.arange(ROWS, device=y.device) < draw.rows
 
     means = torch.where(rounds, (y[..., :1] / step[..., :1]).round() * step[..., :1], y[..., :1])
-    context = layers and _Context(layers, means, torch.maximum(draw.step, draw.threshold).clamp(min=_TINY))
+    unit = torch.maximum(draw.step, draw.threshold).clamp(min=_TINY)
+    context = None if layers is None else _Context(layers, means, unit)
 
     def decide(stage: int, predicted: Tensor) -> tuple[Tensor, Tensor]:
         rows = STAGES[stage]
