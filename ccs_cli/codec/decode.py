@@ -93,9 +93,16 @@ class Decoder:
     def _takes_low_rows(self, sensor: Sensor, header: Header) -> bool:
         return self.view.factor > 1 and not self.method and has_low_rows(sensor.operator_of(header, 0))
 
+    def _prefers_total_variation(self, encoded: Encoded) -> bool:
+        """It finds a few bright pixels almost exactly, where a network that knows photographs does not."""
+        asks_for_a_network = self.model or self._options.fast or self._options.passes
+        return not asks_for_a_network and all(each.readings and each.readings.is_points for each in encoded.headers)
+
     def parts(self, encoded: Encoded) -> tuple[Sensor, Reconstructor]:
         """What sensed the file, and what will bring it back. Raises if nothing fits."""
         sensor, default = identify(encoded.headers[0], self.model, self.matrix)
+        if self._prefers_total_variation(encoded):
+            default = "tv"
         operators = {
             sensor.operator_of(header, plane) for header in encoded.headers for plane in range(len(header.rows))
         }

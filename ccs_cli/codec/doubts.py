@@ -10,12 +10,13 @@ from ccs_cli.errors import ModelError
 from ccs_cli.sensing.operators.arrays import Sides, from_cells, to_cells
 from ccs_cli.sensing.operators.matrix import Matrix
 from ccs_cli.sensing.operators.transform import Patterns
-from ccs_cli.sensing.readings import Analysis, is_sparse
+from ccs_cli.sensing.readings import Analysis, unforetold
 from ccs_cli.sensing.rig import transform_rig
 
 # Evidence is a logarithm of likelihoods. Chance gives the first to one in some hundred wrong matrices.
 _SOME_EVIDENCE, _CLEAR_EVIDENCE, _PLENTY_OF_EVIDENCE = 5.0, 30.0, 500.0
 _EVIDENCE_PER_READING = 0.12  # that another ordering must have; a scene's own traits can give it half as much
+_FORETOLD, _FORETOLD_OF_FEW, _FEW = 0.85, 0.6, 256  # of a sparse scene; chance helps more with few readings
 _MUCH_SMOOTHER = 0.7
 _OVERRULE = "--no-check imports them all the same"
 
@@ -23,12 +24,6 @@ _OVERRULE = "--no-check imports them all the same"
 def is_transposed(as_given: Analysis, turned: Analysis) -> bool:
     """For as many blocks as rows."""
     return turned.evidence > as_given.evidence + _SOME_EVIDENCE
-
-
-def _strongest(analysis: Analysis) -> np.ndarray:
-    """The readings of the cell in which they vary most."""
-    y = analysis.y[analysis.weights > 0]
-    return y[:, analysis.cells[y[:, analysis.cells].std(0).argmax()]]
 
 
 def _may_show_a_scene(analysis: Analysis) -> bool:
@@ -41,8 +36,9 @@ def _may_show_a_scene(analysis: Analysis) -> bool:
 def _check_matrix(matrix: Matrix, analyses: Sequence[Analysis]) -> None:
     if any(map(_may_show_a_scene, analyses)):
         return
-    best = max(analyses, key=lambda each: _strongest(each).std())
-    if _strongest(best).std() and not is_sparse(matrix.values[best.weights > 0], _strongest(best)):
+    best = max(analyses, key=lambda each: each.strongest.std())
+    y = best.strongest
+    if y.std() and unforetold(matrix.values[best.weights > 0], y) > (_FORETOLD_OF_FEW if len(y) < _FEW else _FORETOLD):
         raise ModelError(
             "the readings show no scene under these patterns: they are of other patterns, are in another order, or "
             f"hold only noise; {_OVERRULE}"
@@ -63,7 +59,7 @@ def check_patterns(matrix: Matrix | Patterns, shape: Sides, analyses: Sequence[A
     if isinstance(matrix, Matrix):
         _check_matrix(matrix, analyses)
     elif matrix.ordering:
-        _check_ordering(matrix, shape, max(analyses, key=lambda each: _strongest(each).std()))
+        _check_ordering(matrix, shape, max(analyses, key=lambda each: each.strongest.std()))
 
 
 def _seams(scene: np.ndarray, side: int) -> float:

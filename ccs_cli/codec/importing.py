@@ -209,7 +209,8 @@ def _import_frame(
 ) -> Page:
     sigma = analysis.noise() if is_estimate else sigma
     origin = Origin.IMPORTED_WITH_RANGE if value_range else Origin.IMPORTED
-    readings = Readings(origin, sigma, is_estimate, analysis.drift, analysis.dark)
+    is_points = isinstance(setup.matrix, Matrix) and analysis.shows_points(setup.matrix.values)
+    readings = Readings(origin, sigma, is_estimate, analysis.drift, analysis.dark, is_points)
     stored = analysis.rig.stored(analysis.y, weights, analysis.means)
     taken = stored.weights > 0
     if not taken.any():
@@ -218,8 +219,10 @@ def _import_frame(
     def page_in(black_and_white: Range) -> Page:
         return _page(setup, stored, sigma, readings, black_and_white)
 
-    sums = np.broadcast_to(stored.sums, taken.shape)[taken]
-    return page_in(value_range or working_range(stored.values[taken], sums, lambda it: _linear(setup, page_in(it))))
+    if value_range:
+        return page_in(value_range)
+    sums, usual_sigma = np.broadcast_to(stored.sums, taken.shape)[taken], sigma / np.median(stored.weights[taken])
+    return page_in(working_range(stored.values[taken], sums, usual_sigma, lambda it: _linear(setup, page_in(it))))
 
 
 def checked_shape(shape: Sequence[int], max_pixels: int = MAX_PIXELS) -> Sides:

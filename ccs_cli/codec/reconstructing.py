@@ -36,7 +36,7 @@ def _without_matrix(operator: Foreign, y: np.ndarray, noise: float | None, optio
         values = (y - (low + high) / 2 * rig.sums) * 255 / (high - low)
         return values.astype(np.float32).reshape(1, -1, 1, 1), sigma * 255 / (high - low)
 
-    low, high = working_range(y, rig.sums, lambda each: operator.initial(*in_levels(each)) + MID_GREY)
+    low, high = working_range(y, rig.sums, sigma, lambda each: operator.initial(*in_levels(each)) + MID_GREY)
     values, sigma = in_levels((low, high))
     zero = np.zeros((1, 1, 1, 1), np.float32)
     measured = Measurements(operator, values, zero == 0, zero, zero + sigma, zero, zero, zero == 0)

@@ -66,12 +66,14 @@ class Readings(NamedTuple):
     is_estimate: bool = False
     drift: float = 0.0  # of the lamp from its mean, at most; it was divided out
     dark: float = 0.0  # the level that was subtracted
+    is_points: bool = False  # whether the scene is a few bright pixels, which total variation finds best
 
     def describe(self) -> str:
         amount = f"noise of sigma {self.noise:.3g}" if self.noise else "no noise"
         parts = [f"{amount} ({'estimated' if self.is_estimate else 'stated'})"]
         parts += [f"a drift of {self.drift:.2%} removed"] * bool(self.drift)
         parts += [f"a dark level of {self.dark:.4g} removed"] * bool(self.dark)
+        parts += ["a scene of a few points"] * self.is_points
         return ", ".join(parts)
 
 
@@ -402,10 +404,11 @@ def _most_rows(node: Node, grid: Grid, height: int, width: int) -> int:
 
 
 def _with_readings(node: Node, header: Header) -> Header:
-    origin, noise, is_estimate, drift, dark = numbers(node, "readings", (5,))
-    if origin not in (1, 2) or is_estimate not in (0, 1) or min(noise, drift) < 0:
+    origin, noise, is_estimate, drift, dark, is_points = numbers(node, "readings", (6,))
+    if origin not in (1, 2) or not {is_estimate, is_points} <= {0, 1} or min(noise, drift) < 0:
         raise FormatError("the attribute 'readings' has an impossible value")
-    header = replace(header, readings=Readings(Origin(int(origin)), noise, bool(is_estimate), drift, dark))
+    readings = Readings(Origin(int(origin)), noise, bool(is_estimate), drift, dark, bool(is_points))
+    header = replace(header, readings=readings)
     if "noise_map" not in node.attrs:
         return header
     stored = node.attrs.get_id("noise_map")

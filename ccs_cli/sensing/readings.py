@@ -26,11 +26,12 @@ _MOST_CELLS, _CALM_SHARE = 64, 4  # that are looked at; noise shows best in the 
 _FEWEST_READINGS = 8
 _USUAL_MEAN = 1.5  # of a scene, over its standard deviation
 _READINGS_PER_PIXEL, _MOST_BRIGHT_PIXELS = 8, 64  # of a sparse scene
-_FORETOLD, _FORETOLD_OF_FEW, _FEW_READINGS = 0.85, 0.6, 256  # the share of the error left; chance helps more with few
+_POINTS = 0.1  # the most that its pixels leave unforetold
 _TINY = 1e-300
 
 _BULK, _BULK_LEVELS = (0.5, 99.5), 220  # these percentiles of a scene are so many grey levels apart, as in a photo
 _MOST_OVER_BULK = 4  # the whole of a scene, over that
+_MOST_SIGMA = 14.0  # grey levels; a noisier scene gets less contrast, since decoders know no more noise
 _LEAST_CONTRAST = 1e-4  # of a scene's mean; float32 resolves little less
 
 
@@ -94,7 +95,7 @@ class Analysis:
         self.weights = np.zeros(len(y))
         self.weights[rows] = np.mean(weights[np.ix_(rows, self.cells)] ** -2.0, 1) ** -0.5
         self._flat = np.stack([rig.sums, np.ones(len(y))], 1)
-        self._is_telling = rows.sum() >= _FEWEST_READINGS
+        self._is_telling = int(rows.sum()) >= _FEWEST_READINGS
 
     def _fitted(self, cells: np.ndarray, slopes: tuple[float, ...]) -> Fit:
         fits = (_fit(self.rig.directions(self.weights, slope), self._flat, self.y[:, cells]) for slope in slopes)
@@ -141,6 +142,25 @@ class Analysis:
         return self._fitted(_evenly(self.cells), self.rig.slopes)
 
     @cached_property
+    def _as_white(self) -> Fit:
+        return self._fitted(_evenly(self.cells), (WHITE,))
+
+    @property
+    def is_white(self) -> bool:
+        """Whether the scene's power need not fall with frequency."""
+        return bool(self._as_white.misfit < self.as_photo.misfit + _EVIDENCE_FOR_PHOTO)
+
+    @property
+    def strongest(self) -> np.ndarray:
+        """The readings of the cell in which they vary most."""
+        y = self.y[self.weights > 0]
+        return y[:, self.cells[y[:, self.cells].std(0).argmax()]]
+
+    def shows_points(self, rows: np.ndarray) -> bool:
+        """Whether the scene is a few bright pixels on a flat ground, and little else."""
+        return self._is_telling and self.is_white and unforetold(rows[self.weights > 0], self.strongest) < _POINTS
+
+    @cached_property
     def _as_noise(self) -> float:
         """The misfit of a constant plus noise, as if the readings had nothing to do with the patterns."""
         directions = self.as_photo.directions
@@ -164,9 +184,8 @@ class Analysis:
         """The sigma of a reading of weight 1. Where it cannot be told from fine detail, it is 0."""
         if not ((self._is_telling and self.as_photo.noise) or len(self.cells) >= _CALM_SHARE):
             return 0.0
-        white = self._fitted(_evenly(self.cells), (WHITE,))
-        if white.misfit < self.as_photo.misfit + _EVIDENCE_FOR_PHOTO:  # such as stars, which are no noise
-            return white.noise
+        if self.is_white:  # such as stars, which are no noise
+            return self._as_white.noise
         if len(self.cells) < _CALM_SHARE:
             return self.as_photo.noise
         flat, y = (self.weights[:, None] * each for each in (self._flat, self.y[:, self.cells]))
@@ -184,8 +203,8 @@ class Analysis:
         return means
 
 
-def is_sparse(rows: np.ndarray, y: np.ndarray) -> bool:
-    """Whether a few bright pixels, found by matching pursuit from most readings, foretell the others."""
+def unforetold(rows: np.ndarray, y: np.ndarray) -> float:
+    """The share of their squared error that some readings keep, once matching pursuit has fitted the others."""
     held_out = np.arange(len(y)) % 4 == 3
     flat = np.stack([rows.sum(1), np.ones(len(y))], 1)
     known, errors = rows[~held_out] - rows[~held_out].mean(0), []
@@ -196,17 +215,17 @@ def is_sparse(rows: np.ndarray, y: np.ndarray) -> bool:
         residual = y - regressors @ _regress(regressors[~held_out], y[~held_out, None])[0][:, 0]
         errors.append(np.square(residual[held_out]).sum())
         chosen.append(int(np.argmax(np.abs(residual[~held_out].astype(known.dtype) @ known) / norms)))
-    return bool(min(errors) < (_FORETOLD_OF_FEW if len(y) < _FEW_READINGS else _FORETOLD) * errors[0])
+    return float(min(errors) / errors[0]) if errors[0] else 1.0
 
 
 Range = tuple[float, float]
 
 
-def working_range(values: np.ndarray, sums: np.ndarray, linear: Callable[[Range], np.ndarray]) -> Range:
+def working_range(values: np.ndarray, sums: np.ndarray, sigma: float, linear: Callable[[Range], np.ndarray]) -> Range:
     """The black and white that give a scene the contrast of a photograph, which is what decoders know.
 
-    `values` are measurements by unit rows, and `sums` theirs of ones. `linear` is the initial image in grey levels,
-    for any range.
+    `values` are measurements by unit rows, `sigma` their noise, and `sums` theirs of ones. `linear` is the initial
+    image in grey levels, for any range.
     """
     mean = float(values @ sums / (sums @ sums)) if sums @ sums > _NEGLIGIBLE else 0.0
     reach = max(2 * float(np.sqrt(np.mean((values - mean * sums) ** 2))), _LEAST_CONTRAST * abs(mean)) or 1.0
@@ -214,4 +233,5 @@ def working_range(values: np.ndarray, sums: np.ndarray, linear: Callable[[Range]
     low, high = np.nanpercentile(scene, _BULK)
     middle, whole = (low + high) / 2, np.nanmax(scene) - np.nanmin(scene)
     reach = max(high - low, whole / _MOST_OVER_BULK, _LEAST_CONTRAST * max(abs(middle), reach)) * 127.5 / _BULK_LEVELS
+    reach = max(reach, sigma * 127.5 / _MOST_SIGMA)
     return float(middle - reach), float(middle + reach)

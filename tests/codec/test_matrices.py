@@ -87,8 +87,8 @@ def test_a_star_is_not_clipped_to_the_estimated_range():
     sky = np.full((BLOCK, BLOCK), 100.0)
     sky[3, 7] = 5000
     encoded = import_measurements(measure(GAUSSIAN, sky), GAUSSIAN)
-    assert np.abs(ccs_cli.decode(encoded, matrix=GAUSSIAN, method="tv") - sky).max() < 50
-    assert np.abs(ccs_cli.decode(encoded, matrix=GAUSSIAN) - sky).max() < 250
+    assert np.abs(ccs_cli.decode(encoded.to_bytes(), matrix=GAUSSIAN) - sky).max() < 50
+    assert ccs_cli.decode(encoded, matrix=GAUSSIAN, method="general").max() > 4000
 
 
 def test_measurements_in_any_clear_layout_are_the_same(scene):
