@@ -6,9 +6,9 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from functools import partial
+from functools import cache, partial
 from threading import Lock, Thread
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ccs_cli.errors import CcsError
 
@@ -32,14 +32,20 @@ def _threads_of_unseen_blas() -> int:
     return (int(asked) if asked.isdecimal() else os.cpu_count()) or 1
 
 
+@cache
+def _blas() -> Any:
+    """Kept, because finding the libraries takes as long as encoding a thumbnail."""
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController().select(user_api="blas")
+
+
 def map_on_cores(work: Callable[[_Job], _Value], jobs: Sequence[_Job]) -> list[_Value]:
     """Uses as many threads as numpy's matrix library would, and keeps that to one each meanwhile.
 
     So it does for a lone job: the last bits of a product, and with them a file's bytes, would vary with the cores.
     """
-    from threadpoolctl import ThreadpoolController
-
-    blas = ThreadpoolController().select(user_api="blas")
+    blas = _blas()
     keep_to_one = partial(blas.limit, limits=1)
     with ExitStack() as limit:
         with _limiting:
@@ -51,6 +57,19 @@ def map_on_cores(work: Callable[[_Job], _Value], jobs: Sequence[_Job]) -> list[_
         # The limit of MKL, and of any library built on OpenMP, holds only for the thread that sets it.
         with ThreadPoolExecutor(min(threads, _MOST_THREADS), initializer=keep_to_one) as pool:
             return list(pool.map(work, jobs))
+
+
+def one_ahead(work: Callable[[_Job], _Value], jobs: Sequence[_Job]) -> Iterator[_Value]:
+    """Like `map`, but a thread makes the next value while the caller uses this one."""
+    if len(jobs) < 2:
+        yield from map(work, jobs)
+        return
+    with ThreadPoolExecutor(1) as thread:
+        coming = thread.submit(work, jobs[0])
+        for job in jobs[1:]:
+            value, coming = coming.result(), thread.submit(work, job)
+            yield value
+        yield coming.result()
 
 
 def _follow_parent() -> None:

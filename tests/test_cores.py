@@ -58,6 +58,7 @@ class PerThreadBlas(local):
 
 
 def load_only(monkeypatch, *libraries):
+    monkeypatch.setattr(cores, "_blas", cores._blas.__wrapped__)
     monkeypatch.setattr(
         threadpoolctl.ThreadpoolController, "__init__", lambda self: setattr(self, "lib_controllers", list(libraries))
     )

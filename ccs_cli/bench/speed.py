@@ -1,21 +1,24 @@
 """The speed of each stage beside a peer, and beside this machine's own matrix rate."""
 
+import math
 import subprocess
 import sys
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
+from io import BytesIO
 from itertools import chain, cycle, product
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import skimage.data
+import tifffile
 import torch
 from PIL import Image
 
-from ccs_cli import Decoder, __version__, encode, load
+from ccs_cli import Decoder, __version__, encode, export_measurements, export_patterns, load, sensing_matrix
 from ccs_cli.bench import codec
 from ccs_cli.bench.methods import Task, timed
 from ccs_cli.bench.rows import Row
@@ -24,9 +27,11 @@ from ccs_cli.bench.rows import Row
 _SMALL = (512, 512)
 _PLANE = (2000, 1000)
 _PHOTO = (3000, 4000)
+_THUMBNAIL, _THUMBNAILS = 100, 100  # the side of each, and their number
+_SCENE = (256, 256)
 _TILE_HEIGHT, _TILE_WIDTH = 400, 500  # the largest that every photo of a collage fills
 _LONG_RUN = 10  # seconds; a run this long is not repeated, since warming up is a small part of it
-_STAGES = 14  # for the progress bar
+_STAGES = 35  # for the progress bar
 
 
 def _colour_photos() -> list[np.ndarray]:
@@ -91,13 +96,13 @@ def _matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
     return side**3 / _best("", lambda: (matrix @ matrix)[0, 0].item(), 8).seconds
 
 
-def _process(folder: Path, name: str, *arguments: str) -> Timing:
+def _process(folder: Path, name: str, *arguments: str, repeats: int = 3) -> Timing:
     command = [sys.executable, *arguments]
-    return _best(name, partial(subprocess.run, command, cwd=folder, check=True, capture_output=True), 5)
+    return _best(name, partial(subprocess.run, command, cwd=folder, check=True, capture_output=True), repeats)
 
 
-def _ccs(folder: Path, name: str, arguments: str) -> Timing:
-    return _process(folder, name, "-m", "ccs_cli", *arguments.split())
+def _ccs(folder: Path, name: str, arguments: str, repeats: int = 3) -> Timing:
+    return _process(folder, name, "-m", "ccs_cli", *arguments.split(), repeats=repeats)
 
 
 def _starting(folder: Path) -> Iterator[Row]:
@@ -143,6 +148,78 @@ def _planes(device: torch.device, bfloat16: bool, rate: float) -> Iterator[Row]:
     yield _row(decoding, _paper(device, plane), per_pixel * plane.size / decoding.seconds / rate)
     yield _row(_best("decode --fast, 2 MP plane", partial(fast.decode, data)), _paper(device, plane))
 
+    data = encode(plane, model="global").to_bytes()
+    for name, decoder in (("decode", full), ("decode --fast", fast)):
+        yield _row(_best(f"{name}, 2 MP plane of global", partial(decoder.decode, data), 1), _paper(device, plane))
+
+
+def _to_webp(*images: np.ndarray) -> Timing:
+    return _best("Pillow to WebP", lambda: [Image.fromarray(image).save(BytesIO(), "WEBP") for image in images])
+
+
+def _to_tiff(image: np.ndarray) -> Timing:
+    return _best("tifffile with zlib", lambda: tifffile.imwrite(BytesIO(), image, compression="zlib"))
+
+
+def _encoding(name: str, image: np.ndarray | list[np.ndarray], **options: Any) -> Timing:
+    return _best(name, lambda: encode(image, **options).to_bytes())
+
+
+def _kinds_of_image() -> Iterator[Row]:
+    photo, plane = _collage(_colour_photos(), *_SMALL), _grey_plane(*_PLANE)
+    webp = _to_webp(photo)
+    yield _row(_encoding("encode, 512×512", photo), webp)
+    yield _row(_encoding("encode to a size, 512×512", photo, bpp=1), webp)
+    with_alpha = np.dstack([photo, photo[::-1, :, 1]])
+    yield _row(_encoding("encode, 512×512 with alpha", with_alpha), _to_webp(with_alpha))
+    grain = np.random.default_rng(0).integers(200, size=plane.shape)
+    for dtype in ("uint16", "float32"):
+        deep = (200.0 * plane + grain).astype(dtype)
+        yield _row(_encoding(f"encode, 2 MP plane of {dtype}", deep), _to_tiff(deep))
+
+    data = encode(plane).to_bytes()
+    trimming = _best("trim to a size, 2 MP plane", lambda: load(data).trim(bpp=0.5).to_bytes())
+    yield _row(trimming, _encoding("encoding it to that size", plane, bpp=0.5))
+    yield _row(_best("export, 2 MP plane", lambda: export_measurements(load(data))), _encoding("encoding it", plane))
+
+
+def _many_small(folder: Path, device: torch.device) -> Iterator[Row]:
+    side = _THUMBNAIL * math.isqrt(_THUMBNAILS)
+    whole = _collage(_colour_photos(), side, side)
+    pages = [page for line in np.vsplit(whole, side // _THUMBNAIL) for page in np.hsplit(line, side // _THUMBNAIL)]
+    yield _row(_encoding("encode, 100 pages of 100×100", pages), _to_webp(*pages))
+    decoder = Decoder(device=device.type)
+    as_one = _best("the same pixels as one page", partial(decoder.decode, encode(whole).to_bytes()), 1)
+    yield _row(_best("decode, those pages", partial(decoder.batch, [encode(pages).to_bytes()]), 1), as_one)
+
+    (folder / "small").mkdir()
+    for number, page in enumerate(pages):
+        Image.fromarray(page).save(folder / f"small/{number}.png")
+    to_webp = "import glob, PIL.Image as I; [I.open(name).save('a.webp') for name in glob.glob('small/*.png')]"
+    webp = _process(folder, "Pillow to WebP", "-c", to_webp)
+    yield _row(_ccs(folder, "ccs encode -r, 100 files of 100×100", "encode -rf small -o coded"), webp)
+
+
+def _sensors(folder: Path, device: torch.device) -> Iterator[Row]:
+    scene = _grey_plane(*_SCENE)
+    Image.fromarray(scene).save(folder / "scene.png")
+    encode(scene).save(folder / "scene.ccs")
+    walsh = sensing_matrix("walsh", "1/4", pairs=True)
+    np.save(folder / "y.npy", export_measurements(encode(scene, matrix=walsh, plain=True))["y"])
+    importing = _ccs(folder, "ccs import, 256×256 Walsh", "import -f y.npy --matrix walsh --pairs --shape 256x256")
+    yield _row(importing, _ccs(folder, "ccs encode, 256×256", "encode -f scene.png"))
+    ordinary = _ccs(folder, "ccs decode, 256×256", f"decode -f scene.ccs --device {device.type}", 1)
+    yield _row(_ccs(folder, "ccs decode, 256×256 Walsh", f"decode -f y.ccs --device {device.type}", 1), ordinary)
+    yield _row(_ccs(folder, "ccs compare, two files of 256×256", "compare scene.png scene.decoded.png", 1), ordinary)
+
+    patterns = export_patterns(matrix=sensing_matrix("gaussian", "1/4"))["patterns"]
+    data = encode(scene, matrix=patterns).to_bytes()
+    general, *solvers = (
+        _best(f"{name}, 256×256", partial(Decoder(matrix=patterns, method=name, device=device.type).decode, data), 1)
+        for name in ("general", "tv", "bcs-spl")
+    )
+    yield from (_row(solver, general) for solver in solvers)
+
 
 def _large_photo(folder: Path, device: torch.device) -> Iterator[Row]:
     photo = _collage(_colour_photos(), *_PHOTO)
@@ -153,12 +230,20 @@ def _large_photo(folder: Path, device: torch.device) -> Iterator[Row]:
         yield _row(_ccs(folder, f"ccs encode {option}, 12 MP JPEG", f"encode -f large.jpg {option}"), webp)
     encoding = _ccs(folder, "ccs encode, 12 MP JPEG", "encode -f large.jpg")
     yield _row(encoding, webp)
+    yield _row(
+        _ccs(folder, "ccs encode --model global, 12 MP JPEG", "encode -f large.jpg --model global -o g.ccs"), webp
+    )
     yield from _coding(photo)
 
-    warm = _best("decode, 12 MP colour", partial(Decoder(device=device.type).decode, folder / "large.ccs"))
+    warm = _best("decode, 12 MP colour", partial(Decoder(device=device.type).decode, folder / "large.ccs"), 1)
     yield _row(warm, _paper(device, photo))
-    yield _row(_ccs(folder, "ccs decode, 12 MP to PNG", f"decode -f large.ccs --device {device.type}"), warm)
-    yield _row(_ccs(folder, "ccs decode --initial, 12 MP to PNG", "decode -f large.ccs --initial"), encoding)
+    decode = f"decode -f large.ccs --device {device.type}"
+    yield _row(_ccs(folder, "ccs decode, 12 MP to PNG", decode, 1), warm)
+    initial = _ccs(folder, "ccs decode --initial, 12 MP to PNG", "decode -f large.ccs --initial")
+    yield _row(initial, encoding)
+    yield _row(_ccs(folder, "ccs decode --scale 1/8, 12 MP", "decode -f large.ccs --scale 1/8"), initial)
+    crop = _ccs(folder, "ccs decode --crop, 512×512 of 12 MP", f"{decode} --crop 1800,1300,512,512", 2)
+    yield _row(crop, _ccs(folder, "ccs decode, 512×512", decode.replace("large", "small"), 2))
 
 
 def measure_speed(device_choice: str, progress: Callable[[str, float], None]) -> Iterator[Row]:
@@ -171,7 +256,14 @@ def measure_speed(device_choice: str, progress: Callable[[str, float], None]) ->
     machine = {"device": codec.device_name(device), "dtype": dtype, "matrix_rate": rate, "version": __version__}
     with TemporaryDirectory() as name:
         folder = Path(name)
-        rows = chain(_starting(folder), _planes(device, bfloat16, rate), _large_photo(folder, device))
+        rows = chain(
+            _starting(folder),
+            _planes(device, bfloat16, rate),
+            _large_photo(folder, device),
+            _kinds_of_image(),
+            _many_small(folder, device),
+            _sensors(folder, device),
+        )
         for done, row in enumerate(rows, 1):
             progress("timing", done / _STAGES)
             yield row | machine

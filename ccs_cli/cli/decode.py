@@ -98,10 +98,10 @@ class _DecodeQueue:
         from ccs_cli.container.header import pixel_count
 
         check_free(loaded.job.target, self.force)
-        batches = self.decoder.parts(loaded.encoded)[1].batches
+        mixes_files = self.decoder.parts(loaded.encoded)[1].mixes_files
         self._gathered.append(loaded)
         pixels = sum(pixel_count(each.encoded.headers) for each in self._gathered)
-        return batches and pixels < _GATHER_PIXELS and len(self._gathered) < _GATHER_FILES
+        return mixes_files and pixels < _GATHER_PIXELS and len(self._gathered) < _GATHER_FILES
 
     def _write(self, loaded: _Loaded, pictures: "list[ccs_cli.Picture]") -> Result:
         from ccs_cli.images.write import metadata_notice

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,12 +18,13 @@ from ccs_cli.codec.thumbnail import has_low_rows, small_levels
 from ccs_cli.container.header import Header
 from ccs_cli.container.page import Page
 from ccs_cli.container.samples import finish_pictures, join_channels, to_samples
+from ccs_cli.cores import one_ahead
 from ccs_cli.decoders.base import Linear, Reconstructor, RunOptions, TooLargeError, tile_progress
 from ccs_cli.errors import CcsError, ModelError, OptionError
 from ccs_cli.images.formats.streams import File, is_file
 from ccs_cli.images.picture import Picture
-from ccs_cli.images.planes import in_cells
-from ccs_cli.images.view import Crop, Scale, block_means, make_view, region_tiles
+from ccs_cli.images.planes import Span, in_cells
+from ccs_cli.images.view import Crop, Region, Scale, block_means, make_view, region_tiles
 from ccs_cli.images.write import format_of
 from ccs_cli.limits import MAX_SIDE
 from ccs_cli.sensing.operators.matrix import MatrixChoice, offered
@@ -33,6 +35,14 @@ _MOST_PASSES = 20
 _LINEAR = Linear()
 _ShareDone = Callable[[float], None]
 _Job = tuple[Page, np.ndarray]  # and the array to fill, (height, width, 1 or 3)
+
+
+class _Tile(NamedTuple):
+    page: Page
+    down: Span
+    across: Span
+    target: np.ndarray  # its part of the result
+    core: Region  # what of its window goes there
 
 
 def _as_encoded(given: Encoded | File) -> Encoded:
@@ -112,9 +122,8 @@ class Decoder:
             raise ModelError(f"{self.method or default} cannot decode this file's sensing operator")
         return sensor, reconstructor
 
-    def _fill(
-        self, sensor: Sensor, reconstructor: Reconstructor, jobs: list[_Job], side: int, raw: bool, progress: _ShareDone
-    ) -> None:
+    def _batches(self, sensor: Sensor, reconstructor: Reconstructor, jobs: list[_Job], side: int) -> list[list[_Tile]]:
+        """Tiles that are alike go together, up to the area of one of that `side`."""
         block, alike = sensor.grid.block, defaultdict(list)
         margin = math.ceil(reconstructor.margin / block) * block
         if not sensor.grid.stride:  # an operator on the whole scene has no tiles, even for a crop
@@ -122,46 +131,58 @@ class Decoder:
         for page, pixels in jobs:
             header = page.header
             tiles = region_tiles(self.view, header.height, header.width, block, side, margin)
-            page.values.prepare(header, *(in_cells(span, sensor.grid.stride or 1) for span in tiles.window))
+            if reconstructor is _LINEAR:  # too quick to hide the entropy decoding behind, so all cores share that
+                page.values.prepare(header, *(in_cells(span, sensor.grid.stride or 1) for span in tiles.window))
+            rows = tuple(getattr(sensor.operator_of(header, plane), "rows", 0) for plane in range(len(header.rows)))
             for down, across in tiles.spans:
                 here, there = tiles.overlap(down, across)
                 shape = down.window.stop - down.window.start, across.window.stop - across.window.start
-                alike[shape, header.eight_bit and not raw, header.rows, header.sensing].append(
-                    (page, pixels[here], there, down, across)
+                alike[shape, header.eight_bit, rows, header.sensing].append(
+                    _Tile(page, down, across, pixels[here], there)
                 )
-        done, total = 0, sum(map(len, alike.values()))
-        for ((height, width), eight_bit, *_), group in alike.items():
-            count = max(side**2 // (height * width), 1) if reconstructor.batches else 1
-            for start in range(0, len(group), count):
-                batch = group[start : start + count]
-                by_tile = [sensor.measurements(page, down, across) for page, *_, down, across in batch]
-                planes = [Measurements.joined(plane) for plane in zip(*by_tile, strict=True)]
-                tile_progress.set(lambda share, before=done: progress((before + share) / total))  # type: ignore[misc]
-                decoded = reconstructor.levels(planes, eight_bit, self.consistent)
-                for (page, target, there, *_), levels in zip(batch, decoded, strict=True):
-                    target[:] = levels[there] if eight_bit or raw else to_samples(levels[there], page.header)
-                done += len(batch)
-                progress(done / total)
+        batches = []
+        for (shape, *_), group in alike.items():
+            count = max(side**2 // math.prod(shape), 1) if reconstructor.batches else 1
+            batches += [group[start : start + count] for start in range(0, len(group), count)]
+        return batches
+
+    def _fill(
+        self, sensor: Sensor, reconstructor: Reconstructor, jobs: list[_Job], side: int, raw: bool, progress: _ShareDone
+    ) -> None:
+        def measured(batch: list[_Tile]) -> list[Measurements]:
+            by_tile = [sensor.measurements(tile.page, tile.down, tile.across) for tile in batch]
+            return [Measurements.joined(plane) for plane in zip(*by_tile, strict=True)]
+
+        batches = self._batches(sensor, reconstructor, jobs, side)
+        done, total = 0, sum(map(len, batches))
+        for batch, planes in zip(batches, one_ahead(measured, batches), strict=True):
+            eight_bit = batch[0].page.header.eight_bit and not raw
+            tile_progress.set(lambda share, before=done: progress((before + share) / total))  # type: ignore[misc]
+            for tile, levels in zip(batch, reconstructor.levels(planes, eight_bit, self.consistent), strict=True):
+                levels = levels[tile.core]
+                tile.target[:] = levels if eight_bit or raw else to_samples(levels, tile.page.header)
+            done += len(batch)
+            progress(done / total)
 
     def _decode(self, files: Sequence[Encoded], raw: bool, progress: _ShareDone) -> list[list[np.ndarray]]:
         """For each file, the view of each page."""
         jobs, results = defaultdict(list), []
         in_levels = raw or self.view.factor > 1  # levels are shrunk before they become samples
-        for encoded in files:
-            parts, arrays = self.parts(encoded), []
+        for number, encoded in enumerate(files):
+            (sensor, reconstructor), arrays = self.parts(encoded), []
             for page in encoded.pages:
                 header = page.header
-                if self._takes_low_rows(parts[0], header):
-                    arrays.append(small_levels(parts[0], page, self.view))
+                if self._takes_low_rows(sensor, header):
+                    arrays.append(small_levels(sensor, page, self.view))
                     continue
                 if self.noise is not None:
                     page = replace(page, header=replace(header, noise=(self.noise,) * len(header.rows)))
                 region = self.view.region(header.height, header.width)
                 shape = *(span.stop - span.start for span in region), len(header.rows)
                 arrays.append(np.empty(shape, np.float32 if in_levels else header.dtype))
-                jobs[parts].append((page, arrays[-1]))
+                jobs[sensor, reconstructor, 0 if reconstructor.mixes_files else number].append((page, arrays[-1]))
             results.append(arrays)
-        for (sensor, reconstructor), its_jobs in jobs.items():
+        for (sensor, reconstructor, _), its_jobs in jobs.items():
             side = self.tile or reconstructor.tile
             while True:
                 try:

@@ -36,6 +36,7 @@ class Reconstructor(ABC):
     tile = 512  # the longest side of a tile
     margin = 32  # pixels around a tile that make it agree with the whole image
     batches = False  # whether small tiles are best run together
+    mixes_files = False  # whether even those of different files are. A batch can change the last bits of a picture
 
     def accepts(self, operator: Operator) -> bool:
         """Whether it can decode that operator's measurements."""

@@ -141,10 +141,11 @@ class NetworkEstimator(Estimator):
             if not network.passes:
                 raise ModelError("only the general decoder takes --passes")
             network.passes = options.passes
-        self.tile, self.margin, self.batches = network.cpu_tile, margin, network.batches and self.device.type == "cuda"
+        self.tile, self.margin, self.batches = network.cpu_tile, margin, network.batches
         if self.device.type == "cpu":
             network.tune_for_cpu()
         if self.device.type == "cuda":
+            self.mixes_files = self.batches
             pixels = torch.cuda.mem_get_info(self.device)[0] * _MEMORY_SHARE / network.bytes_per_pixel
             self.tile = int(np.clip(pixels**0.5, *_GPU_TILES))
 

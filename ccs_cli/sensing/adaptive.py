@@ -140,34 +140,32 @@ def at_quality(scene: Scene, quality: float) -> Page:
 
 
 DEFAULT_QUALITY = 75
-# The share of a budget that may stay unused, for a large image and for any other.
+# The share of a budget that may stay unused, for a large image or one that is rounded again, and for any other.
 _ROUGH_SLACK, _FINE_SLACK = 0.04, 0.007
 
 
-def _slack(pages: Sequence[Page]) -> float:
-    return _ROUGH_SLACK if is_large(pages) else _FINE_SLACK
-
-
 def _fit(
-    scenes: Sequence[Scene], page_at: Callable[[Scene, float], Page], budget: int, start: float, finest: float
+    scenes: Sequence[Scene], page_at: Callable[[Scene, float], Page], budget: int, finest: float, slack: float
 ) -> Sensed:
     def pages_at(setting: float) -> list[Page]:
         return [page_at(scene, setting) for scene in scenes]
 
-    return fit_file(pages_at, budget, start, (finest, COARSEST), _slack([scene.page for scene in scenes]))
+    has_every_row = all(scene.planes or scene.page.header.every_row for scene in scenes)
+    start = _step_for_size(scenes, budget, slack, finest) if has_every_row else 2 * finest
+    return fit_file(pages_at, budget, start, (finest, COARSEST), slack)
 
 
-def _fit_pictures(scenes: Sequence[Scene], budget: int, finest: float) -> Sensed:
+def _step_for_size(scenes: Sequence[Scene], budget: int, slack: float, finest: float) -> float:
+    """About the step at which every row fills the budget, but for half the slack."""
     samples = [sample for scene in scenes for sample in scene.surveys]
-    empty = [scene.packed([], 1.0, None) for scene in scenes]
-    room = max(budget - overhead(empty), 1) * (1 - _slack(empty) / 2)
-    return _fit(scenes, with_every_row, budget, step_for_bits(samples, 8 * room, finest), finest)
+    room = max(budget - overhead([scene.packed([], 1.0, None) for scene in scenes]), 1)
+    return step_for_bits(samples, 8 * room * (1 - slack / 2), finest)
 
 
-def _stored_scene(page: Page, operator: Lattice) -> Scene:
+def _stored_scene(page: Page, operator: Lattice, is_small: bool) -> Scene:
     """A page that was rounded for the eye stays so."""
     tilt = page.values.tilt if isinstance(page.values, ByNetwork) else b""
-    return Scene(page, operator, tuning=FOR_THE_EYE._replace(tilt=tilt) if tilt else FOR_PSNR)
+    return Scene(page, operator, tuning=FOR_THE_EYE._replace(tilt=tilt) if tilt else FOR_PSNR, is_small=is_small)
 
 
 def _trimmed(scene: Scene, setting: float) -> Page:
@@ -229,7 +227,7 @@ class AdaptiveSensor(Sensor):
 
         if rate.size is not None:
             scenes = [replace(for_every_row(source), is_small=is_small) for source in sources]
-            return _fit_pictures(scenes, rate.size, spacing / 2)
+            return _fit(scenes, with_every_row, rate.size, spacing / 2, _FINE_SLACK if is_small else _ROUGH_SLACK)
 
         def page_of(source: Source) -> Page:
             if not (rate.plain or rate.ratio or rate.step):
@@ -246,10 +244,10 @@ class AdaptiveSensor(Sensor):
             raise misfit()
         if rate.ratio is None:
             assert rate.size is not None
-            scenes = [_stored_scene(page, self.operator) for page in pages]
+            scenes = [_stored_scene(page, self.operator, not is_large(pages)) for page in pages]
             headers = [page.header for page in pages]
             finest = max(min(h.steps[0] if h.every_row else h.threshold for h in headers), FINEST_FROM_PLAIN)
-            return _fit(scenes, _trimmed, rate.size, 2 * finest, finest)
+            return _fit(scenes, _trimmed, rate.size, finest, _ROUGH_SLACK)
         trimmed = []
         for scene in (Scene(page, self.operator) for page in pages):
             header, step = scene.page.header, rate.step or max(scene.page.header.steps)

@@ -59,14 +59,17 @@ def _fit(directions: Directions, regressors: np.ndarray, y: np.ndarray) -> Fit:
     freedom = max(counts.sum() - regressors.shape[1], 1)
     unit_regressors = regressors / (np.linalg.norm(regressors, axis=0) + _TINY)
     rank = np.linalg.matrix_rank(unit_regressors, 1e-8)
+    columns = np.asfortranarray(np.hstack([unit_regressors, y]))
 
     def at(log_floor: float) -> Fit:
         floor = top * np.exp(log_floor)
         spread = gains + floor
-        root = np.sqrt(spread)[:, None]
-        scale = _regress(regressors / root, y / root)[1] / y.shape[1] / freedom
+        # The triangle of a QR decomposition has the same lengths and angles as its many rows.
+        triangle = np.asarray(np.linalg.qr(columns / np.sqrt(spread)[:, None], "r"))
+        whitened, readings = np.hsplit(triangle, [regressors.shape[1]])
+        scale = _regress(whitened, readings)[1] / y.shape[1] / freedom
         # A direction that the regressors explain says nothing, however small its variance.
-        explained = np.linalg.svd(unit_regressors / root, compute_uv=False)
+        explained = np.linalg.svd(whitened, compute_uv=False)
         volume = counts @ np.log(spread) + 2 * np.log(explained[:rank]).sum()
         misfit = ((counts.sum() - rank) * np.log(scale) + volume) / 2
         return Fit(misfit, float(np.sqrt(scale * floor)), spread, directions)
@@ -209,7 +212,7 @@ def unforetold(rows: np.ndarray, y: np.ndarray) -> float:
     flat = np.stack([rows.sum(1), np.ones(len(y))], 1)
     known, errors = rows[~held_out] - rows[~held_out].mean(0), []
     chosen: list[int] = []
-    norms = np.linalg.norm(known, axis=0) + _TINY
+    norms = np.linalg.norm(known, axis=0).astype(np.float64) + _TINY
     for _ in range(min(len(y) // _READINGS_PER_PIXEL, _MOST_BRIGHT_PIXELS) + 1):
         regressors = np.column_stack([flat, rows.take(chosen, 1)])
         residual = y - regressors @ _regress(regressors[~held_out], y[~held_out, None])[0][:, 0]

@@ -23,7 +23,7 @@ from ccs_cli.sensing.operators.transform import Patterns
 
 SLOPES = 2.0, 2.5, 3.0  # of a scene's power spectrum
 MIDDLE_SLOPE, WHITE = SLOPES[1], 0.0
-_MOST_GROUPS = 1 << 14  # that are looked at; more would tell no more
+_MOST_GROUPS = 1 << 12  # that are looked at; more would tell no more
 _PROBES, _PROBED_SIDE = 32, 128
 _ROWS_AT_ONCE = 256
 

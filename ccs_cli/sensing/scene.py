@@ -54,7 +54,7 @@ class Scene:
             if self.is_small:
                 return Survey(self._scaled(patch), np.ones(1))
             if self.planes is None:
-                return sample_measurements(self.sense(patch))
+                return sample_measurements(self._scaled(patch))
             return sample_pixels(self.planes, patch, self.operator, self.tuning)
 
         return map_on_cores(sample, self.patches)

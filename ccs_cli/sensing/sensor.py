@@ -77,7 +77,14 @@ class Measurements:
         first = tiles[0]
         if len(tiles) == 1:
             return first
-        return first.with_arrays({name: np.concatenate([tile.arrays[name] for tile in tiles]) for name in first.arrays})
+        values = np.zeros(
+            (len(tiles), max(tile.values.shape[1] for tile in tiles), *first.values.shape[2:]), np.float32
+        )
+        for padded, tile in zip(values, tiles, strict=True):
+            padded[: tile.values.shape[1]] = tile.values[0]
+        names = first.arrays.keys() - {"values"}
+        joined = {name: np.concatenate([getattr(tile, name) for tile in tiles]) for name in names}
+        return first.with_arrays(joined | {"values": values})
 
     @cached_property
     def steps(self) -> Array:

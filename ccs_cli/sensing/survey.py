@@ -138,14 +138,15 @@ def sample_pixels(planes: Planes, patch: Patch, operator: Lattice, tuning: Tunin
     return Survey(scaled(operator.sense_framed(framed), tuning), weights, framed[0].copy())
 
 
-def sample_measurements(y: np.ndarray) -> Survey:
-    """Evenly spread bands of a patch whose measurements are at hand, (256, planes, h, w)."""
-    height = y.shape[2]
+def sample_measurements(patch: Scaled) -> Survey:
+    """Evenly spread bands of a patch whose measurements are at hand."""
+    height = patch.y.shape[2]
     if height <= 2 * _BANDS * _BLOCK:
-        return Survey(Scaled(y), np.ones(1))
+        return Survey(patch, np.ones(1))
     tops = ((np.arange(_BANDS) + 0.5) * height / _BANDS).astype(int) - _BLOCK // 2
-    bands = np.ascontiguousarray(y[:, :, tops[:, None] + np.arange(_BLOCK)])
-    return Survey(Scaled(bands), np.full(_BANDS, height / (_BANDS * _BLOCK)))
+    lines = tops[:, None] + np.arange(_BLOCK)
+    bands = Scaled(patch.y.take(lines, 2), patch.tuning, None if patch.levels is None else patch.levels[lines])
+    return Survey(bands, np.full(_BANDS, height / (_BANDS * _BLOCK)))
 
 
 def threshold_for(samples: Sequence[Survey], budget: int, finest: float) -> tuple[float, np.ndarray]:

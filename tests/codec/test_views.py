@@ -99,3 +99,14 @@ def test_a_folder_gets_a_file_for_each_page(ccs_here, small):
     paths[3].unlink()
     ccs_here(*command, "--skip-existing")
     assert sorted(Path("pages").iterdir()) == paths
+
+
+def test_a_picture_does_not_depend_on_the_files_beside_it(small):
+    files, decoder = [encode(small), encode(255 - small)], Decoder(device="cpu")
+    np.testing.assert_array_equal(decoder.batch(files)[0][0].pixels, decoder.decode(files[0]))
+
+
+def test_pages_that_run_together_are_nearly_as_alone(small):
+    encoded = encode([small, small // 9, small[::-1]])
+    for together, alone in zip(Decoder().batch([encoded])[0], encoded.split(), strict=True):
+        assert psnr(together.pixels, decode(alone)) > 50
