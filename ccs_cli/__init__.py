@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from ccs_cli.sensing.operators.matrix import sensing_matrix as sensing_matrix
     from ccs_cli.training.loop import train as train
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Imported on first use, so that `ccs --help` loads neither numpy nor torch.
 _MODULES = {

@@ -5,7 +5,7 @@ import pytest
 import threadpoolctl
 from threadpoolctl import threadpool_info, threadpool_limits
 
-from ccs_cli import encode
+from ccs_cli import cores, encode
 from ccs_cli.cores import map_on_cores
 
 PATIENCE = 10  # seconds

@@ -12,6 +12,7 @@ import pytest
 from conftest import ROOT, psnr
 from PIL import Image
 
+import ccs_cli
 from ccs_cli.bench import registry
 from ccs_cli.codec import table
 
@@ -36,7 +37,7 @@ def workspace(tmp_path, monkeypatch, photo):
 
 @pytest.mark.parametrize(
     ("pages", "made"),
-    [(["README.md"], "coffee.decoded.png"), (["docs/codec.md", "docs/benchmarks.md"], "decoded/a.decoded.png")],
+    [(["README.md"], "coffee.decoded.png"), (["docs/codec.md", "docs/images.md", "docs/benchmarks.md"], "decoded/a.decoded.png")],
 )
 def test_shell_examples_run(ccs_here, workspace, pages, made):
     """A lone command runs in this process, which is far quicker."""
@@ -52,11 +53,13 @@ def test_shell_examples_run(ccs_here, workspace, pages, made):
     assert Image.open(made).size == (112, 96)
 
 
-def test_python_examples_run(workspace, monkeypatch, capsys, request):
+@pytest.mark.parametrize(("page", "printed"), [("api", "bicubic"), ("benchmarks", "1/10")])
+def test_python_examples_run(workspace, monkeypatch, capsys, page, printed):
+    monkeypatch.setattr(registry, "_METRICS", dict(registry._METRICS))
     monkeypatch.setattr(table, "_registered", {})
     monkeypatch.setattr(registry, "_METHODS", dict(registry._METHODS))
-    exec("\n".join(blocks("docs/api.md", "python")), {"__name__": "examples"})
-    assert "bicubic" in capsys.readouterr().out and Path("small.ccs").exists()
+    exec("\n".join(blocks(f"docs/{page}.md", "python")), {"__name__": "examples"})
+    assert printed in capsys.readouterr().out
 
 
 def test_the_single_pixel_camera_takes_a_picture(workspace, ccs_here):
@@ -69,6 +72,8 @@ def test_the_single_pixel_camera_takes_a_picture(workspace, ccs_here):
             ccs_here(*line.split()[1:])
     seen, scene = np.asarray(Image.open("camera.png")), variables["scene"]
     assert psnr(seen, 255 * (scene - scene.min()) / np.ptp(scene)) > 25
+    assert psnr(variables["picture"], scene, 1) > 28
+    assert psnr(ccs_cli.decode("adaptive.ccs"), scene, 1) > 30
     assert psnr(variables["pixels"], Image.open("photo.png").convert("L")) > 30
 
 
