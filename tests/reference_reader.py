@@ -294,6 +294,9 @@ def read_coder_4(data, planes, down, across, every_row, tilted):
             predicted = layer(name + "last", limit(layer(name + "second", u[cell] + sums)))
             p |= zip(((plane, row, *cell) for row, plane in product(rows, members)), predicted, strict=True)
         places = [(plane, row, *cell) for row, plane, cell in product(rows, members, cells)]
+        for plane, row, *cell in [] if every_row else places:
+            latest = known([plane], tuple(cell), EDGES[stage - 1] if stage else 0, rows.start)
+            p[plane, row, *cell] = max(p[plane, row, *cell], max(latest) / 4)
         largest = set(sorted(places, key=lambda place: -p[place])[:count])
         chosen = [place for place in places if (network_class(p[place]) >= setting if every_row else place in largest)]
         classes = limit((network_class(p[place]) + 4 * k for place in chosen), 47)

@@ -37,7 +37,10 @@ def workspace(tmp_path, monkeypatch, photo):
 
 @pytest.mark.parametrize(
     ("pages", "made"),
-    [(["README.md"], "coffee.decoded.png"), (["docs/codec.md", "docs/images.md", "docs/benchmarks.md"], "decoded/a.decoded.png")],
+    [
+        (["README.md"], "coffee.decoded.png"),
+        (["docs/codec.md", "docs/images.md", "docs/benchmarks.md"], "decoded/a.decoded.png"),
+    ],
 )
 def test_shell_examples_run(ccs_here, workspace, pages, made):
     """A lone command runs in this process, which is far quicker."""

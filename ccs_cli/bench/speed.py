@@ -154,7 +154,11 @@ def _planes(device: torch.device, bfloat16: bool, rate: float) -> Iterator[Row]:
 
 
 def _to_webp(*images: np.ndarray) -> Timing:
-    return _best("Pillow to WebP", lambda: [Image.fromarray(image).save(BytesIO(), "WEBP") for image in images])
+    def save_all() -> None:
+        for image in images:
+            Image.fromarray(image).save(BytesIO(), "WEBP")
+
+    return _best("Pillow to WebP", save_all)
 
 
 def _to_tiff(image: np.ndarray) -> Timing:

@@ -73,12 +73,6 @@ def device_name(device: torch.device) -> str:
     return f"{platform.machine()} CPU, {torch.get_num_threads()} thread{'s' * (torch.get_num_threads() > 1)}"
 
 
-def synchronise(device: torch.device) -> None:
-    """Waits for the device's work."""
-    if device.type != "cpu":
-        torch.accelerator.synchronize(device)
-
-
 @contextmanager
 def cudnn_settings(device: torch.device, tf32: bool, benchmark: bool = False) -> Iterator[None]:
     """Sets how CUDA convolves, and puts the caller's settings back.

@@ -17,6 +17,7 @@ NETWORK_FILE = files(__package__) / "network.safetensors"
 GROUP_NAMES, LAYER_NAMES = ("luma", "chroma"), ("first", "second", "last")
 ROOT_UNIT = 16  # the evidence of one step, at coarseness 0
 MOST_EVIDENCE, MOST_HIDDEN = 255, 2047
+LEAST_SHARE = 0.25  # of the latest evidence, that a chosen measurement is predicted to leave
 FLAG, _LEVEL_GAIN = 64, 4
 _SHARED_INPUTS = 4  # a constant, two flags and the cell's level
 _SIDES = 4  # then for each plane, a contrast to each side
@@ -165,7 +166,15 @@ class Context:
         lines, columns = self._shape
         _sum_beside(shared, lines, columns, vertical)
         _sum_beside(shared, columns, 1, horizontal)
-        return (last @ _activate(second @ hidden)).ravel()
+        predicted = (last @ _activate(second @ hidden)).reshape(-1, (group + 1) * self.cells)
+        if self.chosen:  # a network can be wrong about what it never saw, and a strong edge must not be left out
+            np.maximum(predicted, self._latest(stage, group).max(0) * LEAST_SHARE, out=predicted)
+        return predicted.ravel()
+
+    def _latest(self, stage: int, group: int) -> np.ndarray:
+        """The evidence of the stage before, or the contrasts: (rows, planes × cells)."""
+        contrasts = self.inputs[group][_SHARED_INPUTS : first_row_input(group + 1)]
+        return (self.of_turn(stage - 1, group) if stage else contrasts).reshape(-1, (group + 1) * self.cells)
 
     def tables(self, predicted: np.ndarray, group: int) -> np.ndarray:
         """The table of each measurement."""

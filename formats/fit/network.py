@@ -35,6 +35,7 @@ OPERATOR = Lattice(*lattice_matrices())
 # For luma and chroma: the first layer's units, how many of them the neighbours see, and the second layer's units.
 WIDTHS = (32, 12, 24), (16, 6, 16)
 HIDDEN_UNIT = 64  # of a hidden integer, for ROOT_UNIT of evidence
+MOST_UNITS = MOST_HIDDEN / HIDDEN_UNIT
 POOL, STEPS_PER_IMAGE, STEPS_PER_EXPORT = 160, 3, 150
 CROPS, SIDE = 14, 12  # cells
 RATE, DAMPING = 0.012, 0.02
@@ -43,6 +44,8 @@ LEAST_ROUNDED, LEAST_CHOSEN = 0.62, 0.35  # of the step, and of the threshold
 # Sizes follow a Burr law, scaled so that its mean is the prediction.
 POWER, TAIL = 1.25, 7.0
 LOG_MEAN = math.log(TAIL) / POWER + math.lgamma(TAIL - 1 / POWER) + math.lgamma(1 + 1 / POWER) - math.lgamma(TAIL)
+FLOOR_SHARE = 0.3  # of the least size that matters
+FAR_TOO_LOW, SURPRISE_PRICE = 3.0, 10.0  # a factor between roots; nats for each root beyond it
 COUNTED_IMAGES, PRIOR_WEIGHT = 700, 200
 LIMITS = np.append(BASES, MAX_MAGNITUDE + 1)
 
@@ -53,12 +56,13 @@ class Seen(NamedTuple):
     inputs: list[Tensor]  # for each group, in roots of a step
     sizes: list[Tensor]  # the logs of the true ones
     least: float  # it does not matter how far below this a size lies
+    chosen: bool
 
 
 def random_measurements(rng: np.random.Generator) -> np.ndarray:
     paths = CID22 if rng.random() < 0.65 else BSDS400
     image = Image.open(paths[rng.integers(len(paths))]).convert("RGB")
-    if rng.random() < 0.06:
+    if rng.random() < 0.1:
         image = draw_picture(image, rng).convert("RGB")
     elif rng.random() < 0.4:  # larger photos are softer, and rescaling hides the blocks of a JPEG
         scale = rng.uniform(0.7, 1.7)
@@ -102,19 +106,20 @@ def seen_in_encode(rng: np.random.Generator) -> Seen:
     list(patch.turns)
     shape, context = sizes.shape[2:], Recorded.last
     inputs = [torch.tensor(each / ROOT_UNIT).view(-1, *shape).bfloat16() for each in context.inputs]
-    logs = [torch.tensor(np.log(np.maximum(sizes[1:, group], least / 2))).flatten(0, 1).half() for group in GROUPS]
-    return Seen([inputs[0], torch.cat([inputs[1], inputs[0]])], logs, math.log(least))
+    logs = [torch.tensor(np.log(np.maximum(sizes[1:, group], least / 8))).flatten(0, 1).half() for group in GROUPS]
+    return Seen([inputs[0], torch.cat([inputs[1], inputs[0]])], logs, math.log(least), context.chosen)
 
 
-def batch(pool: list[Seen], group: int, rng: np.random.Generator) -> tuple[Tensor, Tensor, Tensor]:
-    """Inputs (inputs, n, side, side), and for the inner cells the logs of sizes and of the least that matters."""
-    inputs, sizes, least = [], [], []
+def batch(pool: list[Seen], group: int, rng: np.random.Generator) -> tuple[Tensor, ...]:
+    """The fields of Seen, for n crops: inputs (inputs, n, side, side), and the sizes of the inner cells."""
+    inputs, sizes, least, chosen = [], [], [], []
     for seen in (pool[index] for index in rng.integers(len(pool), size=CROPS)):
         top, left = (rng.integers(side - SIDE + 1) for side in seen.sizes[0].shape[1:])
         inputs.append(seen.inputs[group][:, top : top + SIDE, left : left + SIDE])
         sizes.append(seen.sizes[group][:, top + 1 : top + SIDE - 1, left + 1 : left + SIDE - 1])
-        least.append(seen.least)
-    return torch.stack(inputs, 1), torch.stack(sizes, 1).float(), torch.tensor(least)[:, None, None]
+        least.append([[seen.least]])
+        chosen.append([[seen.chosen]])
+    return torch.stack(inputs, 1), torch.stack(sizes, 1).float(), torch.tensor(least), torch.tensor(chosen)
 
 
 class Net(nn.Module):
@@ -156,22 +161,27 @@ class Net(nn.Module):
         roots, shape = [], inputs.shape[1:]
         stages = zip(self.first_layers(), self.mask, self.second, self.last, self.outputs, strict=True)
         for first, mask, second, last, outputs in stages:
-            hidden = (first.bfloat16() @ inputs.flatten(1)[mask]).view(-1, *shape).float().relu()
+            hidden = (first.bfloat16() @ inputs.flatten(1)[mask]).view(-1, *shape).float().clamp(0, MOST_UNITS)
             shared = hidden[: self.shared]
             vertical = shared[..., :-2, 1:-1] + shared[..., 2:, 1:-1]
             horizontal = shared[..., 1:-1, :-2] + shared[..., 1:-1, 2:]
             mixed = torch.cat([hidden[..., 1:-1, 1:-1], vertical, horizontal]).flatten(1)
-            roots.append(last[:outputs] @ (second @ mixed).relu())
+            roots.append(last[:outputs] @ (second @ mixed).clamp(0, MOST_UNITS))
         return torch.cat(roots).view(-1, shape[0], SIDE - 2, SIDE - 2)
 
 
-def loss_of(roots: Tensor, sizes: Tensor, least: Tensor) -> Tensor:
+def loss_of(roots: Tensor, sizes: Tensor, least: Tensor, chosen: Tensor) -> Tensor:
     """Bits for a cell, but for a constant. Below LEAST_ROOT, the log goes on as a straight line."""
     log_mean = 2 * (roots.clamp(min=LEAST_ROOT).log() + (roots / LEAST_ROOT - 1).clamp(max=0))
     z = POWER * (torch.maximum(sizes, least) - log_mean + LOG_MEAN) - math.log(TAIL)
     soft = F.softplus(z)
     nats = torch.where(sizes < least, -torch.log(1e-9 - torch.expm1(-TAIL * soft)), (TAIL + 1) * soft - z)
-    return nats.sum(0).mean() / math.log(2)
+    # A large measurement that is not chosen costs its energy, far more than the bits of a surprise.
+    floor = least + math.log(FLOOR_SHARE)
+    log_mean = torch.logaddexp(log_mean, floor)
+    laplace = (torch.logaddexp(sizes, floor) - log_mean).exp() + log_mean
+    laplace = laplace + ((sizes / 2).exp() / FAR_TOO_LOW - roots).relu() * SURPRISE_PRICE  # also where it is flat
+    return torch.where(chosen, laplace, nats).sum(0).mean() / math.log(2)
 
 
 def as_integers(matrix: Tensor, most_inputs: np.ndarray | float) -> np.ndarray:
@@ -237,9 +247,9 @@ def fit(total: int) -> None:
         for parameters, rate in zip(adam.param_groups, (RATE, RATE / 4), strict=True):
             parameters["lr"] = rate * min(1, (index + 1) / 30, 1.4 * (1 - index / total))
         group = index % 3 == 2  # chroma has far fewer bits
-        inputs, sizes, least = batch(pool, group, rng)
+        inputs, *truth = batch(pool, group, rng)
         adam.zero_grad()
-        loss_of(nets[group](inputs), sizes, least).backward()
+        loss_of(nets[group](inputs), *truth).backward()
         nn.utils.clip_grad_norm_(nets[group].parameters(), 1)
         adam.step()
         if index % STEPS_PER_IMAGE == 0:

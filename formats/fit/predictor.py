@@ -43,7 +43,7 @@ def from_logs(logs: list[Tensor]) -> FloatPredictor:
 def loss_of(y: Tensor, predictor: FloatPredictor, draw: Draw, luma: Tensor | None) -> tuple[Tensor, Stages]:
     """The policy itself chooses what the predictor sees."""
     with torch.no_grad():
-        seen = simulate(y, predictor, draw, luma)
+        seen = simulate(y, predictor, draw, luma=luma)
     bias = predictor.bias * torch.maximum(draw.steps(), draw.threshold)
     predicted = with_neighbours(seen.evidence).flatten(-2) @ predictor.weight.flatten(1).T + bias
     if luma is not None:

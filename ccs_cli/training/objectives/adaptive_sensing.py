@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ccs_cli.decoders.mrb.adaptive import MOST_STEP, MOST_THRESHOLD, FloatPredictor, Stages, beside, walk_stages
-from ccs_cli.entropy.network import FLAG, LAYER_NAMES, MOST_EVIDENCE, MOST_HIDDEN, ROOT_UNIT, layers_of
+from ccs_cli.entropy.network import FLAG, LAYER_NAMES, LEAST_SHARE, MOST_EVIDENCE, MOST_HIDDEN, ROOT_UNIT, layers_of
 from ccs_cli.entropy.predictor import ROWS, STAGES
 from ccs_cli.sensing.selection import TILT, WIDEST_DEAD_ZONE
 from ccs_cli.sensing.sensor import ROUND_UP_FROM
@@ -57,15 +57,16 @@ class _Context:
         self.record(torch.cat(beside(means), -1) - means)
 
     def record(self, sizes: Tensor) -> None:
-        evidence = (ROOT_UNIT * (sizes.abs() / self.unit).sqrt()).clamp(max=MOST_EVIDENCE)
-        self.inputs = torch.cat([self.inputs, evidence], -1)
+        self.latest = (ROOT_UNIT * (sizes.abs() / self.unit).sqrt()).clamp(max=MOST_EVIDENCE)
+        self.inputs = torch.cat([self.inputs, self.latest], -1)
 
     def predict(self, stage: int) -> Tensor:
         first, second, last = self.layers.of(stage)
         own = (self.inputs @ first.T).clamp(0, MOST_HIDDEN)
         north, south, west, east = beside(own[..., : (second.shape[1] - len(first)) // 2])
         hidden = (torch.cat([own, north + south, west + east], -1) @ second.T).clamp(0, MOST_HIDDEN)
-        return self.unit * ((hidden @ last.T).relu() / ROOT_UNIT).square()
+        roots = (hidden @ last.T).maximum(LEAST_SHARE * self.latest.amax(-1, keepdim=True))
+        return self.unit * (roots / ROOT_UNIT).square()
 
 
 def simulate(
