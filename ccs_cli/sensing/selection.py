@@ -26,7 +26,8 @@ GROUP_THRESHOLDS = (1.0, 1.5)  # of luma and of chroma, relative to the page's
 COARSEST = 1020.0  # step or threshold; half of white
 
 _PLANNED_CELLS, _PLANNED_ROWS = 384, 48  # at most; a plan looks at a sample of each
-_STAGES_PER_PLAN = 2
+# At these stages, the network spends a budget at so many times the threshold that the linear forecast gives.
+_PLAN_GAINS = np.interp(range(len(STAGES)), (0, 4, 12), (0.7, 1.1, 1.15))
 _IDLE_STAGES = 2  # chroma that shows nothing for this long is given up
 _FINE_COARSENESS = 8  # unrounded measurements count as rounded to a step this many octaves under their threshold
 _FINE = 2**_FINE_COARSENESS
@@ -110,7 +111,9 @@ def _plan(context: Context, first_stage: int, groups: int, left: int) -> float:
     forecast = _forecast(first_stage)[: 2 * groups - 1, :, : len(inputs)]
     ranked = (forecast @ inputs).ravel()
     wanted = max(round(left * count / context.cells * forecast.shape[1] / (ROWS - known)), 1)
-    return 0.0 if wanted >= len(ranked) else float(np.partition(ranked, -wanted)[-wanted]) * 2**context.coarseness
+    if wanted >= len(ranked):
+        return 0.0
+    return float(_PLAN_GAINS[first_stage] * np.partition(ranked, -wanted)[-wanted]) * 2**context.coarseness
 
 
 class WithinBudget(Policy):
@@ -129,8 +132,7 @@ class WithinBudget(Policy):
                 break
             if groups > 1 and left <= (ROWS - rows.start) * per_row[0] and _is_idle(context, recent, stage):
                 groups = 1
-            if stage % _STAGES_PER_PLAN == 0:
-                thresholds.append(_plan(context, stage, groups, left))
+            thresholds.append(_plan(context, stage, groups, left))
             places_left = (ROWS - rows.start) * sum(per_row[:groups])
             for group in range(groups):
                 predicted = context.predict(stage, group)
