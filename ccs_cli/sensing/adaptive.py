@@ -110,7 +110,7 @@ def _jpeg_factor(quality: float) -> float:
 
 def _step_for_the_eye(quality: float) -> float:
     """The step that gives a photo about the SSIMULACRA 2 of that JPEG quality."""
-    return 1 + 27 * _jpeg_factor(quality) ** 0.7
+    return 1.5 + 24 * _jpeg_factor(quality) ** 0.78
 
 
 def _step_for_psnr(scene: Scene, quality: float) -> float:

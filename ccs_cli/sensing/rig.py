@@ -25,6 +25,7 @@ SLOPES = 2.0, 2.5, 3.0  # of a scene's power spectrum
 MIDDLE_SLOPE, WHITE = SLOPES[1], 0.0
 _MOST_GROUPS = 1 << 12  # that are looked at; more would tell no more
 _PROBES, _PROBED_SIDE = 32, 128
+_LUCK_OF_PROBES = 8.0  # the factor by which like rows may seem to differ
 _ROWS_AT_ONCE = 256
 
 
@@ -187,7 +188,10 @@ class OperatorRig(GroupedRig):
         random, gains = np.random.default_rng(0), np.sqrt(cosine_powers(shape, slope))
         scenes = (filtered(random.standard_normal(gains.size, np.float32), gains) for _ in range(_PROBES))
         powers = (np.square(operator.sense(scene.reshape(1, *shape))[0]).mean((1, 2)) for scene in scenes)
-        return sum(powers, np.zeros(len(self.sums))) / _PROBES
+        variances = sum(powers, np.zeros(len(self.sums))) / _PROBES
+        # Rows that differ only by the luck of the probes would look like a scene under noise.
+        low, high = np.percentile(variances, (5, 95))
+        return variances if high > _LUCK_OF_PROBES * low else np.full_like(variances, variances.mean())
 
     def stored(self, y: np.ndarray, weights: np.ndarray, means: Callable[[], np.ndarray]) -> Stored:
         return Stored(y, weights, self.flat)

@@ -100,7 +100,7 @@ class Scene:
         coarsest = np.empty(y.shape[2:], np.float32)
         for luma, core, cells in self._sense_tiles(self.patches[index], y):
             coarsest[cells] = speck_steps(luma, jpeg_factor)[core]
-        return keeping_specks(y, self.tuning, coarsest / step)
+        return keeping_specks(y, self.tuning, step, coarsest)
 
     def code(self, round_patch: Callable[[int], RoundedPatch]) -> list[CodedPatch]:
         """`round_patch` takes the number of a patch."""

@@ -12,11 +12,11 @@ _BLOCK = 8
 _REACH = 2  # pixels; a small thing differs from both sides at this distance
 _SPILL = 3  # pixels; closer than this to another cell, much of it is measured there
 # A block holds a small thing if its highest ridge is this many times its mean, or the highest of a calm neighbour.
-_OVER_MEAN, _OVER_NEIGHBOURS = 9.0, 3.0
-_CALM_NEIGHBOUR = 3  # the fourth calmest of the eight, since a line runs through some
+_OVER_MEAN, _OVER_NEIGHBOURS = 24.0, 2.7
+_CALM_NEIGHBOUR = 5  # the sixth calmest of the eight, since a line runs through two
 # With JPEG's tables as they are at quality 50: the least ridge, and the least sum of them, that it keeps.
 _LEAST_HEIGHT, _LEAST_MASS = 12.0, 60.0
-_STEP_PER_MASS = 0.1
+_STEP_PER_MASS = 0.14
 
 
 def _ridges(pixels: np.ndarray) -> np.ndarray:

@@ -93,12 +93,20 @@ def scaled(
     return Scaled(y, tuning, levels, guarded)
 
 
-_GUARDED = 2.0  # a cell loses its dead zone if its step is within this factor of the coarsest that keeps its specks
+_GUARDED = 1.5  # a cell loses its dead zone if its step is within this factor of the coarsest that keeps its specks
+# A fine step costs most, and shows least, where there is texture. So it is at least this many mean sizes of that.
+_OVER_TEXTURE, _FIRST_FINE_ROW = 4.5, 11
+_FAINT = 0.5  # of the page's step; a thing that needs a finer one is given up in a busy cell
 
 
-def keeping_specks(y: np.ndarray, tuning: Tuning, coarsest: np.ndarray) -> Scaled:
-    """As `scaled`, but no cell's factor is above `coarsest`."""
-    levels = masking_levels(y[:, 0]) if tuning.masking else np.zeros(coarsest.shape, np.int32)
-    guarded = coarsest < _GUARDED * by_network.cell_factors(levels)
-    levels = np.minimum(levels, np.rint(LEVELS_PER_OCTAVE * np.log2(coarsest))).clip(-MOST_LEVEL).astype(np.int32)
+def keeping_specks(y: np.ndarray, tuning: Tuning, step: float, coarsest: np.ndarray) -> Scaled:
+    """As `scaled`, but cells get about the `coarsest` step that keeps their small things."""
+    has_specks, factors = np.isfinite(coarsest), coarsest / step
+    needed = factors[has_specks]
+    least = _OVER_TEXTURE / step * np.abs(y[_FIRST_FINE_ROW:, 0][:, has_specks]).mean(0)
+    factors[has_specks] = np.where((least > 1) & (needed < _FAINT), np.inf, needed.clip(least.clip(max=1)))
+
+    levels = masking_levels(y[:, 0]) if tuning.masking else np.zeros(factors.shape, np.int32)
+    guarded = factors < _GUARDED * by_network.cell_factors(levels)
+    levels = np.minimum(levels, np.rint(LEVELS_PER_OCTAVE * np.log2(factors))).clip(-MOST_LEVEL).astype(np.int32)
     return scaled(y, tuning, levels, guarded if guarded.any() else None)

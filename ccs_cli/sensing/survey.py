@@ -30,7 +30,7 @@ _NO_PIXELS = np.empty(0)
 _BANDS = 4  # of a stored patch
 _CLOSE, _SETTLED, _MOST_TRIALS = 0.0005, 1.25, 4
 _LOOKED_AT = 512  # cells of a survey, at most, for a first guess
-_THRESHOLD_GAIN = 0.85  # predictions spread less than the sizes that they predict
+_THRESHOLD_GAIN = 1.12  # of the default step; chosen on training photos, for bytes and picture together
 _BITS_OF_ONE, _BITS_PER_OCTAVE, _HALF_KEPT, _SHARPNESS, _BITS_OF_CELL = 3.0, 1.3, 0.7, 5, 14.0  # fitted to photos
 _PATCH_BITS = 8 * 60  # what its numbers take
 # A histogram of sizes has a bin for each exponent of a float32 and the first three bits of its fraction.

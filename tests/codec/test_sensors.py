@@ -204,7 +204,9 @@ def test_any_librarys_operator_reconstructs(scene_of, side):
     sparse = scipy.sparse.eye_array(side**2).tocsr()[np.flatnonzero(physics.mask)]
     found = [reconstruct(sparse @ scene.ravel(), each, scene.shape) for each in (sparse, aslinearoperator(3 * sparse))]
     found.append(reconstruct(physics.A(torch.tensor(scene)[None, None]), physics, scene.shape))
-    assert min(psnr(gain * each, scene, 1) for gain, each in zip((1, 3, 1), found, strict=True)) > 24
+    assert (
+        min(psnr(gain * each, scene, 1) for gain, each in zip((1, 3, 1), found, strict=True)) > {24: 24, 80: 32}[side]
+    )
 
 
 def test_an_adjoint_that_is_no_transpose_is_refused():

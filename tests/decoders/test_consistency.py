@@ -27,7 +27,10 @@ def worst_excess(encoded, levels, model):
     operator, header, worst = ccs_cli.operator(model), encoded.headers[0], 0
     dead_zone = {"adaptive": 1.2, "multirate": 1.4}.get(model, 0.56)
     planes = Planes(levels).window(slice(None), slice(None), 1)
-    for plane, y, taken, step in zip(planes, encoded.measurements(), encoded.taken(), header.steps, strict=True):
+    by_row, by_cell = encoded.pages[0].values.step_factors(header, slice(None), slice(None))
+    for index, (plane, y, taken) in enumerate(zip(planes, encoded.measurements(), encoded.taken(), strict=True)):
+        step = header.steps[index] * by_row[: len(y), index, None, None] * by_cell
+        step[0] /= by_cell
         excess = np.abs(operator.sense(plane)[: len(y)] - y) - np.where(y == 0, dead_zone, 0.56) * step
         worst = max(worst, (excess - 3 * header.noise[0])[taken].max())
     return worst

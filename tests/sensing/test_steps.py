@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw
 
 from ccs_cli import CcsError, decode, encode
 from ccs_cli.bench.metrics import ssimulacra2
-from ccs_cli.sensing import adaptive
+from ccs_cli.sensing import adaptive, scene
 
 
 def test_at_one_size_each_tuning_wins_by_its_own_measure(photo):
@@ -66,3 +66,9 @@ def test_a_size_takes_about_one_pass(photo, monkeypatch):
     for size in (8_000, 20_000, 50_000):
         assert 0.98 * size < len(encode(photo, size=size).to_bytes()) <= size
     assert len(passes) <= 6
+
+
+def test_keeping_small_things_costs_a_photo_little(photo, monkeypatch):
+    keeping = len(encode(photo).to_bytes())
+    monkeypatch.setattr(scene, "speck_steps", lambda luma, factor: np.full(luma[::16, ::16].shape, np.inf, np.float32))
+    assert 1 < keeping / len(encode(photo).to_bytes()) < 1.03
