@@ -31,11 +31,11 @@ def _tilt(octaves: np.ndarray) -> bytes:
 
 
 # In octaves, for luma and for chroma, at rows 0, 1, 4, 16, 64 and 255.
-_EYE_OCTAVES = np.array([[-0.85, -0.8, -0.68, -0.1, 0.35, 0.7], [-0.6, -0.1, 0.0, 0.35, 0.85, 1.2]])
+_EYE_OCTAVES = np.array([[-1.0, -0.95, -0.78, -0.13, 0.35, 0.7], [-0.3, 0.2, 0.3, 0.65, 1.15, 1.5]])
 FOR_PSNR, FOR_THE_EYE = Tuning(), Tuning(_tilt(_EYE_OCTAVES), True, 0.08)
 
 # A cell's step grows with its contrast and its brightness to these powers. In a usual cell it is the page's.
-_MASKING, _LEAST_CONTRAST, _USUAL_CONTRAST = 0.13, 4.0, 11.0
+_MASKING, _LEAST_CONTRAST, _USUAL_CONTRAST = 0.18, 4.0, 11.0
 _DARKNESS, _LEAST_BRIGHTNESS, _USUAL_BRIGHTNESS = 0.1, 40.0, 150.0
 _FIRST_TEXTURE_ROW = 3  # a slope hides nothing
 
