@@ -112,13 +112,37 @@ def default_step() -> str:
     return table(["Method", "Sensing", "Set14, luma", *RATIOS], lines)
 
 
-def colour_files(pattern: str) -> str:
+def colour_files(pattern: str, metric: str, heading: str, digits: int) -> str:
     """A line per row, for files beside the codecs at their size."""
-    lines = []
-    for row in rows(pattern):
-        ssim = row["luma_ssim"] and f"{row['luma_ssim']:.4f}"
-        lines.append([row["method"], row["sensing"], row["target"], row["bpp"], row["psnr"], ssim])
-    return table(["Set14, RGB", "Sensing", "Target", "bits per pixel", "PSNR", "luma SSIM"], lines)
+    lines = [
+        [row["method"], row["sensing"], row["target"], row["bpp"], row["psnr"], f"{row[metric]:.{digits}f}"]
+        for row in rows(pattern)
+    ]
+    return table(["Set14, RGB", "Sensing", "Target", "bits per pixel", "PSNR", heading], lines)
+
+
+def by_eye() -> str:
+    """SSIMULACRA 2 and PSNR at equal bytes."""
+    found = rows("eye-*")
+    methods = [method for (method,) in distinct(found, "method")]
+
+    def both(**at: str) -> str:
+        return f"{cell(found, 'ssimulacra2', **at):.1f} / {cell(found, **at):.2f}"
+
+    lines = [
+        [dataset, target, *(both(dataset=dataset, target=target, method=method) for method in methods)]
+        for dataset, target in distinct(found, "dataset", "target")
+    ]
+    return table(["Set", "Size", *methods], lines)
+
+
+def by_method(pattern: str) -> str:
+    """A line per row."""
+    lines = [
+        [row["method"].removesuffix(".safetensors"), row["sensing"], row["psnr"], f"{row['ssim']:.4f}"]
+        for row in rows(pattern)
+    ]
+    return table(["Method", "Sensing", "PSNR", "SSIM"], lines)
 
 
 def noise(pattern: str) -> str:
@@ -130,13 +154,6 @@ def noise(pattern: str) -> str:
         for name, sensing in distinct(found, "method", "sensing")
     ]
     return table(["Network", "Sensing", *(f"sigma {sigma:g}" for sigma in sigmas)], lines)
-
-
-def ablations() -> str:
-    """PSNR of each variant of the paper's network."""
-    found = rows("ablation-mrccsnet")
-    lines = [[row["method"].removesuffix(".safetensors"), row["sensing"], row["psnr"]] for row in found]
-    return table(["mrccsnet", "Sensing", "PSNR"], lines)
 
 
 def speed() -> str:
@@ -160,10 +177,14 @@ TABLES: dict[str, Callable[[], str]] = {
     "size-ssim": size_ssims,
     "bd-rates": bd_rates,
     "default-step": default_step,
-    "colour-file": lambda: colour_files("default-step-rgb"),
-    "default-file": lambda: colour_files("default-quality*"),
-    "noise": lambda: noise("noise-*"),
-    "ablation-mrccsnet": ablations,
+    "colour-file": lambda: colour_files("default-step-rgb", "luma_ssim", "luma SSIM", 4),
+    "default-file": lambda: colour_files("default-quality", "ssimulacra2", "SSIMULACRA 2", 1),
+    "eye": by_eye,
+    "urban100": lambda: by_method("urban100"),
+    "matrix": lambda: by_method("matrix-*"),
+    "walsh": lambda: by_method("walsh"),
+    "noise": lambda: noise("noise"),
+    "ablation-mrccsnet": lambda: by_method("ablation-mrccsnet"),
     "ablation-multirate": lambda: noise("ablation-multirate-*"),
     "speed": speed,
 }

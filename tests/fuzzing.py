@@ -26,7 +26,7 @@ from ccs_cli.images.picture import Appearance
 from ccs_cli.images.write import write_pictures
 
 ATTRIBUTES = "ccs size operator rows step noise grid sample range taken brief matrix row_scales shares channel".split()
-ATTRIBUTES += "dpi white min_is_white extra_channel no_data stack".split()
+ATTRIBUTES += "dpi white min_is_white extra_channel no_data stack patterns readings noise_map".split()
 NUMBERS = [*(0, 1, 2, 3, 8, 16, 17, 32, 64, 128, 129, 255, 4095, 65535, 2**32 - 1), *(-1, 0.5, 1e-30, 1e38, 1e300)]
 NUMBERS += [np.nan, np.inf]
 LETTERS = list(b'0123456789-.e"[]{},:CTZ')
@@ -41,7 +41,7 @@ HYPERSTACK = {"imagej": True, "resolution": (4, 4), "metadata": {"axes": "ZCYX",
 
 @cache
 def ccs_files():
-    """Both format versions, packed and plain."""
+    """Every kind of page, packed and plain."""
     described = ccs_cli.Picture(DEEP, DEEP // 2, Appearance(SRGB, chunk(b"gAMA", b"\0\0\xb1\x8f"), (72, 72)))
     stack = described_tiff(np.stack([HEIGHTS] * 4).reshape(2, 2, 17, 17), extratags=no_data_tag("-9999"), **HYPERSTACK)
     cases = [(COLOUR, {}), (COLOUR, {"step": 90}), (COLOUR, {"bpp": 12}), (DEEP + np.uint64(2**63), {})]
@@ -50,7 +50,10 @@ def ccs_files():
     sensors = [{"model": model} for model in sorted({DEFAULT_MODEL, "multirate", "global"})]
     cases = [(image, options | sensor) for image, options in cases for sensor in sensors]
     cases.append((HEIGHTS, {"matrix": np.random.default_rng(0).normal(size=(16, 64))}))
-    return [ccs_cli.encode(image, **options).to_bytes() for image, options in cases]
+    cases += [(COLOUR[:16, :32], {"matrix": name}) for name in ("walsh", "fourier")]
+    readings = np.append(np.random.default_rng(0).normal(size=63), np.nan)
+    imported = ccs_cli.import_measurements(readings, "walsh", (16, 16), noise=np.linspace(1, 9, 64), check=False)
+    return [*(ccs_cli.encode(image, **options).to_bytes() for image, options in cases), imported.to_bytes()]
 
 
 @cache
