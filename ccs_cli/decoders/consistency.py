@@ -5,7 +5,7 @@ docs/codec.md states it, with its limits. The constants were chosen on synthetic
 
 from collections.abc import Sequence
 from functools import cache, reduce
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import numpy as np
 import torch
@@ -22,6 +22,7 @@ _MOST_RISE = 2.5  # of a band's power over that of all rows before it. In a phot
 _MOST_INVENTED = 0.5  # of the energy that is put into what was not taken, over that of the linear image's error
 # Chroma whose power hardly falls is no photo's. It may take this much from luma, by the same measure.
 _FLAT_SPECTRUM, _MOST_BORROWED = 0.6, 0.03
+_FINE_BANDS = slice(3, None)  # in the coarser ones, the chroma of photos is often flat too
 _MOST_EXCESS = 0.04  # of a cell's energy outside the intervals, likewise
 _MOST_OVER_CONTRAST = 0.1  # the same over the cell's own energy, where that error is not known
 _LEAST_POWER, _USUAL_CONTRAST = 0.3, 100.0  # grey levels²
@@ -42,12 +43,15 @@ def _band_means(rows: int) -> np.ndarray:
     return np.stack([member / member.sum() for member in members], 1).astype(np.float32)
 
 
-def _rise(rows: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
-    """Around each cell: how far the power of ordered rows rises, and the power of the last band."""
+def _rises(rows: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
+    """Around each cell: how far the power of ordered rows rises in each band, and the power of the last band."""
     powers = rows_first(times(rows_last(rows).square(), _band_means(rows.shape[1])))
     band, before = _around(powers).chunk(2, 1)
-    rise = band / (before + variance / 4 + _LEAST_POWER)
-    return rise.amax(1, keepdim=True), band[:, -1:]
+    return band / (before + variance / 4 + _LEAST_POWER), band[:, -1:]
+
+
+def _steepest(rises: Tensor) -> Tensor:
+    return rises.amax(1, keepdim=True)
 
 
 def _energy(measurements: Tensor) -> Tensor:
@@ -65,14 +69,14 @@ def _linear_spectrum(measured: Measurements) -> Tensor:
 def _failures_of_ordered(residual: Tensor, measured: Measurements, is_chroma: bool) -> Tensor:
     """(n, 1, h, w): above 1 where the linear image is likely to be the better one."""
     variance = (measured.step * measured.cell_factors) ** 2 / 12 + measured.noise**2
-    rise, last_band = _rise(measured.values, variance)
+    rises, last_band = _rises(measured.values, variance)
     unmeasured = torch.where(measured.fixed_rows > 0, last_band, measured.threshold**2)
     linear_error = CELL**2 * (variance + unmeasured + _LEAST_POWER)
     misfit = _energy(measured.excess(residual)) / (_MOST_EXCESS * linear_error)
     if is_chroma:
         borrowed = _energy(residual) / (_MOST_BORROWED * linear_error)
-        return misfit.maximum(torch.minimum(borrowed, rise / _FLAT_SPECTRUM))
-    failure = misfit.maximum(rise / _MOST_RISE)
+        return misfit.maximum(torch.minimum(borrowed, _steepest(rises[:, _FINE_BANDS]) / _FLAT_SPECTRUM))
+    failure = misfit.maximum(_steepest(rises) / _MOST_RISE)
     if not measured.threshold.any():
         return failure
     return failure.maximum(_energy(residual * ~measured.taken) / (_MOST_INVENTED * linear_error))
@@ -86,7 +90,7 @@ def _failures_of_unordered(excess: Tensor, measured: Measurements, spoils_patter
     spectrum, variance = _linear_spectrum(measured), measured.sigma**2
     contrast = F.interpolate(_energy(spectrum[:, 1:]) / CELL**2, outside.shape[2:])
     misfit = outside / (allowed * (contrast + _USUAL_CONTRAST + variance))
-    return [misfit, _rise(spectrum, variance)[0] / _MOST_RISE] if spoils_patterns else [misfit]
+    return [misfit, _steepest(_rises(spectrum, variance)[0]) / _MOST_RISE] if spoils_patterns else [misfit]
 
 
 def _linear_share(failure: Tensor, size: torch.Size) -> Tensor:
@@ -117,14 +121,21 @@ def _corrected(estimate: Tensor, residual: Tensor, measured: Measurements) -> Te
 
 
 def make_consistent(estimates: Sequence[Tensor], planes: Sequence[Measurements], spoils_patterns: bool) -> list[Tensor]:
-    """Planes (n, H, W) whose measurements lie within their tolerance. Where any plane failed, all become linear."""
-    residuals, shares = list(map(_residual, estimates, planes)), []
+    """Planes (n, H, W) whose measurements lie within their tolerance.
+
+    Where luma failed, all planes become linear, as chroma follows it. Where a chroma plane failed, both do.
+    """
+    residuals, size = list(map(_residual, estimates, planes)), estimates[0].shape[1:]
+    shares = []
     for index, (residual, plane) in enumerate(zip(residuals, planes, strict=True)):
         failures = _failures(residual, plane, index > 0, spoils_patterns)
-        shares += [_linear_share(each, estimates[0].shape[1:]) for each in failures if (each > 1).any()]
-    if shares:
-        share = reduce(torch.maximum, shares)
-        linear = (plane.operator.initial(plane.values) for plane in planes)
-        estimates = [torch.lerp(estimate, initial, share) for estimate, initial in zip(estimates, linear, strict=True)]
-        residuals = list(map(_residual, estimates, planes))
-    return list(map(_corrected, estimates, residuals, planes))
+        shares.append([_linear_share(each, size) for each in failures if (each > 1).any()])
+
+    consistent = []
+    for index, (estimate, residual, plane) in enumerate(zip(estimates, residuals, planes, strict=True)):
+        own_shares = list(chain(*shares)) if index > 0 else shares[0]
+        if own_shares:
+            estimate = torch.lerp(estimate, plane.operator.initial(plane.values), reduce(torch.maximum, own_shares))
+            residual = _residual(estimate, plane)
+        consistent.append(_corrected(estimate, residual, plane))
+    return consistent

@@ -146,7 +146,7 @@ def test_a_budget_is_nearly_filled_and_never_passed(photo, model, size):
 @both_models
 def test_a_budget_beats_a_ratio_at_equal_size(small, model):
     by_ratio = encode(small, "1/16", model=model)
-    by_size = encode(small, model=model, size=len(by_ratio.to_bytes()))
+    by_size = encode(small, model=model, size=len(by_ratio.to_bytes()), tune="psnr")
     assert psnr(decode(by_size), small) > psnr(decode(by_ratio), small) + 0.5
 
 

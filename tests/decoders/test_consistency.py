@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import skimage.data
 import torch
 from conftest import psnr
 from hypothesis import given, settings
@@ -67,6 +68,7 @@ def test_a_network_that_is_far_wrong_gives_way_to_the_linear_image(photo, monkey
     encoded, decoder = encode(image, "1/16", model=model), Decoder()
     network = decoder.parts(encoded)[1].network
     reconstruct = network.reconstruct
+    torch.manual_seed(0)
     monkeypatch.setattr(network, "reconstruct", lambda *arguments: [fault(reconstruct(*arguments)[0])])
     (levels,) = decoder.levels(encoded)
     assert worst_excess(encoded, levels, model) < 0.11
@@ -84,3 +86,9 @@ def test_tiles_agree_with_the_file_across_their_edges(photo):
     image = photo[:96, 150:342]
     encoded = encode(image, "1/4", plain=True)
     assert worst_excess(encoded, Decoder(tile=96).levels(encoded)[0], "adaptive") < 0.5
+
+
+def test_a_photo_with_busy_colour_is_not_taken_for_a_pattern():
+    image = skimage.data.hubble_deep_field()[:512, :768]
+    encoded = encode(image)
+    assert psnr(decode(encoded), image) > psnr(Decoder(consistent=False).decode(encoded), image) - 0.1
