@@ -92,3 +92,13 @@ def test_a_photo_with_busy_colour_is_not_taken_for_a_pattern():
     image = skimage.data.hubble_deep_field()[:512, :768]
     encoded = encode(image)
     assert psnr(decode(encoded), image) > psnr(Decoder(consistent=False).decode(encoded), image) - 0.1
+
+
+@pytest.mark.parametrize("rate", [{"ratio": "1/2"}, {"ratio": "1/4", "plain": True}])
+@pytest.mark.parametrize("kind", ["noise", "dither", "checker"])
+def test_the_general_decoder_does_not_run_away_on_strong_fine_patterns(photo, kind, rate):
+    images = (pattern(kind, seed, photo) for seed in range(40))
+    for image in [image for image in images if np.ptp(image) == 255][:4]:
+        encoded = encode(image, model="global", **rate)
+        (levels,) = Decoder().levels(encoded)
+        assert psnr(levels, image) > psnr(Decoder(initial=True).decode(encoded), image) - 1.5

@@ -26,6 +26,9 @@ _PROBED_CELLS = 64  # at least
 _MARGIN = 2  # cells around a patch
 _WELL_COVERED = 0.3  # a pass finds a row of chroma better than luma can, if this share of it is measured
 _FLAT = 0.004  # grey levels; above the rounding noise of float32 sensing
+_MOST_ENERGY = 1.5  # of an estimate, over that which mixed measurements imply
+_FAIR_SAMPLE = 100  # the fewest measurements that tell that energy
+_FAINT = 1.0  # grey levels² that an estimate may have on top of that
 _MOST_ASYMMETRY = 1e-3  # between <Φx, y> and <x, Φᵀy>, relative to their usual size
 _NAME = b"ccs global 1"  # weights files hold it in place of the operator, which is part of the format
 
@@ -81,6 +84,16 @@ def _within(core: _Cells, project: Project, coefficients: Tensor) -> Tensor:
     seen = torch.zeros_like(coefficients)
     seen[..., *core] = project(coefficients[..., *core])
     return seen
+
+
+def _has_diverged(estimate: Tensor, seen: Tensor, coverage: Tensor) -> bool:
+    """For mixed measurements. A pass can run away on strong fine patterns, such as dithering or binary noise."""
+    if coverage.sum() * seen[0, 0].numel() < _FAIR_SAMPLE:
+        return False
+    is_detail = (coverage > 0) & (torch.arange(CELL**2, device=coverage.device)[:, None, None] > 0)
+    found, shown = (torch.linalg.vector_norm(x, dim=(2, 3), keepdim=True).square() for x in (estimate, seen))
+    implied = (shown / coverage)[is_detail].sum()
+    return not found[is_detail].sum() <= _MOST_ENERGY * implied + seen.numel() * _FAINT
 
 
 class GeneralNetwork(Network):
@@ -149,8 +162,11 @@ class GeneralNetwork(Network):
         fits = operator.orthonormal or (isinstance(rows, GridOperator) and mask.shape[1] == 1)
         return self.pose_any(combine(y), rows, min(noise, MOST_NOISE), mask if fits else True)
 
-    def _run_pass(self, posed: Posed, low_precision: bool) -> Iterator[None]:
-        """Visits the regions in turn, each with a margin from the current estimate. Yields after each."""
+    def _run_pass(self, posed: Posed, diverged: list[_Cells] | None, low_precision: bool) -> Iterator[None]:
+        """Visits the regions in turn, each with a margin from the current estimate. Yields after each.
+
+        A region that has once `diverged` keeps its linear estimate. That is None if it cannot be told.
+        """
         whole = posed.problem
         for cells, project in posed.regions:
             window, core = _with_margin(cells, whole.seen.shape[2:])
@@ -158,7 +174,13 @@ class GeneralNetwork(Network):
             seen, memory = (_within(core, lambda part: part, x[..., *window]) for x in (whole.seen, whole.memory))
             part = whole._replace(seen=seen, estimate=estimate, memory=memory)
             part = self.decoder(part, partial(_within, core, project), self.operator, low_precision)
-            whole.estimate[..., *cells], whole.memory[..., *cells] = part.estimate[..., *core], part.memory[..., *core]
+            estimate = part.estimate
+            if diverged is not None and (
+                cells in diverged or _has_diverged(estimate[..., *core], seen, whole.coverage)
+            ):
+                diverged.append(cells)
+                estimate = seen
+            whole.estimate[..., *cells], whole.memory[..., *cells] = estimate[..., *core], part.memory[..., *core]
             yield
         whole.passes.add_(1)
 
@@ -199,8 +221,9 @@ class GeneralNetwork(Network):
         def solved(plane: Measurements, passes: int) -> Posed:
             nonlocal done
             posed = self._pose(plane)
+            diverged: list[_Cells] | None = [] if isinstance(plane.operator, Mixing) else None
             for _ in range(0 if self._is_flat(posed) else passes):
-                for _ in self._run_pass(posed, low_precision):
+                for _ in self._run_pass(posed, diverged, low_precision):
                     done += 1
                     report(done / len(posed.regions) / total)
             return posed._replace(problem=posed.problem._replace(memory=posed.problem.noise))  # frees what is large
