@@ -24,7 +24,7 @@ _MOST_INVENTED = 0.5  # of the energy that is put into what was not taken, over 
 _FLAT_SPECTRUM, _MOST_BORROWED = 0.6, 0.03
 _FINE_BANDS = slice(3, None)  # in the coarser ones, the chroma of photos is often flat too
 _MOST_EXCESS = 0.04  # of a cell's energy outside the intervals, likewise
-_MOST_OVER_CONTRAST = 0.1  # the same over the cell's own energy, where that error is not known
+_MOST_OVER_CONTRAST = 0.5  # the same over the cell's own energy, where that error is not known
 _LEAST_POWER, _USUAL_CONTRAST = 0.3, 100.0  # grey levels²
 
 
