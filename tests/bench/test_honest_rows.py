@@ -165,8 +165,8 @@ def test_the_rivals_are_set_up_for_psnr(colour, small):
     assert tuned["psnr"] > avif["psnr"] + 0.1 and jxl["psnr"] > 28
 
 
-def test_the_set11_table_has_casnet_where_it_wins():
-    assert "| CASNet (published) | adaptive | **21.97** |" in (ROOT / "docs/results.md").read_text("utf-8")
+def test_the_set11_table_has_every_ratio_of_the_adaptive_rival():
+    assert "| CASNet (published) | adaptive | 21.97 | 26.41 |" in (ROOT / "docs/results.md").read_text("utf-8")
 
 
 @pytest.mark.parametrize(
