@@ -126,6 +126,13 @@ def test_encoding_and_the_linear_image_need_no_torch(ccs):
     subprocess.run([sys.executable, "-c", code + "; assert 'torch' not in sys.modules"], check=True, timeout=100)
 
 
+def test_decoding_does_not_import_the_compiler(ccs):
+    code = "import sys, ccs_cli as c; c.decode(c.encode('photo.png', model='global'))"
+    subprocess.run(
+        [sys.executable, "-c", code + "; assert 'torch._dynamo' not in sys.modules"], check=True, timeout=100
+    )
+
+
 @pytest.mark.parametrize("change", [lambda s: s[:-1], lambda s: s // 2, lambda s: np.where(s == 0, 9000, s)])
 def test_shares_that_do_not_fit_the_measurements_are_refused(small, change):
     with h5py.File(stream := BytesIO(encode(small, model="global").to_bytes()), "r+") as file:

@@ -60,13 +60,14 @@ class _Feedback(Operator):
     def __init__(self, lattice: Lattice, project: Project) -> None:
         self.lattice, self.project = lattice, project
 
-    @torch.compiler.disable
     def _seen(self, coefficients: Tensor) -> Tensor:
         with in_float32(coefficients):
             return _SelfAdjoint.apply(coefficients.float(), self.project)
 
     def sense(self, x: Array) -> Array:
-        return self._seen(self.lattice.sense(x))
+        # As a decorator, `disable` would import the compiler, which takes longer than a small decode.
+        seen = torch.compiler.disable(self._seen) if torch.compiler.is_compiling() else self._seen
+        return seen(self.lattice.sense(x))
 
     def adjoint(self, y: Array) -> Array:
         return self.lattice.adjoint(y)
