@@ -74,8 +74,8 @@ class Estimator(Reconstructor):
                 estimates = self.reconstruct(planes)
                 if consistent:
                     estimates = make_consistent(estimates, planes, self.spoils_patterns)
-            levels = torch.stack(to_channels(*estimates), 3)
-            levels = levels.round_().clamp_(0, 255).byte() if eight_bit else levels
+            channels = to_channels(*estimates)
+            levels = torch.stack([each.round_().clamp_(0, 255).byte() if eight_bit else each for each in channels], 3)
         except torch.OutOfMemoryError as error:
             raise TooLargeError from error
         if levels.is_cuda:

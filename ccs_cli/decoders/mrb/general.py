@@ -232,9 +232,10 @@ class GeneralNetwork(Network):
         chroma = [solved(plane, chroma_passes) for plane in planes[1:]]
         if is_guided and not all(map(self._is_flat, chroma)):
             self._guide(luma.problem.estimate, chroma, low_precision)
-        return [
-            self.operator.adjoint(each.problem.estimate)[:, : each.size[0], : each.size[1]] for each in (luma, *chroma)
-        ]
+        height, width = luma.size
+        estimates = [posed.problem.estimate for posed in (luma, *chroma)]
+        del luma, chroma  # each array is as large as a plane, so they go before the planes come
+        return [self.operator.adjoint(estimates.pop(0))[:, :height, :width] for _ in planes]
 
     def rehearse(self, rows: int, side: int) -> int:
         blank, one = (
