@@ -101,7 +101,7 @@ def shown_name(row: Row, names: Sequence[str]) -> str:
 
 def with_label(row: Row, labels: Mapping[str, str]) -> Row:
     """`labels` has the user's names for methods."""
-    return row | {"label": labels[row["method"]]} if row["method"] in labels else row
+    return row | {"label": labels[row["method"]]} if row.get("method") in labels else row
 
 
 def is_ratio(target: str) -> bool:

@@ -12,7 +12,7 @@ from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
 import ccs_cli
 from ccs_cli import benchmark
-from ccs_cli.bench import protocols, registry, tables
+from ccs_cli.bench import protocols, registry, speed, tables
 from ccs_cli.bench.compare import compare_files, read_given
 from ccs_cli.cli.app import app
 
@@ -152,3 +152,13 @@ def test_given_files_are_scored_against_the_first(tmp_path, small, monkeypatch):
     assert coded["psnr"] == pytest.approx(peak_signal_noise_ratio(grey, ccs_cli.decode("coded")))
     with pytest.raises(ccs_cli.CcsError, match="narrow is 9×75, but a is 90×75"):
         rows("a", "narrow")
+
+
+def test_the_speed_sweep_prints_and_saves_its_rows(ccs_here, monkeypatch):
+    row = speed._row(speed.Timing("a stage", 1.0), speed.Timing("its peer", 4.0))
+    for stages in ("_planes", "_large_photo", "_kinds_of_image", "_many_small", "_sensors"):
+        monkeypatch.setattr(speed, stages, lambda *arguments: [])
+    monkeypatch.setattr(speed, "_starting", lambda folder: [row])
+    monkeypatch.setattr(speed, "_matrix_rate", lambda *arguments: 1e9)
+    assert "its peer" in ccs_here("bench", "--speed", "-o", "speed.json").out
+    assert [saved["relative"] for saved in json.loads(Path("speed.json").read_text())] == [0.25]
