@@ -31,7 +31,7 @@ _THUMBNAIL, _THUMBNAILS = 100, 100  # the side of each, and their number
 _SCENE = (256, 256)
 _TILE_HEIGHT, _TILE_WIDTH = 400, 500  # the largest that every photo of a collage fills
 _LONG_RUN = 10  # seconds; a run this long is not repeated, since warming up is a small part of it
-_STAGES = 35  # for the progress bar
+_STAGES = 34  # for the progress bar
 
 
 def _colour_photos() -> list[np.ndarray]:

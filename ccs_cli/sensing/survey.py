@@ -32,6 +32,7 @@ _CLOSE, _SETTLED, _MOST_TRIALS = 0.0005, 1.25, 4
 _LOOKED_AT = 512  # cells of a survey, at most, for a first guess
 _THRESHOLD_GAIN = 1.12  # of the default step; chosen on training photos, for bytes and picture together
 _BITS_OF_ONE, _BITS_PER_OCTAVE, _HALF_KEPT, _SHARPNESS, _BITS_OF_CELL = 3.0, 1.3, 0.7, 5, 14.0  # fitted to photos
+_WITH_NEIGHBOURS = 0.976  # of the bits of sampled blocks, whose edges lack context; measured on training photos
 _PATCH_BITS = 8 * 60  # what its numbers take
 # A histogram of sizes has a bin for each exponent of a float32 and the first three bits of its fraction.
 _BIN_SHIFT = 20
@@ -79,7 +80,8 @@ class Survey(NamedTuple):
         runs += [run for turn in patch.turns for run in turn_runs(turn)]
         if len(self.weights) == 1:
             return _PATCH_BITS + weights[0] * sum(bit_costs().take(run.codes).sum() for run in runs)
-        return _PATCH_BITS + sum(weights.take(run.places % len(weights)) @ bit_costs().take(run.codes) for run in runs)
+        bits = sum(weights.take(run.places % len(weights)) @ bit_costs().take(run.codes) for run in runs)
+        return _PATCH_BITS + bits * (_WITH_NEIGHBOURS if self.luma.size else 1)
 
     def jpeg_error(self, quality: float) -> float:
         """The squared error that a JPEG would leave in the luma of the patch."""
