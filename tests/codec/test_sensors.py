@@ -274,3 +274,11 @@ def test_a_noise_map_that_does_not_fit_is_refused(scene_of, tmp_path):
         file["page0"].attrs["noise_map"] = np.zeros(7, np.uint8)
     with pytest.raises(CcsError, match="noise_map"):
         load(tmp_path / "y.ccs")
+
+
+@pytest.mark.parametrize("kind", ["walsh", "fourier"])
+def test_the_linear_image_of_a_large_scene_gives_its_readings_back(photo, kind):
+    matrix, scene = ccs_cli.sensing_matrix(kind, "1/4"), photo[:256, 100:356, 1]
+    linear = ccs_cli.Decoder(initial=True).decode(ccs_cli.encode(scene, matrix=matrix, plain=True))
+    shown, again = (ccs_cli.encode(each, matrix=matrix, plain=True).measurements()[0] for each in (scene, linear))
+    assert np.sqrt(np.mean((shown - again) ** 2)) < 1.5

@@ -23,7 +23,7 @@ USUAL_ERROR = 1.0  # grey levels; allowing for it keeps nearly dependent rows fr
 _MOST_OVER_MEDIAN = 4
 _HARMLESS_NOISE = 1.0  # grey levels
 _PROBES = 8
-_MOST_ITERATIONS, _CLOSE_ENOUGH = 60, 0.3  # the latter in sigmas
+_MOST_ITERATIONS, _CLOSE_ENOUGH = 100, 0.3  # the latter in sigmas
 _TINY = 1e-30
 
 
@@ -117,8 +117,14 @@ def _linear_estimate(reduced: Reduced, y: Array, noise: float) -> Array:
         return (first * second).sum(-1)[..., None]
 
     probes = np.random.default_rng(0).standard_normal((_PROBES, *residual.shape[-3:-1], powers.size), np.float32)
-    diagonal = lengths**2 * (basis.measure(filtered(like(probes, y), powers**0.5)) ** 2).mean(0) + variance
-    solution, direction = 0 * residual, residual / diagonal
+    seen = (basis.measure(filtered(like(probes, y), powers**0.5)) ** 2).mean(0)
+    scales = ((seen + variance) / (lengths**2 * seen + variance)) ** 0.5
+
+    def preconditioned(values: Array) -> Array:
+        """The exact inverse if the rows are cosines of one length, and near it for other ordered patterns."""
+        return scales * basis.measure(filtered(basis.spread(scales * values), 1 / (powers + variance)))
+
+    solution, direction = 0 * residual, preconditioned(residual)
     energy = dot(residual, direction)
     for _ in range(_MOST_ITERATIONS):
         if (residual**2).mean(-1).max() < _CLOSE_ENOUGH**2 * variance:
@@ -126,8 +132,9 @@ def _linear_estimate(reduced: Reduced, y: Array, noise: float) -> Array:
         bent = lengths * basis.measure(lift(direction)) + variance * direction
         length = energy / (dot(direction, bent) + _TINY)
         solution, residual = solution + length * direction, residual - length * bent
-        previous, energy = energy, dot(residual, residual / diagonal)
-        direction = residual / diagonal + energy / (previous + _TINY) * direction
+        descent = preconditioned(residual)
+        previous, energy = energy, dot(residual, descent)
+        direction = descent + energy / (previous + _TINY) * direction
     return from_cells(lift(solution), basis.shape)
 
 
