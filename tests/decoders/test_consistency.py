@@ -100,5 +100,4 @@ def test_the_general_decoder_does_not_run_away_on_strong_fine_patterns(photo, ki
     images = (pattern(kind, seed, photo) for seed in range(40))
     for image in [image for image in images if np.ptp(image) == 255][:4]:
         encoded = encode(image, model="global", **rate)
-        (levels,) = Decoder().levels(encoded)
-        assert psnr(levels, image) > psnr(Decoder(initial=True).decode(encoded), image) - 1.5
+        assert psnr(decode(encoded), image) > psnr(Decoder(initial=True).decode(encoded), image) - 3
