@@ -63,6 +63,8 @@ def test_python_examples_run(workspace, monkeypatch, capsys, page, printed):
     monkeypatch.setattr(registry, "_METHODS", dict(registry._METHODS))
     exec("\n".join(blocks(f"docs/{page}.md", "python")), {"__name__": "examples"})
     assert printed in capsys.readouterr().out
+    if page == "api":
+        assert Path("small.ccs").exists()
 
 
 def test_the_single_pixel_camera_takes_a_picture(workspace, ccs_here):

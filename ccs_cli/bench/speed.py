@@ -119,7 +119,7 @@ def _coding(photo: np.ndarray) -> Iterator[Row]:
     planes = zip(encoded.measurements(), encoded.headers[0].steps, strict=True)
     integers = b"".join(np.rint(y / step).astype(np.int16).tobytes() for y, step in planes)
     data, deflated = encoded.to_bytes(), zlib.compress(integers)
-    coding = _best("sensing and entropy coding, 12 MP", lambda: encode(photo).to_bytes())
+    coding = _encoding("sensing and entropy coding, 12 MP", photo)
     yield _row(coding, _best("zlib alone", lambda: zlib.compress(integers)))
     decoding = _best("entropy decoding, 12 MP", lambda: load(data).measurements())
     yield _row(decoding, _best("zlib", lambda: zlib.decompress(deflated)))

@@ -244,7 +244,8 @@ class AdaptiveSensor(Sensor):
             raise misfit()
         if rate.ratio is None:
             assert rate.size is not None
-            scenes = [_stored_scene(page, self.operator, not is_large(pages)) for page in pages]
+            is_small = not is_large(pages)
+            scenes = [_stored_scene(page, self.operator, is_small) for page in pages]
             headers = [page.header for page in pages]
             finest = max(min(h.steps[0] if h.every_row else h.threshold for h in headers), FINEST_FROM_PLAIN)
             return _fit(scenes, _trimmed, rate.size, finest, _ROUGH_SLACK)

@@ -27,8 +27,8 @@ _MARGIN = 2  # cells around a patch
 _WELL_COVERED = 0.3  # a pass finds a row of chroma better than luma can, if this share of it is measured
 _FLAT = 0.004  # grey levels; above the rounding noise of float32 sensing
 _MOST_ENERGY = 1.5  # of an estimate, over that which mixed measurements imply
-_FAIR_SAMPLE = 100  # the fewest measurements that tell that energy
 _FAINT = 1.0  # grey levels² that an estimate may have on top of that
+_FAIR_SAMPLE = 100  # the fewest measurements that tell that energy
 _MOST_ASYMMETRY = 1e-3  # between <Φx, y> and <x, Φᵀy>, relative to their usual size
 _NAME = b"ccs global 1"  # weights files hold it in place of the operator, which is part of the format
 
@@ -169,15 +169,16 @@ class GeneralNetwork(Network):
         """
         whole = posed.problem
         for cells, project in posed.regions:
+            if diverged and cells in diverged:
+                yield
+                continue
             window, core = _with_margin(cells, whole.seen.shape[2:])
             estimate = whole.estimate[..., *window].contiguous(memory_format=torch.channels_last)
             seen, memory = (_within(core, lambda part: part, x[..., *window]) for x in (whole.seen, whole.memory))
             part = whole._replace(seen=seen, estimate=estimate, memory=memory)
             part = self.decoder(part, partial(_within, core, project), self.operator, low_precision)
             estimate = part.estimate
-            if diverged is not None and (
-                cells in diverged or _has_diverged(estimate[..., *core], seen, whole.coverage)
-            ):
+            if diverged is not None and _has_diverged(estimate[..., *core], seen, whole.coverage):
                 diverged.append(cells)
                 estimate = seen
             whole.estimate[..., *cells], whole.memory[..., *cells] = estimate[..., *core], part.memory[..., *core]
