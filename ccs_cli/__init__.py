@@ -9,7 +9,6 @@ if TYPE_CHECKING:
     from ccs_cli.bench.registry import register_method as register_method
     from ccs_cli.bench.registry import register_metric as register_metric
     from ccs_cli.bench.run import benchmark as benchmark
-    from ccs_cli.codec.acquiring import acquire as acquire
     from ccs_cli.codec.decode import Decoder as Decoder
     from ccs_cli.codec.decode import decode as decode
     from ccs_cli.codec.encode import encode as encode
@@ -17,16 +16,17 @@ if TYPE_CHECKING:
     from ccs_cli.codec.encode import sensing_kernel as sensing_kernel
     from ccs_cli.codec.encoded import Encoded as Encoded
     from ccs_cli.codec.encoded import load as load
-    from ccs_cli.codec.exporting import export_measurements as export_measurements
-    from ccs_cli.codec.exporting import export_patterns as export_patterns
-    from ccs_cli.codec.importing import import_measurements as import_measurements
     from ccs_cli.codec.pillow_plugin import register_pillow as register_pillow
-    from ccs_cli.codec.reconstructing import reconstruct as reconstruct
     from ccs_cli.codec.table import register_model as register_model
     from ccs_cli.errors import CcsError as CcsError
     from ccs_cli.images.picture import Picture as Picture
     from ccs_cli.images.read import read_image as read_image
-    from ccs_cli.sensing.operators.matrix import sensing_matrix as sensing_matrix
+    from ccs_cli.lab.acquiring import acquire as acquire
+    from ccs_cli.lab.exporting import export_measurements as export_measurements
+    from ccs_cli.lab.exporting import export_patterns as export_patterns
+    from ccs_cli.lab.importing import import_measurements as import_measurements
+    from ccs_cli.lab.reconstructing import reconstruct as reconstruct
+    from ccs_cli.operators.matrix import sensing_matrix as sensing_matrix
     from ccs_cli.training.loop import train as train
 
 __version__ = "0.3.0"
@@ -40,11 +40,11 @@ _MODULES = {
     "codec.encode": ("encode", "operator", "sensing_kernel"),
     "images.read": ("read_image",),
     "codec.encoded": ("Encoded", "load"),
-    "codec.exporting": ("export_measurements", "export_patterns"),
-    "codec.importing": ("import_measurements",),
-    "codec.reconstructing": ("reconstruct",),
-    "codec.acquiring": ("acquire",),
-    "sensing.operators.matrix": ("sensing_matrix",),
+    "lab.exporting": ("export_measurements", "export_patterns"),
+    "lab.importing": ("import_measurements",),
+    "lab.reconstructing": ("reconstruct",),
+    "lab.acquiring": ("acquire",),
+    "operators.matrix": ("sensing_matrix",),
     "errors": ("CcsError",),
     "images.picture": ("Picture",),
     "codec.pillow_plugin": ("register_pillow",),

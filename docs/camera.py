@@ -19,7 +19,9 @@ STEPS = 3  # export, measure, and import with decode
 with TemporaryDirectory() as folder, chdir(folder):
     Image.open(DOCS / "coffee.png").crop(CUP).save("photo.png")
     variables: dict = {}
-    for language, block in re.findall(r"```(\w+)\n(.*?)```", (DOCS / "sensors.md").read_text("utf-8"), re.S)[:STEPS]:
+    for language, block in re.findall(
+        r"```(\w+)\n(.*?)```", (DOCS / "sensors.md").read_text("utf-8"), re.S
+    )[:STEPS]:
         if language == "python":
             exec(block, variables)
         else:
@@ -33,7 +35,9 @@ with TemporaryDirectory() as folder, chdir(folder):
     }
 
 figure = Figure((8, 2.3), layout="constrained")
-for panel, (title, picture) in zip(figure.subplots(1, len(pictures)), pictures.items(), strict=True):
+for panel, (title, picture) in zip(
+    figure.subplots(1, len(pictures)), pictures.items(), strict=True
+):
     panel.imshow(picture, cmap="gray", interpolation="nearest")
     panel.set(title=title, xticks=[], yticks=[])
 figure.savefig(DOCS / "camera.png", dpi=110)

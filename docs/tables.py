@@ -19,17 +19,25 @@ Row = dict[str, Any]
 
 def rows(pattern: str) -> list[Row]:
     """All rows of the result files that match."""
-    return [row for path in sorted(DOCS.glob(f"results/{pattern}.json")) for row in json.loads(path.read_text())]
+    return [
+        row
+        for path in sorted(DOCS.glob(f"results/{pattern}.json"))
+        for row in json.loads(path.read_text())
+    ]
 
 
 def cell(found: Sequence[Row], key: str = "psnr", **wanted: Any) -> Any:
     """The value of `key` in the first row that has one and holds all of `wanted`."""
-    return next((row[key] for row in found if row[key] is not None and wanted.items() <= row.items()), None)
+    return next(
+        (row[key] for row in found if row[key] is not None and wanted.items() <= row.items()), None
+    )
 
 
 def distinct(found: Sequence[Row], *keys: str) -> list[tuple[Any, ...]]:
     """Each combination of `keys` among the rows that have scores, in the order of the files."""
-    return list(dict.fromkeys(tuple(row[key] for key in keys) for row in found if not row["absent"]))
+    return list(
+        dict.fromkeys(tuple(row[key] for key in keys) for row in found if not row["absent"])
+    )
 
 
 def table(head: Sequence[str], lines: Sequence[Sequence[Any]], digits: int = 2) -> str:
@@ -40,12 +48,16 @@ def table(head: Sequence[str], lines: Sequence[Sequence[Any]], digits: int = 2) 
             return f"{value:.{digits}f}"
         return "" if value is None else str(value)
 
-    return "".join(f"| {' | '.join(map(text, line))} |\n" for line in [head, ["---"] * len(head), *lines])
+    return "".join(
+        f"| {' | '.join(map(text, line))} |\n" for line in [head, ["---"] * len(head), *lines]
+    )
 
 
 def by_ratio(pattern: str, targets: Sequence[str], *datasets: str) -> str:
     """What `ccs bench --paper-table` prints, for rows that several runs made."""
-    found = [row for row in rows(pattern) if row["target"] in targets and row["dataset"] in datasets]
+    found = [
+        row for row in rows(pattern) if row["target"] in targets and row["dataset"] in datasets
+    ]
     found.sort(key=lambda row: (datasets.index(row["dataset"]), targets.index(row["target"])))
     return to_markdown(paper_table([row for row in found if not row["absent"]]))
 
@@ -60,15 +72,28 @@ def sizes() -> str:
     """Each model's lead over the codecs at equal bytes, for the payload and in brackets for the whole file."""
     found, lines = rows("size-*"), []
     ours = [row for row in found if row["sensing"] != "none"]
-    for dataset, method, sensing, target in distinct(ours, "dataset", "method", "sensing", "target"):
+    for dataset, method, sensing, target in distinct(
+        ours, "dataset", "method", "sensing", "target"
+    ):
         here = {"dataset": dataset, "target": target}
-        payload, whole = (cell(ours, method=method, payload_only=only, **here) for only in (True, False))
+        payload, whole = (
+            cell(ours, method=method, payload_only=only, **here) for only in (True, False)
+        )
         rivals = [cell(found, method=name, **here) for name in CODECS]
         leads = [
-            f"{payload - psnr:+.2f} ({whole - psnr:+.2f})" if payload else f"({whole - psnr:+.2f})" for psnr in rivals
+            f"{payload - psnr:+.2f} ({whole - psnr:+.2f})" if payload else f"({whole - psnr:+.2f})"
+            for psnr in rivals
         ]
         lines.append([dataset, method, sensing, target, payload, whole, *leads])
-    head = ["Set", "Method", "Sensing", "Size", "Payload", "Whole file", *(f"over {name}" for name in CODECS.values())]
+    head = [
+        "Set",
+        "Method",
+        "Sensing",
+        "Size",
+        "Payload",
+        "Whole file",
+        *(f"over {name}" for name in CODECS.values()),
+    ]
     return table(head, lines)
 
 
@@ -93,13 +118,26 @@ def bd_rates() -> str:
     found, lines = [row for row in rows("size-*") if not row["payload_only"]], []
 
     def curve(dataset: str, method: str) -> list[tuple[float, float]]:
-        return [(row["bpp"], row["psnr"]) for row in found if (row["dataset"], row["method"]) == (dataset, method)]
+        return [
+            (row["bpp"], row["psnr"])
+            for row in found
+            if (row["dataset"], row["method"]) == (dataset, method)
+        ]
 
     for dataset, method, sensing in distinct(found, "dataset", "method", "sensing"):
         if sensing != "none":
             rates = [bd_rate(curve(dataset, method), curve(dataset, name)) for name in CODECS]
-            lines.append([dataset, method, sensing, *(None if rate is None else f"{rate:+.1%}" for rate in rates)])
-    return table(["Set", "Method", "Sensing", *(f"against {name}" for name in CODECS.values())], lines)
+            lines.append(
+                [
+                    dataset,
+                    method,
+                    sensing,
+                    *(None if rate is None else f"{rate:+.1%}" for rate in rates),
+                ]
+            )
+    return table(
+        ["Set", "Method", "Sensing", *(f"against {name}" for name in CODECS.values())], lines
+    )
 
 
 def default_step() -> str:
@@ -107,15 +145,31 @@ def default_step() -> str:
     plain, packed, lines = rows("native-*"), rows("default-step-luma*"), []
     for method, sensing in distinct(packed, "method", "sensing"):
         here = [{"dataset": "set14", "method": method, "target": target} for target in RATIOS]
-        lines.append([method, sensing, "cost in dB", *(cell(plain, **at) - cell(packed, **at) for at in here)])
-        lines.append([method, sensing, "bits per pixel", *(cell(packed, "bpp", **at) for at in here)])
+        lines.append(
+            [
+                method,
+                sensing,
+                "cost in dB",
+                *(cell(plain, **at) - cell(packed, **at) for at in here),
+            ]
+        )
+        lines.append(
+            [method, sensing, "bits per pixel", *(cell(packed, "bpp", **at) for at in here)]
+        )
     return table(["Method", "Sensing", "Set14, luma", *RATIOS], lines)
 
 
 def colour_files(pattern: str, metric: str, heading: str, digits: int) -> str:
     """A line per row, for files beside the codecs at their size."""
     lines = [
-        [row["method"], row["sensing"], row["target"], row["bpp"], row["psnr"], f"{row[metric]:.{digits}f}"]
+        [
+            row["method"],
+            row["sensing"],
+            row["target"],
+            row["bpp"],
+            row["psnr"],
+            f"{row[metric]:.{digits}f}",
+        ]
         for row in rows(pattern)
     ]
     return table(["Set14, RGB", "Sensing", "Target", "bits per pixel", "PSNR", heading], lines)
@@ -130,7 +184,11 @@ def by_eye() -> str:
         return f"{cell(found, 'ssimulacra2', **at):.1f} / {cell(found, **at):.2f}"
 
     lines = [
-        [dataset, target, *(both(dataset=dataset, target=target, method=method) for method in methods)]
+        [
+            dataset,
+            target,
+            *(both(dataset=dataset, target=target, method=method) for method in methods),
+        ]
         for dataset, target in distinct(found, "dataset", "target")
     ]
     return table(["Set", "Size", *methods], lines)
@@ -139,7 +197,12 @@ def by_eye() -> str:
 def by_method(pattern: str) -> str:
     """A line per row."""
     lines = [
-        [row["method"].removesuffix(".safetensors"), row["sensing"], row["psnr"], f"{row['ssim']:.4f}"]
+        [
+            row["method"].removesuffix(".safetensors"),
+            row["sensing"],
+            row["psnr"],
+            f"{row['ssim']:.4f}",
+        ]
         for row in rows(pattern)
     ]
     return table(["Method", "Sensing", "PSNR", "SSIM"], lines)
@@ -150,7 +213,11 @@ def noise(pattern: str) -> str:
     found = rows(pattern)
     sigmas = sorted({row["noise"] for row in found})
     lines = [
-        [name.removesuffix(".safetensors"), sensing, *(cell(found, method=name, noise=sigma) for sigma in sigmas)]
+        [
+            name.removesuffix(".safetensors"),
+            sensing,
+            *(cell(found, method=name, noise=sigma) for sigma in sigmas),
+        ]
         for name, sensing in distinct(found, "method", "sensing")
     ]
     return table(["Network", "Sensing", *(f"sigma {sigma:g}" for sigma in sigmas)], lines)
@@ -161,10 +228,19 @@ def speed() -> str:
     found, lines = rows("speed"), []
     for row in found:
         share = row["matrix_share"] and f"{row['matrix_share']:.0%}"
-        lines.append([*(row[key] for key in ("stage", "seconds", "peer", "peer_seconds", "relative")), share])
+        lines.append(
+            [*(row[key] for key in ("stage", "seconds", "peer", "peer_seconds", "relative")), share]
+        )
     first = found[0]
     rate = f"\nThe matrix rate was {first['matrix_rate'] / 1e9:.0f} G multiply-adds per second in {first['dtype']}.\n"
-    return table(["Stage", "Seconds", "Peer", "Peer's seconds", "Time / peer", "Of the matrix rate"], lines, 3) + rate
+    return (
+        table(
+            ["Stage", "Seconds", "Peer", "Peer's seconds", "Time / peer", "Of the matrix rate"],
+            lines,
+            3,
+        )
+        + rate
+    )
 
 
 TABLES: dict[str, Callable[[], str]] = {
@@ -193,7 +269,10 @@ TABLES: dict[str, Callable[[], str]] = {
 def rewritten(page: str) -> str:
     """`page` with fresh text between each <!-- table NAME --> and the next <!-- end -->."""
     return re.sub(
-        r"(<!-- table (\S+) -->\n).*?(<!-- end -->)", lambda m: f"{m[1]}{TABLES[m[2]]()}\n{m[3]}", page, flags=re.S
+        r"(<!-- table (\S+) -->\n).*?(<!-- end -->)",
+        lambda m: f"{m[1]}{TABLES[m[2]]()}\n{m[3]}",
+        page,
+        flags=re.S,
     )
 
 

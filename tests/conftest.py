@@ -16,7 +16,9 @@ settings.load_profile("ccs")
 
 
 def psnr(a, b, peak=255):
-    return 10 * np.log10(peak**2 / max(np.mean((np.asarray(a, float) - np.asarray(b, float)) ** 2), 1e-12))
+    return 10 * np.log10(
+        peak**2 / max(np.mean((np.asarray(a, float) - np.asarray(b, float)) ** 2), 1e-12)
+    )
 
 
 @pytest.fixture(scope="session")

@@ -17,7 +17,9 @@ def keeps_the_contract(name, photo, tmp_path):
     strip = photo[100:125, 150:430, 1]
     encoded = encode(strip, "1/16", model=name)
     whole, tiled = decoder.decode(encoded), Decoder(device="cpu", tile=160).decode(encoded)
-    assert np.percentile(np.abs(whole.astype(int) - tiled), 99.9) <= 2  # in 8 bits, lone samples round otherwise
+    assert (
+        np.percentile(np.abs(whole.astype(int) - tiled), 99.9) <= 2
+    )  # in 8 bits, lone samples round otherwise
     assert abs(psnr(whole, strip) - psnr(tiled, strip)) < 0.02
     assert psnr(whole, strip) > psnr(strip.mean(), strip) + 7
     assert not decoder.parts(encoded)[1].network.training

@@ -26,8 +26,13 @@ from ccs_cli.images.picture import Appearance
 from ccs_cli.images.write import write_pictures
 
 ATTRIBUTES = "ccs size operator rows step noise grid sample range taken brief matrix row_scales shares channel".split()
-ATTRIBUTES += "dpi white min_is_white extra_channel no_data stack patterns readings noise_map".split()
-NUMBERS = [*(0, 1, 2, 3, 8, 16, 17, 32, 64, 128, 129, 255, 4095, 65535, 2**32 - 1), *(-1, 0.5, 1e-30, 1e38, 1e300)]
+ATTRIBUTES += (
+    "dpi white min_is_white extra_channel no_data stack patterns readings noise_map".split()
+)
+NUMBERS = [
+    *(0, 1, 2, 3, 8, 16, 17, 32, 64, 128, 129, 255, 4095, 65535, 2**32 - 1),
+    *(-1, 0.5, 1e-30, 1e38, 1e300),
+]
 NUMBERS += [np.nan, np.inf]
 LETTERS = list(b'0123456789-.e"[]{},:CTZ')
 MAX_PIXELS = 1_000_000
@@ -35,16 +40,32 @@ MAX_PIXELS = 1_000_000
 COLOUR = np.random.default_rng(0).integers(0, 256, (20, 35, 3), np.uint8)
 DEEP = np.random.default_rng(0).integers(300, 4000, (17, 17), np.uint16)
 HEIGHTS = np.where(np.eye(17) > 0, -9999, DEEP).astype(np.float32)
-MAP = [(33550, "d", 3, (30, 30, 0), True), (42112, "s", 0, '<GDALMetadata><Item sample="3">2</Item>', True)]
-HYPERSTACK = {"imagej": True, "resolution": (4, 4), "metadata": {"axes": "ZCYX", "unit": "um", "spacing": 2.5}}
+MAP = [
+    (33550, "d", 3, (30, 30, 0), True),
+    (42112, "s", 0, '<GDALMetadata><Item sample="3">2</Item>', True),
+]
+HYPERSTACK = {
+    "imagej": True,
+    "resolution": (4, 4),
+    "metadata": {"axes": "ZCYX", "unit": "um", "spacing": 2.5},
+}
 
 
 @cache
 def ccs_files():
     """Every kind of page, packed and plain."""
-    described = ccs_cli.Picture(DEEP, DEEP // 2, Appearance(SRGB, chunk(b"gAMA", b"\0\0\xb1\x8f"), (72, 72)))
-    stack = described_tiff(np.stack([HEIGHTS] * 4).reshape(2, 2, 17, 17), extratags=no_data_tag("-9999"), **HYPERSTACK)
-    cases = [(COLOUR, {}), (COLOUR, {"step": 90}), (COLOUR, {"bpp": 12}), (DEEP + np.uint64(2**63), {})]
+    described = ccs_cli.Picture(
+        DEEP, DEEP // 2, Appearance(SRGB, chunk(b"gAMA", b"\0\0\xb1\x8f"), (72, 72))
+    )
+    stack = described_tiff(
+        np.stack([HEIGHTS] * 4).reshape(2, 2, 17, 17), extratags=no_data_tag("-9999"), **HYPERSTACK
+    )
+    cases = [
+        (COLOUR, {}),
+        (COLOUR, {"step": 90}),
+        (COLOUR, {"bpp": 12}),
+        (DEEP + np.uint64(2**63), {}),
+    ]
     cases.append((COLOUR, {"ratio": "1/8", "plain": True}))
     cases += [(image, {"plain": plain}) for image in (described, stack) for plain in (False, True)]
     sensors = [{"model": model} for model in sorted({DEFAULT_MODEL, "multirate", "global"})]
@@ -52,8 +73,13 @@ def ccs_files():
     cases.append((HEIGHTS, {"matrix": np.random.default_rng(0).normal(size=(16, 64))}))
     cases += [(COLOUR[:16, :32], {"matrix": name}) for name in ("walsh", "fourier")]
     readings = np.append(np.random.default_rng(0).normal(size=63), np.nan)
-    imported = ccs_cli.import_measurements(readings, "walsh", (16, 16), noise=np.linspace(1, 9, 64), check=False)
-    return [*(ccs_cli.encode(image, **options).to_bytes() for image, options in cases), imported.to_bytes()]
+    imported = ccs_cli.import_measurements(
+        readings, "walsh", (16, 16), noise=np.linspace(1, 9, 64), check=False
+    )
+    return [
+        *(ccs_cli.encode(image, **options).to_bytes() for image, options in cases),
+        imported.to_bytes(),
+    ]
 
 
 @cache
@@ -66,23 +92,40 @@ def image_files():
     with tifffile.TiffWriter(masked := BytesIO()) as writer:
         writer.write(COLOUR)
         writer.write(COLOUR[..., 0] > 99, photometric="mask", subfiletype=4)
-    files = [saved(COLOUR, kind, exif=exif, dpi=(9, 9)) for kind in ("png", "jpeg", "webp", "avif", "bmp", "ppm")]
+    files = [
+        saved(COLOUR, kind, exif=exif, dpi=(9, 9))
+        for kind in ("png", "jpeg", "webp", "avif", "bmp", "ppm")
+    ]
     files += [saved(COLOUR, kind, **animated) for kind in ("png", "gif", "webp", "mpo")]
-    files += [saved(Image.fromarray(COLOUR).convert(mode), "tiff") for mode in ("P", "1", "CMYK", "YCbCr", "LAB")]
-    files += [tiff(COLOUR, compression=codec, tile=(16, 16)) for codec in ("jpeg", "lzw", "png", "jpeg2000")]
+    files += [
+        saved(Image.fromarray(COLOUR).convert(mode), "tiff")
+        for mode in ("P", "1", "CMYK", "YCbCr", "LAB")
+    ]
+    files += [
+        tiff(COLOUR, compression=codec, tile=(16, 16))
+        for codec in ("jpeg", "lzw", "png", "jpeg2000")
+    ]
     return [
         *files,
         files[1] + files[0] + files[5],
         saved(with_alpha, "png", icc_profile=SRGB),
         saved(COLOUR, "jpeg", progressive=True, restart_marker_rows=1)[:-2],
-        bytes(imagecodecs.avif_encode(DEEP >> 2, bitspersample=10, speed=10, primaries=9, transfer=16)),
+        bytes(
+            imagecodecs.avif_encode(DEEP >> 2, bitspersample=10, speed=10, primaries=9, transfer=16)
+        ),
         heic(COLOUR, "RGB"),
         b"P2 3 2 999 1 2 3 # note\n4 5 6\nP1 2 1 01",
         b"PF 35 20 -1\n" + COLOUR.astype("<f4").tobytes(),
         masked.getvalue(),
         tiff(DEEP, bitspersample=12),
         tiff(COLOUR[..., 0], colormap=np.outer([0, 257, 99], range(256)), extratags=MAP),
-        tiff(np.dstack([COLOUR] * 2), photometric="rgb", extrasamples=[0, 2, 0], planarconfig="contig", extratags=MAP),
+        tiff(
+            np.dstack([COLOUR] * 2),
+            photometric="rgb",
+            extrasamples=[0, 2, 0],
+            planarconfig="contig",
+            extratags=MAP,
+        ),
         described_tiff(frames, photometric="minisblack", planarconfig="separate"),
         tiff(HEIGHTS, HEIGHTS, extratags=no_data_tag("-9999")),
         described_tiff(frames, truncate=True, photometric="minisblack"),
@@ -106,7 +149,9 @@ def mutate_payload(data, rng):
 
 def mutate_numbers(values, rng):
     if values.ndim == 1 and values.size > 8 and values.dtype == np.uint8:  # text, or packed numbers
-        values[rng.integers(values.size)] = rng.choice(LETTERS) if rng.random() < 0.5 else rng.integers(256)
+        values[rng.integers(values.size)] = (
+            rng.choice(LETTERS) if rng.random() < 0.5 else rng.integers(256)
+        )
         return values
     with np.errstate(all="ignore"):
         values = values.astype(rng.choice([values.dtype, float]))
@@ -117,7 +162,9 @@ def mutate_numbers(values, rng):
 def mutate_packed(file, rng):
     page = file["page0"]
     attributes, body = dict(page.attrs), bytearray(page[:-4].tobytes())
-    body = mutate_payload(body, rng) if rng.random() < 0.7 else mutate_payload(body[::-1], rng)[::-1]
+    body = (
+        mutate_payload(body, rng) if rng.random() < 0.7 else mutate_payload(body[::-1], rng)[::-1]
+    )
     del file["page0"]
     file["page0"] = np.frombuffer(body + zlib.crc32(body).to_bytes(4, "little"), np.uint8)
     file["page0"].attrs.update(attributes)
@@ -140,7 +187,9 @@ def mutate_ccs(original, rng):
         else:
             names = ATTRIBUTES if rng.random() < 0.5 else list(page.attrs)
             for name in rng.choice(names, rng.integers(1, 3), replace=False):
-                values = mutate_numbers(np.array(page.attrs.pop(name, rng.choice(NUMBERS, 2)), ndmin=1), rng)
+                values = mutate_numbers(
+                    np.array(page.attrs.pop(name, rng.choice(NUMBERS, 2)), ndmin=1), rng
+                )
                 if (kind := rng.integers(10)) < 9:
                     page.attrs[name] = {0: "text", 1: values[1:]}.get(kind, values)
     return stream.getvalue()
@@ -157,9 +206,13 @@ def mutate_image(original, rng):
         return original[: rng.integers(len(original))]
     if kind < 3:
         return bytes(mutate_payload(data, rng))
-    for _ in range(rng.integers(1, 4)):  # in place, and mostly in the headers, so that offsets still hold
+    for _ in range(
+        rng.integers(1, 4)
+    ):  # in place, and mostly in the headers, so that offsets still hold
         at = int(len(data) * rng.random() ** 3)
-        data[at] = rng.choice([0, 1, 2, 4, 16, 127, 255, rng.choice(LETTERS), data[at] ^ 1 << rng.integers(8)])
+        data[at] = rng.choice(
+            [0, 1, 2, 4, 16, 127, 255, rng.choice(LETTERS), data[at] ^ 1 << rng.integers(8)]
+        )
     return with_valid_checksums(bytes(data)) if data.startswith(b"\x89PNG") else bytes(data)
 
 
@@ -194,12 +247,18 @@ def outcome(action, *arguments):
 
 def ccs_case(number):
     files = ccs_files()
-    return outcome(decode_whole, mutate_ccs(files[number % len(files)], np.random.default_rng(number)))
+    return outcome(
+        decode_whole, mutate_ccs(files[number % len(files)], np.random.default_rng(number))
+    )
 
 
 def image_case(number):
     files, rng = image_files(), np.random.default_rng(number)
-    return outcome(take_through, mutate_image(files[number % len(files)], rng), [None, None, 1, 2][rng.integers(4)])
+    return outcome(
+        take_through,
+        mutate_image(files[number % len(files)], rng),
+        [None, None, 1, 2][rng.integers(4)],
+    )
 
 
 def fuzz(numbers, cases=(ccs_case,)):

@@ -13,7 +13,9 @@ SRGB = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
 
 
 def saved(image, kind, **options):
-    (image if isinstance(image, Image.Image) else Image.fromarray(image)).save(stream := BytesIO(), kind, **options)
+    (image if isinstance(image, Image.Image) else Image.fromarray(image)).save(
+        stream := BytesIO(), kind, **options
+    )
     return stream.getvalue()
 
 

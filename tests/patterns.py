@@ -16,7 +16,8 @@ def pattern(kind, seed, photo, side=48, colour=False):
     share = {
         "checker": (across // size + down // size) % 2,
         "stripes": (across if angle < 1.5 else down) % (size + 1) < (size + 1) / 2,
-        "sine": 0.5 + 0.5 * np.cos((across * np.cos(angle) + down * np.sin(angle)) * rng.uniform(0.3, 3.1)),
+        "sine": 0.5
+        + 0.5 * np.cos((across * np.cos(angle) + down * np.sin(angle)) * rng.uniform(0.3, 3.1)),
         "dither": 16 * grey > BAYER[down % 4, across % 4] + 0.5,
         "noise": rng.random((side, side)) < 0.5,
         "dots": rng.random((side, side)) < 0.002 * size,
@@ -25,7 +26,9 @@ def pattern(kind, seed, photo, side=48, colour=False):
         "saturated": np.clip((grey - grey.mean()) * 6 * size + 0.5, 0, 1),
         "mosaic": grey * np.choose(down % 2 + across % 2, [0.5, 1, 0.6]),
         "halftone": grey > 0.5 + waves / 4,
-        "blocks": np.kron(rng.random((side, side)) < 0.5, np.ones((size + 1, size + 1)))[:side, :side],
+        "blocks": np.kron(rng.random((side, side)) < 0.5, np.ones((size + 1, size + 1)))[
+            :side, :side
+        ],
     }[kind].astype(float)
     first, second = rng.integers(0, 256, (2, 3))
     if rng.random() < 0.5:

@@ -15,7 +15,9 @@ ENTROPY = Path(__file__).parent.parent / "ccs_cli/entropy"
 
 
 def tensors(name):
-    return {key: array.tolist() for key, array in load_file(ENTROPY / f"{name}.safetensors").items()}
+    return {
+        key: array.tolist() for key, array in load_file(ENTROPY / f"{name}.safetensors").items()
+    }
 
 
 MODEL, PREDICTOR, NETWORK = tensors("contexts"), tensors("predictor"), tensors("network")
@@ -23,7 +25,33 @@ STARTS = [[0, *accumulate(table)] for table in MODEL["frequencies"]]
 STAGED_STARTS = [[0, *accumulate(table)] for table in tensors("tables")["frequencies"]]
 NETWORK_STARTS = [[0, *accumulate(table)] for table in NETWORK["frequencies"]]
 TERMS = "own", "vertical", "horizontal", "guide", "bias", "shift"
-EDGES = 1, 3, 5, 8, 11, 15, 19, 24, 30, 36, 43, 51, 60, 70, 81, 93, 106, 120, 135, 152, 170, 190, 211, 233, 256
+EDGES = (
+    1,
+    3,
+    5,
+    8,
+    11,
+    15,
+    19,
+    24,
+    30,
+    36,
+    43,
+    51,
+    60,
+    70,
+    81,
+    93,
+    106,
+    120,
+    135,
+    152,
+    170,
+    190,
+    211,
+    233,
+    256,
+)
 
 
 def first_section(data):
@@ -64,7 +92,10 @@ def base(token):
 
 class Stream:
     def __init__(self, coded, raw, lanes, starts):
-        self.bytes, self.bits = iter(coded), (byte >> shift & 1 for byte in raw for shift in range(7, -1, -1))
+        self.bytes, self.bits = (
+            iter(coded),
+            (byte >> shift & 1 for byte in raw for shift in range(7, -1, -1)),
+        )
         self.states, self.starts = [self.number(5) for _ in range(lanes)], starts
 
     def number(self, length):
@@ -75,8 +106,14 @@ class Stream:
         for index, table in enumerate(tables):
             starts, state = self.starts[table], self.states[index % len(self.states)]
             self.tokens.append(token := bisect_right(starts, state % 32768) - 1)
-            state = (starts[token + 1] - starts[token]) * (state // 32768) + state % 32768 - starts[token]
-            self.states[index % len(self.states)] = state * 65536 + self.number(2) if state < 2**24 else state
+            state = (
+                (starts[token + 1] - starts[token]) * (state // 32768)
+                + state % 32768
+                - starts[token]
+            )
+            self.states[index % len(self.states)] = (
+                state * 65536 + self.number(2) if state < 2**24 else state
+            )
         return self.tokens
 
     def run(self, tables):
@@ -85,7 +122,9 @@ class Stream:
 
     def escapes(self, quiet, count, first_gap_table):
         gaps = self.run([first_gap_table - 1 + (len(quiet) // max(count, 1)).bit_length()] * count)
-        found = zip(accumulate(map(abs, gaps)), gaps, self.run([first_gap_table + 24] * count), strict=True)
+        found = zip(
+            accumulate(map(abs, gaps)), gaps, self.run([first_gap_table + 24] * count), strict=True
+        )
         return {quiet[rank - 1]: (abs(more) + 1) * gap // abs(gap) for rank, gap, more in found}
 
 
@@ -107,9 +146,19 @@ def add_prediction(values):
 
 def table_for(plane, sizes, guide, cell, height, width):
     row, (i, j) = len(sizes), cell
-    own, beside, weights, bias = (MODEL[name][plane][row] for name in ("own", "beside", "guide", "bias"))
-    around = [(max(i - 1, 0), j), (min(i + 1, height - 1), j), (i, max(j - 1, 0)), (i, min(j + 1, width - 1))]
-    score = bias + sum(own[r] * s[cell] + beside[r] * sum(s[other] for other in around) for r, s in enumerate(sizes))
+    own, beside, weights, bias = (
+        MODEL[name][plane][row] for name in ("own", "beside", "guide", "bias")
+    )
+    around = [
+        (max(i - 1, 0), j),
+        (min(i + 1, height - 1), j),
+        (i, max(j - 1, 0)),
+        (i, min(j + 1, width - 1)),
+    ]
+    score = bias + sum(
+        own[r] * s[cell] + beside[r] * sum(s[other] for other in around)
+        for r, s in enumerate(sizes)
+    )
     score += sum(weights[r] * s[cell] for r, s in enumerate(guide))
     return bisect_right(MODEL["thresholds"], score)
 
@@ -117,23 +166,37 @@ def table_for(plane, sizes, guide, cell, height, width):
 def read_planes(file):
     with h5py.File(file) as opened:
         page = opened["page0"]
-        data, rows, ordered = page[()].tobytes(), page.attrs["rows"].tolist(), "grid" not in page.attrs
+        data, rows, ordered = (
+            page[()].tobytes(),
+            page.attrs["rows"].tolist(),
+            "grid" not in page.attrs,
+        )
         block, stride = map(int, page.attrs.get("grid", (16, 16)))
         height, width = (-(-int(side) // block) * block // stride for side in page.attrs["size"])
     coded, raw = sections(next(sections(data[:-4])))
     end = 2 + (len(rows) if ordered else sum(rows))
-    chosen, stream = iter(coded[2:end]), Stream(coded[end:], raw, int.from_bytes(coded[:2], "little"), STARTS)
+    chosen, stream = (
+        iter(coded[2:end]),
+        Stream(coded[end:], raw, int.from_bytes(coded[:2], "little"), STARTS),
+    )
     cells, planes, guide = list(product(range(height), range(width))), [], []
     for plane, count in enumerate(rows):
         values, sizes = [], []
         for row in range(count):
             if row == 0 or not ordered:
-                value = add_prediction(dict(zip(cells, stream.run([next(chosen)] * len(cells)), strict=True)))
+                value = add_prediction(
+                    dict(zip(cells, stream.run([next(chosen)] * len(cells)), strict=True))
+                )
             else:
                 tables = [table_for(plane, sizes, guide, cell, height, width) for cell in cells]
                 value = dict(zip(cells, stream.run(tables), strict=True))
             values.append([[value[i, j] for j in range(width)] for i in range(height)])
-            sizes.append({cell: min(base(token), 255) for cell, token in zip(cells, stream.tokens, strict=True)})
+            sizes.append(
+                {
+                    cell: min(base(token), 255)
+                    for cell, token in zip(cells, stream.tokens, strict=True)
+                }
+            )
         planes.append(values)
         guide = sizes
     return planes
@@ -160,7 +223,10 @@ def size_class(p):
 
 def neighbours(cell, down, across):
     i, j = cell
-    return [(y, x) if y in down and x in across else cell for y, x in ((i - 1, j), (i + 1, j), (i, j - 1), (i, j + 1))]
+    return [
+        (y, x) if y in down and x in across else cell
+        for y, x in ((i - 1, j), (i + 1, j), (i, j - 1), (i, j + 1))
+    ]
 
 
 def turns(numbers, planes, every_row):
@@ -185,7 +251,9 @@ def read_coder_2(data, planes, down, across, every_row):
         return neighbours((i, j), down, across)
 
     def predict(plane, row, i, j, stage):
-        own, vertical, horizontal, guide, bias, shift = (PREDICTOR[name][min(plane, 1)][row] for name in TERMS)
+        own, vertical, horizontal, guide, bias, shift = (
+            PREDICTOR[name][min(plane, 1)][row] for name in TERMS
+        )
         total, (north, south, west, east) = bias, around(i, j)
         for q in range(EDGES[stage]):
             total += own[q] * evidence[plane, q, i, j]
@@ -199,13 +267,19 @@ def read_coder_2(data, planes, down, across, every_row):
         means = add_prediction(dict(zip(cells, stream.run([table] * len(cells)), strict=True)))
         for cell, mean in means.items():
             values[plane, 0, *cell] = mean
-            evidence[plane, 0, *cell] = min(round(4 / 2**k * sum(abs(means[c] - mean) for c in around(*cell))), 4095)
+            evidence[plane, 0, *cell] = min(
+                round(4 / 2**k * sum(abs(means[c] - mean) for c in around(*cell))), 4095
+            )
     for stage, group, members, count in turns(numbers, planes, every_row):
         rows = range(EDGES[stage], EDGES[stage + 1])
         places = [(plane, row, *cell) for row, plane, cell in product(rows, members, cells)]
         p = {place: predict(*place, stage) for place in places}
         largest = set(sorted(places, key=lambda place: -p[place])[:count])
-        chosen = [place for place in places if (size_class(p[place]) >= setting if every_row else place in largest)]
+        chosen = [
+            place
+            for place in places
+            if (size_class(p[place]) >= setting if every_row else place in largest)
+        ]
         tables = [64 * group + min(max(size_class(p[place]) + 4 * k, 0), 63) for place in chosen]
         values |= zip(chosen, stream.run(tables), strict=True)
         if every_row:
@@ -213,7 +287,9 @@ def read_coder_2(data, planes, down, across, every_row):
             values |= dict.fromkeys(quiet, 0) | stream.escapes(quiet, count - 1, 128)
         for place in places:
             if_empty = min(round(p[place]), 4 >> k) if place in values else round(p[place])
-            evidence[place] = min(round(16 / 2**k * abs(values[place])) if values.get(place) else if_empty, 4095)
+            evidence[place] = min(
+                round(16 / 2**k * abs(values[place])) if values.get(place) else if_empty, 4095
+            )
     return values, {}
 
 
@@ -223,11 +299,16 @@ def take_bits(bits, count):
 
 def bits_of_states(states):
     lengths = [(state.bit_length() - 25) >> place & 1 for state in states for place in range(4)]
-    return lengths + [state >> place & 1 for state in states for place in range(state.bit_length() - 1)]
+    return lengths + [
+        state >> place & 1 for state in states for place in range(state.bit_length() - 1)
+    ]
 
 
 def layer(name, inputs):
-    return [sum(w * x for w, x in zip(row[:-1], inputs, strict=True)) / 2 ** row[-1] for row in NETWORK[name]]
+    return [
+        sum(w * x for w, x in zip(row[:-1], inputs, strict=True)) / 2 ** row[-1]
+        for row in NETWORK[name]
+    ]
 
 
 def limit(numbers, most=2047):
@@ -242,14 +323,21 @@ def network_class(p):
 def read_row_zero(stream, offsets, planes, down, across):
     """Of coder 4: each plane, and then any map."""
     cells, found = list(product(down, across)), []
-    halves = [[(i, j) for i, j in cells if (i - down[0] + j - across[0]) % 2 == odd] for odd in (0, 1)]
+    halves = [
+        [(i, j) for i, j in cells if (i - down[0] + j - across[0]) % 2 == odd] for odd in (0, 1)
+    ]
     for plane in range(len(offsets) // 2):
-        residuals, before = {}, found[plane - 1 if plane < planes else 0] if plane else dict.fromkeys(cells, 0)
+        residuals, before = (
+            {},
+            found[plane - 1 if plane < planes else 0] if plane else dict.fromkeys(cells, 0),
+        )
         for half, offset in zip(halves, offsets[2 * plane :], strict=False):
             tables = []
             for cell in half:
                 around = neighbours(cell, down, across)
-                a = sum(abs(before[other]) for other in [cell, cell, *around]) // (4 if plane in (1, planes) else 1)
+                a = sum(abs(before[other]) for other in [cell, cell, *around]) // (
+                    4 if plane in (1, planes) else 1
+                )
                 a += 4 + 2 * sum(abs(residuals.get(other, 0)) for other in around)
                 size = (min(a, 2**20) ** 2).bit_length() - 45 + offset
                 tables.append((192 if plane < planes else 232) + min(max(size, 0), 39))
@@ -262,14 +350,22 @@ def read_coder_4(data, planes, down, across, every_row, tilted):
     """As for coder 2, and the level of each cell."""
     numbers, data = first_section(data)
     coded, raw = first_section(data)
-    numbers, cells, stream = leb128(numbers), list(product(down, across)), Stream(coded, raw, 0, NETWORK_STARTS)
+    numbers, cells, stream = (
+        leb128(numbers),
+        list(product(down, across)),
+        Stream(coded, raw, 0, NETWORK_STARTS),
+    )
     lanes, kept, setting, has_map = (next(numbers) for _ in range(4))
     lengths = [24 + take_bits(stream.bits, 4) for _ in range(lanes)]
     stream.states = [take_bits(stream.bits, length) + 2**length for length in lengths]
     kept = [next(stream.bits) for _ in range(kept)]
-    means = read_row_zero(stream, [next(numbers) for _ in range(2 * (planes + has_map))], planes, down, across)
+    means = read_row_zero(
+        stream, [next(numbers) for _ in range(2 * (planes + has_map))], planes, down, across
+    )
     levels, k = means.pop() if has_map else {}, 0 if every_row else setting
-    values = {(plane, 0, *cell): mean for plane in range(planes) for cell, mean in means[plane].items()}
+    values = {
+        (plane, 0, *cell): mean for plane in range(planes) for cell, mean in means[plane].items()
+    }
     evidence, late = defaultdict(int), []
 
     def e(magnitude):
@@ -287,18 +383,30 @@ def read_coder_4(data, planes, down, across, every_row, tilted):
         for cell in cells:
             flags = [64, 64 * (not every_row), 64 * tilted, 4 * levels.get(cell, 0)]
             guide = known([0], cell, EDGES[stage - 1] if stage else 0, rows.stop) if group else []
-            u[cell] = limit(layer(name + "first", flags + known(members, cell, 0, rows.start) + guide))
+            u[cell] = limit(
+                layer(name + "first", flags + known(members, cell, 0, rows.start) + guide)
+            )
         for cell in cells:
-            north, south, west, east = (u[other][: 6 if group else 12] for other in neighbours(cell, down, across))
+            north, south, west, east = (
+                u[other][: 6 if group else 12] for other in neighbours(cell, down, across)
+            )
             sums = [a + b for a, b in zip(north + west, south + east, strict=True)]
             predicted = layer(name + "last", limit(layer(name + "second", u[cell] + sums)))
-            p |= zip(((plane, row, *cell) for row, plane in product(rows, members)), predicted, strict=True)
+            p |= zip(
+                ((plane, row, *cell) for row, plane in product(rows, members)),
+                predicted,
+                strict=True,
+            )
         places = [(plane, row, *cell) for row, plane, cell in product(rows, members, cells)]
         for plane, row, *cell in [] if every_row else places:
             latest = known([plane], tuple(cell), EDGES[stage - 1] if stage else 0, rows.start)
             p[plane, row, *cell] = max(p[plane, row, *cell], max(latest) / 4)
         largest = set(sorted(places, key=lambda place: -p[place])[:count])
-        chosen = [place for place in places if (network_class(p[place]) >= setting if every_row else place in largest)]
+        chosen = [
+            place
+            for place in places
+            if (network_class(p[place]) >= setting if every_row else place in largest)
+        ]
         classes = limit((network_class(p[place]) + 4 * k for place in chosen), 47)
         tokens = stream.read_tokens([48 * group + 96 * (not every_row) + each for each in classes])
         late.append((chosen, tokens))
@@ -306,7 +414,9 @@ def read_coder_4(data, planes, down, across, every_row, tilted):
             quiet = sorted(set(places) - set(chosen), key=places.index)
             values |= dict.fromkeys(quiet, 0) | stream.escapes(quiet, count - 1, 272)
             bases = list(map(base, range(48)))
-            evidence |= {place: e(bases[bisect_right(bases, abs(values[place])) - 1]) for place in quiet}
+            evidence |= {
+                place: e(bases[bisect_right(bases, abs(values[place])) - 1]) for place in quiet
+            }
         else:
             evidence |= zip(places, limit((p[place] for place in places), 255), strict=True)
         evidence |= {place: e(base(token)) for place, token in zip(chosen, tokens, strict=True)}
@@ -318,7 +428,10 @@ def read_coder_4(data, planes, down, across, every_row, tilted):
 
 
 def row_factor(tilt, plane, row):
-    given, knots = struct.unpack("12b", tilt or bytes(12))[6 * min(plane, 1) :], [0, 2, 4, 6, log2(255)]
+    given, knots = (
+        struct.unpack("12b", tilt or bytes(12))[6 * min(plane, 1) :],
+        [0, 2, 4, 6, log2(255)],
+    )
     if row == 0:
         return 2 ** (given[0] / 16)
     knot = min(bisect_right(knots, log2(row)), 4)
@@ -330,7 +443,11 @@ def read_chosen(file, most_cells=16384, most_side=128):
     """Of a page with `brief`: each measurement in grey levels, by (plane, row, i, j)."""
     with h5py.File(file) as opened:
         page = opened["page0"]
-        data, brief, is_coder_4 = page[:-4].tobytes(), page.attrs["brief"].tobytes(), 4 in page.attrs["ccs"][2:]
+        data, brief, is_coder_4 = (
+            page[:-4].tobytes(),
+            page.attrs["brief"].tobytes(),
+            4 in page.attrs["ccs"][2:],
+        )
     *size, _, _, chroma_rows, step, taken, _ = struct.unpack("<II8sHHfQf", brief)
     (height, width), planes = (-(-side // 16) for side in size), 3 if chroma_rows else 1
     downs = cut(height, most_cells // min(width, most_side))

@@ -12,7 +12,9 @@ PATIENCE = 10  # seconds
 
 
 def blas_threads():
-    return min(library["num_threads"] for library in threadpool_info() if library["user_api"] == "blas")
+    return min(
+        library["num_threads"] for library in threadpool_info() if library["user_api"] == "blas"
+    )
 
 
 def test_a_file_does_not_depend_on_the_number_of_threads(small):
@@ -60,7 +62,9 @@ class PerThreadBlas(local):
 def load_only(monkeypatch, *libraries):
     monkeypatch.setattr(cores, "_blas", cores._blas.__wrapped__)
     monkeypatch.setattr(
-        threadpoolctl.ThreadpoolController, "__init__", lambda self: setattr(self, "lib_controllers", list(libraries))
+        threadpoolctl.ThreadpoolController,
+        "__init__",
+        lambda self: setattr(self, "lib_controllers", list(libraries)),
     )
 
 
@@ -74,7 +78,12 @@ def test_a_limit_that_holds_per_thread_is_set_in_each(monkeypatch, asked):
 
 @pytest.mark.parametrize(
     ("settings", "threads"),
-    [({}, 3), ({"OMP_NUM_THREADS": "2"}, 2), ({"VECLIB_MAXIMUM_THREADS": "1"}, 1), ({"OMP_NUM_THREADS": ""}, 3)],
+    [
+        ({}, 3),
+        ({"OMP_NUM_THREADS": "2"}, 2),
+        ({"VECLIB_MAXIMUM_THREADS": "1"}, 1),
+        ({"OMP_NUM_THREADS": ""}, 3),
+    ],
 )
 def test_the_cores_are_used_where_no_library_is_seen(monkeypatch, settings, threads):
     """As with Apple's Accelerate."""

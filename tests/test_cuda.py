@@ -23,13 +23,18 @@ def test_cuda_decodes_as_the_cpu_does(photo, options):
     image = photo[..., 1] if options.get("gray") else photo
     encoded = encode(image, **options)
     cpu, cuda = (psnr(Decoder(device=device).decode(encoded), image) for device in ("cpu", "cuda"))
-    assert abs(cpu - cuda) < (0.05 if options["model"] == "adaptive" else 0.02)  # its CPU path is in 8 bits
+    assert abs(cpu - cuda) < (
+        0.05 if options["model"] == "adaptive" else 0.02
+    )  # its CPU path is in 8 bits
 
 
 def test_solvers_run_on_cuda(small, tmp_path):
     Image.fromarray(small).save(tmp_path / "a.png")
     cpu, cuda = (
-        [row["psnr"] for row in benchmark([str(tmp_path)], ["tv", "bcs-spl", "gsr"], ["1/4"], device=device)]
+        [
+            row["psnr"]
+            for row in benchmark([str(tmp_path)], ["tv", "bcs-spl", "gsr"], ["1/4"], device=device)
+        ]
         for device in ("cpu", "cuda")
     )
     assert cuda == pytest.approx(cpu, abs=0.3)
@@ -46,7 +51,10 @@ def test_solvers_run_on_cuda(small, tmp_path):
 )
 def test_graph_warm_up_does_not_count_as_steps_even_after_a_resume(photo, tmp_path, model):
     Image.fromarray(photo).save(path := tmp_path / "a.png")
-    settings, output = replace(Settings("a", model), steps=6, crop=64), loop.Output(tmp_path / "out.safetensors")
+    settings, output = (
+        replace(Settings("a", model), steps=6, crop=64),
+        loop.Output(tmp_path / "out.safetensors"),
+    )
     arguments = settings, [path], output, torch.device("cuda"), loop.PageReader()
     assert loop.run(*arguments, compile_blocks=True, observer=lambda done, *_: done > 0.3) is None
     loop.run(*arguments, compile_blocks=True, resume=True)

@@ -44,7 +44,9 @@ def workspace(tmp_path, monkeypatch, photo):
 )
 def test_shell_examples_run(ccs_here, workspace, pages, made):
     """A lone command runs in this process, which is far quicker."""
-    script = "".join(block for page in pages for block in blocks(page, "sh") if "pytest" not in block)
+    script = "".join(
+        block for page in pages for block in blocks(page, "sh") if "pytest" not in block
+    )
     for line in script.replace("pip install . && ", "").replace(" && ", "\n").splitlines():
         if pages != ["README.md"] and line in "".join(blocks("README.md", "sh")).splitlines():
             continue
@@ -69,7 +71,9 @@ def test_python_examples_run(workspace, monkeypatch, capsys, page, printed):
 
 def test_the_single_pixel_camera_takes_a_picture(workspace, ccs_here):
     variables = {}
-    for language, block in re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/sensors.md").read_text("utf-8"), re.S):
+    for language, block in re.findall(
+        r"```(\w+)\n(.*?)```", (ROOT / "docs/sensors.md").read_text("utf-8"), re.S
+    ):
         if language == "python":
             exec(block, variables)
             continue
@@ -94,10 +98,15 @@ def test_links_lead_somewhere(page):
         assert path.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.M)
-            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+            assert anchor in [
+                re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings
+            ]
 
 
 def test_every_package_is_listed_for_the_wheel():
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
-    found = {".".join(path.parent.relative_to(ROOT).parts) for path in ROOT.glob("ccs_cli/**/__init__.py")}
+    found = {
+        ".".join(path.parent.relative_to(ROOT).parts)
+        for path in ROOT.glob("ccs_cli/**/__init__.py")
+    }
     assert set(listed) == found | {"ccs_cli.weights"}

@@ -44,9 +44,10 @@ from ccs_cli.decoders.tensors import read_record
 from ccs_cli.decoders.weights import Weights
 from ccs_cli.errors import FormatError, ModelError, OptionError
 from ccs_cli.exchange.state_dicts import is_plain_state_dict
+from ccs_cli.operators.matrix import Matrix, MatrixChoice, is_seeded
+from ccs_cli.operators.ratio import DEFAULT_RATIO, Ratio, measurements_at, parse_ratio
 from ccs_cli.sensing.fixed_size import round_nearest
-from ccs_cli.sensing.operators.matrix import Matrix, MatrixChoice, is_seeded
-from ccs_cli.sensing.rate import DEFAULT_RATIO, Ratio, as_stored, make_rate, measurements_at, parse_ratio
+from ccs_cli.sensing.rate import as_stored, make_rate
 
 # What the rest of bench takes from the codec through this module.
 __all__ = [

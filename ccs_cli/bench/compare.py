@@ -23,7 +23,7 @@ from ccs_cli.images.convert import to_grey
 from ccs_cli.images.density import draw_density
 from ccs_cli.images.formats.streams import open_seekable
 from ccs_cli.images.planes import find_range
-from ccs_cli.sensing.rate import DEFAULT_RATIO
+from ccs_cli.operators.ratio import DEFAULT_RATIO
 
 ORIGINAL = "original"
 _SOLVERS_ARE_QUICK_UP_TO = 300_000  # pixels

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Literal, TypeVar
 import numpy as np
 
 if TYPE_CHECKING:
-    from ccs_cli.sensing.operators.matrix import Matrix
-    from ccs_cli.sensing.operators.transform import Patterns
+    from ccs_cli.operators.matrix import Matrix
+    from ccs_cli.operators.transform import Patterns
 
 _Value = TypeVar("_Value")
 # "every row" is a transform codec and "none" an ordinary one; neither is compressed sensing.

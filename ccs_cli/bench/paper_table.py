@@ -10,7 +10,7 @@ from typing import Any
 from ccs_cli.bench.rows import CONDITIONS, Row, bd_key, direction, is_ratio, metrics_of, sensing_of, stated, varying
 from ccs_cli.bench.tables import Cell, Phrase, Table, caption, cell_of, heading, printed
 from ccs_cli.codec.table import PAPER_MODEL
-from ccs_cli.decoders import authors
+from ccs_cli.zoo import authors
 
 # An entry has one method's mean `psnr` and perhaps `ssim` by ratio, for a `protocol` and a `dataset`. Its `source` is
 # the GitHub repository whose table holds them, and its `method`, if any, is ours that is the same network.

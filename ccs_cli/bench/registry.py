@@ -15,8 +15,8 @@ from ccs_cli.bench.saved import FIELDS
 from ccs_cli.bench.tables import COLUMNS
 from ccs_cli.codec.models import bundled, open_weights, split_weights_name
 from ccs_cli.codec.table import DEFAULT_MODEL, is_model, model_names
-from ccs_cli.decoders import authors
 from ccs_cli.errors import CcsError, ModelError, OptionError
+from ccs_cli.zoo import authors
 
 Progress = Callable[[str, float], None]
 

@@ -143,7 +143,7 @@ def bench(
     from ccs_cli.bench.rows import with_bd_rates, with_label
     from ccs_cli.bench.run import benchmark
     from ccs_cli.bench.tables import TABLE_SUFFIXES
-    from ccs_cli.sensing.operators.seeded import KINDS as SEEDED_KINDS
+    from ccs_cli.operators.seeded import KINDS as SEEDED_KINDS
 
     keep_freed_memory()
     matrix, block = only(matrices, "--matrix"), only(blocks, "--block")

@@ -18,7 +18,7 @@ from ccs_cli.errors import CcsError, OptionError
 from ccs_cli.limits import MAX_PIXELS, spell
 
 if TYPE_CHECKING:
-    from ccs_cli.codec.exporting import Listing
+    from ccs_cli.lab.exporting import Listing
 
 
 def _parse_shape(text: str) -> tuple[int, int]:
@@ -142,8 +142,8 @@ def export(
     quiet: options.Quiet = False,
 ) -> None:
     """Write the measurements of a .ccs file, or the patterns of a model or matrix, for other programs."""
-    from ccs_cli.codec.exporting import list_patterns
     from ccs_cli.exchange.arrays import split_name, suffix_of, write_arrays
+    from ccs_cli.lab.exporting import list_patterns
 
     source = file or model or matrix
     if source is None or (

@@ -10,8 +10,8 @@ from ccs_cli.codec.table import built_in_names
 from ccs_cli.errors import OptionError
 
 if TYPE_CHECKING:
-    from ccs_cli.sensing.operators.matrix import Matrix
-    from ccs_cli.sensing.operators.transform import Patterns
+    from ccs_cli.operators.matrix import Matrix
+    from ccs_cli.operators.transform import Patterns
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 

@@ -27,7 +27,7 @@ from ccs_cli.images.planes import Span, in_cells
 from ccs_cli.images.view import Crop, Region, Scale, block_means, make_view, region_tiles
 from ccs_cli.images.write import format_of
 from ccs_cli.limits import MAX_SIDE
-from ccs_cli.sensing.operators.matrix import MatrixChoice, offered
+from ccs_cli.operators.matrix import MatrixChoice, offered
 from ccs_cli.sensing.sensor import Measurements, Sensor
 
 _SMALLEST_TILE = 128

@@ -22,12 +22,13 @@ from ccs_cli.images.planes import Planes, Range
 from ccs_cli.images.ranges import EXACT, Part, separate
 from ccs_cli.images.read import Images, as_pictures
 from ccs_cli.limits import MAX_PIXELS
-from ccs_cli.sensing.operators.base import Operator
-from ccs_cli.sensing.rate import Ratio, make_rate, parse_ratio
+from ccs_cli.operators.base import Operator
+from ccs_cli.operators.ratio import Ratio, parse_ratio
+from ccs_cli.sensing.rate import make_rate
 from ccs_cli.sensing.sensor import Sensor, Source
 
 if TYPE_CHECKING:
-    from ccs_cli.sensing.operators.matrix import MatrixChoice
+    from ccs_cli.operators.matrix import MatrixChoice
 
 _SMALL_SHARE = 1 / 8  # of a budget; samples stored aside that take no more are not worth a second thought
 _OUTLIER_BITS = (EXACT, 8, 5)
@@ -40,8 +41,8 @@ def choose_sensor(model: ModelChoice, matrix: "MatrixChoice | None", ratio: Frac
         return find_sensor(model, ratio)
     if model != DEFAULT_MODEL:
         raise OptionError("--model and --matrix cannot be used together")
+    from ccs_cli.operators.matrix import sensing_matrix
     from ccs_cli.sensing.matrix import matrix_sensor
-    from ccs_cli.sensing.operators.matrix import sensing_matrix
 
     return matrix_sensor(sensing_matrix(matrix, ratio))
 

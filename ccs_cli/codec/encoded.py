@@ -19,7 +19,8 @@ from ccs_cli.images.picture import Picture
 from ccs_cli.images.view import WHOLE, View
 from ccs_cli.images.write import choose_format, write_pictures
 from ccs_cli.limits import MAX_PIXELS, pick_page
-from ccs_cli.sensing.rate import Ratio, make_rate
+from ccs_cli.operators.ratio import Ratio
+from ccs_cli.sensing.rate import make_rate
 
 _RATIO_TOLERANCE = 1.001  # a file made at a ratio may fall this much short of it
 

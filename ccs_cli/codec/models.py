@@ -24,12 +24,12 @@ from ccs_cli.decoders.base import Reconstructor, RunOptions
 from ccs_cli.decoders.weights import ModelConfig, Weights
 from ccs_cli.errors import ModelError
 from ccs_cli.exchange.state_dicts import is_plain_state_dict
-from ccs_cli.sensing.rate import DEFAULT_RATIO
+from ccs_cli.operators.ratio import DEFAULT_RATIO
 from ccs_cli.sensing.sensor import Sensor
 
 if TYPE_CHECKING:
     from ccs_cli.decoders.estimator import Network
-    from ccs_cli.sensing.operators.matrix import Matrix
+    from ccs_cli.operators.matrix import Matrix
 
 ModelChoice = str | Path | Weights
 
@@ -49,7 +49,7 @@ def bundled() -> dict[str, Weights]:
 def open_weights(path: Path, network: str = "") -> Weights:
     """A file of ours, or a plain state dict. `network` may say whose that is, as NAME or NAME@RATIO."""
     if is_plain_state_dict(path):
-        return resolve("codec.plain_weights:open_state_dict")(path, network)
+        return resolve("zoo.plain_weights:open_state_dict")(path, network)
     return Weights.open(path)
 
 
@@ -199,8 +199,8 @@ def identify(header: Header, model: ModelChoice | None, matrix: "Matrix | str | 
     if model and takes_any_operator(model):
         return identify(header, None, matrix)[0], find_weights(model)
     if matrix or (header.matrix and not model):
+        from ccs_cli.operators.matrix import matrix_for
         from ccs_cli.sensing.matrix import matrix_sensor
-        from ccs_cli.sensing.operators.matrix import matrix_for
 
         sensor = matrix_sensor(matrix_for(header, matrix))
         return sensor, weights_for(header.operator, model) if model else GENERAL_METHOD

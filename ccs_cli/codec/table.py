@@ -32,7 +32,7 @@ class Model(NamedTuple):
 
 def _published(network: str, weights: str, switches: tuple[str, ...] = ()) -> Model:
     return Model(
-        network=f"decoders.published:{network}",
+        network=f"zoo.mrccsnet:{network}",
         objective="single_ratio:PaperObjective",
         weights=(weights,),
         divisors=PAPER_DIVISORS,
@@ -60,7 +60,7 @@ MODELS = {
     ),
     "multirate": Model(
         sensor="sensing.fixed:lapped_sensor",
-        network="decoders.mrb.multirate:Multirate",
+        network="zoo.multirate:Multirate",
         objective="multirate:MultirateObjective",
         weights=("multirate",),
         switches=("attention",),
@@ -76,7 +76,7 @@ MODELS = {
     ),
     "matrix-mrb": Model(
         sensor="sensing.matrix:held_matrix_sensor",
-        network="decoders.mrb.matrix:MatrixNetwork",
+        network="zoo.matrix_mrb:MatrixNetwork",
         objective="matrix:MatrixObjective",
         switches=("attention",),
         listed=False,
@@ -147,4 +147,4 @@ def find_model(name: str) -> Model:
         factory = _registered.get(name) or _installed()[name].load()
     except (ImportError, AttributeError) as error:
         raise ModelError(f"the model '{name}' does not load: {error}") from error
-    return Model(network="decoders.custom:CustomNetwork", objective="single_ratio:CustomObjective", factory=factory)
+    return Model(network="zoo.custom:CustomNetwork", objective="single_ratio:CustomObjective", factory=factory)

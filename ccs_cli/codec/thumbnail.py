@@ -8,9 +8,9 @@ import numpy as np
 from ccs_cli.container.page import Page
 from ccs_cli.images.planes import in_cells, to_channels
 from ccs_cli.images.view import View, region_tiles
-from ccs_cli.sensing.operators.base import GridOperator, Operator
-from ccs_cli.sensing.operators.lapped import LappedOperator
-from ccs_cli.sensing.operators.lattice import CELL, Lattice
+from ccs_cli.operators.base import GridOperator, Operator
+from ccs_cli.operators.lapped import LappedOperator
+from ccs_cli.operators.lattice import CELL, Lattice
 from ccs_cli.sensing.sensor import Sensor
 
 # For each factor, about twice as many rows as a cell has pixels left. Each count ends a stage of the adaptive coder.

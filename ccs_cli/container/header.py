@@ -124,6 +124,15 @@ class Grid(NamedTuple):
     stride: int = 16
     ordered: bool = True  # whether the first rows alone make a lower ratio
 
+    @property
+    def covers_scene(self) -> bool:
+        """Whether the whole scene is one cell."""
+        return self.stride == 0
+
+    def cell_shape(self, height: int, width: int) -> tuple[int, int]:
+        """The height and width of one cell in an image of that size, in pixels."""
+        return self.padded(height, width) if self.covers_scene else (self.stride, self.stride)
+
     def padded(self, height: int, width: int) -> tuple[int, int]:
         return height + -height % self.block, width + -width % self.block
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ccs_cli.images.planes import to_channels, to_eight_bit
-from ccs_cli.sensing.operators.base import Operator
+from ccs_cli.operators.base import Operator
 from ccs_cli.sensing.sensor import Measurements
 
 

@@ -12,9 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ccs_cli.sensing.operators.arrays import rows_first, rows_last, times
-from ccs_cli.sensing.operators.base import GridOperator
-from ccs_cli.sensing.operators.lattice import CELL, Lattice, lattice_matrices
+from ccs_cli.operators.arrays import rows_first, rows_last, times
+from ccs_cli.operators.base import GridOperator
+from ccs_cli.operators.lattice import CELL, Lattice, lattice_matrices
 from ccs_cli.sensing.sensor import Measurements
 
 _BANDS = 6, 11, 19, 30, 43, 60, 81, 106, 135, 170, 211, 256  # the edges of bands of ordered rows

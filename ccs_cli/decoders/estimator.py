@@ -16,8 +16,8 @@ from ccs_cli.decoders.device import cudnn_settings, has_bfloat16, pick_device
 from ccs_cli.decoders.tensors import Tensors
 from ccs_cli.errors import ModelError
 from ccs_cli.images.planes import to_channels
-from ccs_cli.sensing.operators.arrays import rows_first
-from ccs_cli.sensing.operators.base import GridOperator, Operator, Orthonormalised
+from ccs_cli.operators.arrays import rows_first
+from ccs_cli.operators.base import GridOperator, Operator, Orthonormalised
 from ccs_cli.sensing.sensor import Measurements
 
 _GPU_TILES = 256, 4096  # the least and the most side

@@ -10,8 +10,9 @@ from ccs_cli.container.header import Header
 from ccs_cli.container.page import ByNetwork, Page
 from ccs_cli.entropy.predictor import ROWS, contrast
 from ccs_cli.images.planes import Span, in_cells
-from ccs_cli.sensing.operators.lattice import CELL, Lattice, lattice_matrices
-from ccs_cli.sensing.rate import DEFAULT_RATIO, FINEST_FROM_PLAIN, Rate, as_stored, measurements_at, search_step
+from ccs_cli.operators.lattice import CELL, Lattice, lattice_matrices
+from ccs_cli.operators.ratio import DEFAULT_RATIO, measurements_at
+from ccs_cli.sensing.rate import FINEST_FROM_PLAIN, Rate, as_stored, search_step
 from ccs_cli.sensing.scene import Scene
 from ccs_cli.sensing.selection import (
     COARSEST,

@@ -11,10 +11,11 @@ from ccs_cli.container.header import Header
 from ccs_cli.container.page import Page
 from ccs_cli.errors import ModelError, OptionError
 from ccs_cli.images.planes import MID_GREY, Planes
+from ccs_cli.operators.base import GridOperator, sense_planes
+from ccs_cli.operators.lapped import BLOCK, ROWS, LappedOperator
+from ccs_cli.operators.ratio import DEFAULT_RATIO, measurements_at
 from ccs_cli.sensing.fixed_size import WIDEST_DEAD_ZONE, fit_measurements, fit_sources, round_nearest
-from ccs_cli.sensing.operators.base import GridOperator, sense_planes
-from ccs_cli.sensing.operators.lapped import BLOCK, ROWS, LappedOperator
-from ccs_cli.sensing.rate import DEFAULT_RATIO, FINEST_FROM_PLAIN, Rate, as_stored, measurements_at
+from ccs_cli.sensing.rate import FINEST_FROM_PLAIN, Rate, as_stored
 from ccs_cli.sensing.sensor import ROUND_UP_FROM, Sensed, Sensor, Source, misfit
 
 _CHROMA_SHARE = 12  # each chroma plane gets one row in this many

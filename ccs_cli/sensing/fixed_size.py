@@ -11,8 +11,8 @@ from ccs_cli.container.page import Page
 from ccs_cli.entropy import by_rows, tokens
 from ccs_cli.errors import LimitError
 from ccs_cli.images.planes import MID_GREY
-from ccs_cli.sensing.operators.base import GridOperator, sense_planes
-from ccs_cli.sensing.operators.lapped import BLOCK
+from ccs_cli.operators.base import GridOperator, sense_planes
+from ccs_cli.operators.lapped import BLOCK
 from ccs_cli.sensing.rate import as_stored, search_step
 from ccs_cli.sensing.sensor import BIT_PRICE, ROUND_UP_FROM, Sensed, Source, fit_file, is_large, overhead, too_small
 

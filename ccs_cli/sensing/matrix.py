@@ -14,13 +14,14 @@ from ccs_cli.container.page import Page
 from ccs_cli.errors import ModelError, OptionError
 from ccs_cli.images.planes import MID_GREY, Span, in_cells
 from ccs_cli.limits import spell
+from ccs_cli.operators.arrays import Sides, rows_last
+from ccs_cli.operators.cells import CellOperator, Weighted
+from ccs_cli.operators.matrix import Matrix, MatrixChoice, matrix_for, offered, read_matrix
+from ccs_cli.operators.ratio import DEFAULT_RATIO
+from ccs_cli.operators.transform import Patterns
 from ccs_cli.sensing.fixed import FixedSensor, default_step, trim_pages
 from ccs_cli.sensing.fixed_size import fit_measurements, round_vector
-from ccs_cli.sensing.operators.arrays import Sides, rows_last
-from ccs_cli.sensing.operators.cells import CellOperator, Weighted
-from ccs_cli.sensing.operators.matrix import Matrix, MatrixChoice, matrix_for, offered, read_matrix
-from ccs_cli.sensing.operators.transform import Patterns
-from ccs_cli.sensing.rate import DEFAULT_RATIO, Rate, as_stored
+from ccs_cli.sensing.rate import Rate, as_stored
 from ccs_cli.sensing.sensor import ROUND_UP_FROM, Measurements, Sensed, Sensor, Source, misfit
 
 

@@ -16,10 +16,11 @@ from ccs_cli.entropy import by_segments
 from ccs_cli.entropy.by_stages import mean_step
 from ccs_cli.errors import OptionError
 from ccs_cli.images.planes import Span
+from ccs_cli.operators.lattice import CELL, usual_spectrum
+from ccs_cli.operators.mixing import BANDS, WHOLE, Mixing
+from ccs_cli.operators.ratio import DEFAULT_RATIO
 from ccs_cli.sensing.fixed_size import round_vector
-from ccs_cli.sensing.operators.lattice import CELL, usual_spectrum
-from ccs_cli.sensing.operators.mixing import BANDS, WHOLE, Mixing
-from ccs_cli.sensing.rate import DEFAULT_RATIO, FINEST_FROM_PLAIN, Rate, as_stored, search_step
+from ccs_cli.sensing.rate import FINEST_FROM_PLAIN, Rate, as_stored, search_step
 from ccs_cli.sensing.sensor import Sensed, Sensor, Source, misfit, overhead, too_small
 
 LUMA_STEEPNESS, CHROMA_STEEPNESS = 1.1, 8.0  # how fast a band's share falls with its usual variance

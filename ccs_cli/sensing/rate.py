@@ -7,13 +7,10 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from ccs_cli.errors import OptionError
+from ccs_cli.operators.ratio import Ratio, parse_ratio
 
-Ratio = Fraction | float | str
-_LOWEST = Fraction(1, 256)
 _FINEST_STEP, _COARSEST_STEP = 2.0**-10, 1024
 _MOST_BUDGET = 1e15
-_HAIR = Fraction(1, 10**9)  # a ratio that was given as a float, such as 49 / 768, may fall just short
-DEFAULT_RATIO = Fraction(1, 16)
 TUNES = "eye", "psnr"
 
 
@@ -26,25 +23,6 @@ class Rate(NamedTuple):
     size: int | None = None
     quality: float | None = None
     tune: str | None = None  # one of TUNES; with None, the samples decide
-
-
-def measurements_at(ratio: Fraction, samples: int) -> int:
-    """How many measurements of that many samples a ratio allows."""
-    return int(ratio * samples + _HAIR)
-
-
-def parse_ratio(value: Ratio) -> Fraction:
-    """Takes 0.0625, "0.0625", "1/16" or "6.25%"."""
-    text = str(value).strip()
-    try:
-        number = text.removesuffix("%")
-        # Through float, so that 1e999999999 is not expanded digit by digit.
-        ratio = Fraction(number if "/" in number else str(float(number))) / (100 if text.endswith("%") else 1)
-    except (ValueError, ZeroDivisionError):
-        raise OptionError(f"'{text}' is not a ratio; write 0.0625, 1/16 or 6.25%") from None
-    if not _LOWEST <= ratio <= 1:
-        raise OptionError(f"the ratio must be from 1/256 to 1, not {text}")
-    return ratio
 
 
 def make_rate(

@@ -14,7 +14,7 @@ from ccs_cli.entropy import by_network, sections
 from ccs_cli.entropy.by_network import LEVELS_PER_OCTAVE, CodedPatch, RoundedPatch
 from ccs_cli.entropy.predictor import ROWS, Patch, patches
 from ccs_cli.images.planes import Planes, in_cells, spans
-from ccs_cli.sensing.operators.lattice import CELL, Lattice
+from ccs_cli.operators.lattice import CELL, Lattice
 from ccs_cli.sensing.specks import speck_steps
 from ccs_cli.sensing.steps import FOR_PSNR, Scaled, Tuning, keeping_specks, scaled
 from ccs_cli.sensing.survey import Survey, sample_measurements, sample_pixels

@@ -15,8 +15,8 @@ from ccs_cli.container.header import Grid, Header, pixel_count
 from ccs_cli.container.page import ByRows, Page
 from ccs_cli.errors import FormatError, LimitError, OptionError
 from ccs_cli.images.planes import Planes, Span, in_cells
-from ccs_cli.sensing.operators.arrays import Array, library, rows_first, rows_last
-from ccs_cli.sensing.operators.base import Operator
+from ccs_cli.operators.arrays import Array, library, rows_first, rows_last
+from ccs_cli.operators.base import Operator
 from ccs_cli.sensing.rate import Rate, search_step
 
 BIT_PRICE = 0.12  # the squared error, in steps², that is worth one bit

@@ -6,7 +6,7 @@ A cell is 16 pixels wide, so a speck leaves a little in every row, and at the us
 import numpy as np
 
 from ccs_cli.images.planes import MID_GREY
-from ccs_cli.sensing.operators.lattice import CELL
+from ccs_cli.operators.lattice import CELL
 
 _BLOCK = 8
 _REACH = 2  # pixels; a small thing differs from both sides at this distance

@@ -10,7 +10,7 @@ import numpy as np
 from ccs_cli.entropy import by_network
 from ccs_cli.entropy.by_network import LEVELS_PER_OCTAVE, MOST_LEVEL, TILT_PER_OCTAVE
 from ccs_cli.images.planes import MID_GREY, Planes
-from ccs_cli.sensing.operators.lattice import CELL
+from ccs_cli.operators.lattice import CELL
 from ccs_cli.sensing.sensor import BIT_PRICE
 
 

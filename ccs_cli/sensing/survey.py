@@ -14,7 +14,7 @@ from ccs_cli.entropy.by_network import row_zero_runs, turn_runs
 from ccs_cli.entropy.network import bit_costs
 from ccs_cli.entropy.predictor import EDGES, ROWS, STAGES, Patch
 from ccs_cli.images.planes import MID_GREY, Planes, to_eight_bit
-from ccs_cli.sensing.operators.lattice import CELL, Lattice
+from ccs_cli.operators.lattice import CELL, Lattice
 from ccs_cli.sensing.rate import search_step
 from ccs_cli.sensing.selection import COARSEST, GROUP_THRESHOLDS, TILT, round_every_row
 from ccs_cli.sensing.steps import Scaled, Tuning, scaled

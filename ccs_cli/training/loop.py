@@ -23,9 +23,9 @@ from ccs_cli.decoders.weights import SensingLayers, Storage, Weights, write_weig
 from ccs_cli.errors import ModelError, OptionError
 from ccs_cli.images.datasets import dataset_images
 from ccs_cli.limits import MAX_PIXELS
-from ccs_cli.sensing.operators.matrix import Matrix
-from ccs_cli.sensing.operators.transform import Patterns
-from ccs_cli.sensing.rate import Ratio
+from ccs_cli.operators.matrix import Matrix
+from ccs_cli.operators.ratio import Ratio
+from ccs_cli.operators.transform import Patterns
 from ccs_cli.training.data import Crops, PageReader, fingerprint, hold_back, validation_crop
 from ccs_cli.training.objectives.base import Objective, ObjectiveOptions
 from ccs_cli.training.outputs import Output, Position, plot_log, read_position, read_settings

@@ -9,13 +9,13 @@ import numpy as np
 
 from ccs_cli.codec.models import bundled, find_weights
 from ccs_cli.codec.table import DEFAULT_MODEL, GENERAL_MODEL, MATRIX_MODEL, find_model, is_model
-from ccs_cli.decoders.custom import check_factory
 from ccs_cli.decoders.weights import HeldWeights, ModelConfig, SensingLayers, Weights
 from ccs_cli.errors import ModelError, OptionError
 from ccs_cli.images.datasets import TEST_SETS, dataset_name
-from ccs_cli.sensing.operators.matrix import Matrix
-from ccs_cli.sensing.rate import DEFAULT_RATIO, Ratio, parse_ratio
+from ccs_cli.operators.matrix import Matrix
+from ccs_cli.operators.ratio import DEFAULT_RATIO, Ratio, parse_ratio
 from ccs_cli.training.objectives.base import Objective, objective_of
+from ccs_cli.zoo.custom import check_factory
 
 RecipeName = Literal["fast", "paper"]
 

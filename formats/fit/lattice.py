@@ -7,7 +7,7 @@ from crops import plane_crops
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ccs_cli.sensing.operators.lattice import CELL, Lattice
+from ccs_cli.operators.lattice import CELL, Lattice
 
 STEPS, RATE, WARM_UP = 3500, 1.5e-3, 50
 ROWS, HALF = CELL**2, CELL // 2
@@ -17,13 +17,17 @@ SMALL = 8.0  # grey levels; the loss of a measurement is quadratic below this, a
 def dct(size: int, shift: float = 0) -> Tensor:
     """DCT-II, or DCT-IV with a shift of one half."""
     index = torch.arange(size, dtype=torch.float64)
-    return torch.nn.functional.normalize(torch.cos(torch.pi / size * (index[:, None] + shift) * (index + 0.5)))
+    return torch.nn.functional.normalize(
+        torch.cos(torch.pi / size * (index[:, None] + shift) * (index + 0.5))
+    )
 
 
 def lapped_start() -> Tensor:
     """The pre-filter of Tran, Liang and Tu (2003), which turns a block DCT into a lapped orthogonal transform."""
     eye = torch.eye(HALF, dtype=torch.float64)
-    butterfly = torch.cat([torch.cat([eye, eye.flip(0)], 1), torch.cat([eye.flip(0), -eye], 1)]) / 2**0.5
+    butterfly = (
+        torch.cat([torch.cat([eye, eye.flip(0)], 1), torch.cat([eye.flip(0), -eye], 1)]) / 2**0.5
+    )
     return butterfly @ torch.block_diag(eye, (dct(HALF).T @ dct(HALF, 0.5)).flip(0, 1)) @ butterfly
 
 
@@ -38,7 +42,9 @@ def build(free: Tensor) -> Lattice:
     index = torch.arange(ROWS)
     parity = index // CELL % 2 * 2 + index % 2
     not_mean = (index > 0) & (index[:, None] > 0)
-    basis, start = (torch.kron(matrix, matrix).to(free.dtype) for matrix in (dct(CELL), lapped_start()))
+    basis, start = (
+        torch.kron(matrix, matrix).to(free.dtype) for matrix in (dct(CELL), lapped_start())
+    )
     overlap = basis.T @ rotation(free[0], not_mean & (parity == parity[:, None])) @ basis @ start
     return Lattice(overlap, rotation(free[1], not_mean) @ basis)
 
@@ -53,4 +59,7 @@ if __name__ == "__main__":
         adam.step()
     fitted = build(free.detach().double())
     order = fitted.sense(crops(2000, 128)[0]).abs().mean((0, 2, 3)).argsort(descending=True)
-    save_file({"overlap": fitted.overlap.float().contiguous(), "rows": fitted.matrix[order].float()}, sys.argv[1])
+    save_file(
+        {"overlap": fitted.overlap.float().contiguous(), "rows": fitted.matrix[order].float()},
+        sys.argv[1],
+    )

@@ -17,18 +17,29 @@ from torch import Tensor, nn
 
 from ccs_cli.entropy import by_network, network, rans
 from ccs_cli.entropy.by_network import RoundedPatch
-from ccs_cli.entropy.network import MOST_EVIDENCE, MOST_HIDDEN, ROOT_UNIT, Context, first_row_input, guide_inputs
+from ccs_cli.entropy.network import (
+    MOST_EVIDENCE,
+    MOST_HIDDEN,
+    ROOT_UNIT,
+    Context,
+    first_row_input,
+    guide_inputs,
+)
 from ccs_cli.entropy.predictor import GROUPS, ROWS, STAGES
 from ccs_cli.entropy.tokens import BASES, MAX_MAGNITUDE, TOKENS
 from ccs_cli.images.datasets import dataset_images
 from ccs_cli.images.planes import Planes
+from ccs_cli.operators.lattice import CELL, Lattice, lattice_matrices
 from ccs_cli.sensing import selection, steps
-from ccs_cli.sensing.operators.lattice import CELL, Lattice, lattice_matrices
 from ccs_cli.training.synthetic import draw_picture
 
 HELD_BACK_ONE_IN = 10
 CID22, BSDS400 = (
-    [path for index, path in enumerate(dataset_images(name, lambda done: None)) if index % HELD_BACK_ONE_IN]
+    [
+        path
+        for index, path in enumerate(dataset_images(name, lambda done: None))
+        if index % HELD_BACK_ONE_IN
+    ]
     for name in ("cid22", "bsds400")
 )
 OPERATOR = Lattice(*lattice_matrices())
@@ -43,7 +54,12 @@ LEAST_ROOT = 0.17
 LEAST_ROUNDED, LEAST_CHOSEN = 0.62, 0.35  # of the step, and of the threshold
 # Sizes follow a Burr law, scaled so that its mean is the prediction.
 POWER, TAIL = 1.25, 7.0
-LOG_MEAN = math.log(TAIL) / POWER + math.lgamma(TAIL - 1 / POWER) + math.lgamma(1 + 1 / POWER) - math.lgamma(TAIL)
+LOG_MEAN = (
+    math.log(TAIL) / POWER
+    + math.lgamma(TAIL - 1 / POWER)
+    + math.lgamma(1 + 1 / POWER)
+    - math.lgamma(TAIL)
+)
 FLOOR_SHARE = 0.3  # of the least size that matters
 FAR_TOO_LOW, SURPRISE_PRICE = 3.0, 10.0  # a factor between roots; nats for each root beyond it
 COUNTED_IMAGES, PRIOR_WEIGHT = 700, 200
@@ -81,12 +97,16 @@ def random_encode(rng: np.random.Generator) -> tuple[RoundedPatch, np.ndarray, f
         return selection.round_every_row(patch, step), np.abs(y) / step, LEAST_ROUNDED
     if kind < 0.75:
         threshold = step * 2 ** rng.normal(0, 0.3)
-        rounded = selection.round_by_policy(y, step, threshold, selection.AtThreshold(threshold), True)
+        rounded = selection.round_by_policy(
+            y, step, threshold, selection.AtThreshold(threshold), True
+        )
         return rounded, np.abs(y) / step / 2**rounded.coarseness, LEAST_CHOSEN
     # As with --step, or unrounded. Then the threshold is only a guess.
     threshold, coarseness = 0.6 * 80 ** rng.random(), rng.integers(1, 9)
     unit = threshold * 2 ** rng.normal(0.2, 0.9)
-    rounded = selection.round_by_policy(y, unit / 2**coarseness, unit, selection.AtThreshold(threshold), False)
+    rounded = selection.round_by_policy(
+        y, unit / 2**coarseness, unit, selection.AtThreshold(threshold), False
+    )
     return rounded, np.abs(y) / unit, LEAST_CHOSEN * min(threshold / unit, 1)
 
 
@@ -106,8 +126,13 @@ def seen_in_encode(rng: np.random.Generator) -> Seen:
     list(patch.turns)
     shape, context = sizes.shape[2:], Recorded.last
     inputs = [torch.tensor(each / ROOT_UNIT).view(-1, *shape).bfloat16() for each in context.inputs]
-    logs = [torch.tensor(np.log(np.maximum(sizes[1:, group], least / 8))).flatten(0, 1).half() for group in GROUPS]
-    return Seen([inputs[0], torch.cat([inputs[1], inputs[0]])], logs, math.log(least), context.chosen)
+    logs = [
+        torch.tensor(np.log(np.maximum(sizes[1:, group], least / 8))).flatten(0, 1).half()
+        for group in GROUPS
+    ]
+    return Seen(
+        [inputs[0], torch.cat([inputs[1], inputs[0]])], logs, math.log(least), context.chosen
+    )
 
 
 def batch(pool: list[Seen], group: int, rng: np.random.Generator) -> tuple[Tensor, ...]:
@@ -119,7 +144,12 @@ def batch(pool: list[Seen], group: int, rng: np.random.Generator) -> tuple[Tenso
         sizes.append(seen.sizes[group][:, top + 1 : top + SIDE - 1, left + 1 : left + SIDE - 1])
         least.append([[seen.least]])
         chosen.append([[seen.chosen]])
-    return torch.stack(inputs, 1), torch.stack(sizes, 1).float(), torch.tensor(least), torch.tensor(chosen)
+    return (
+        torch.stack(inputs, 1),
+        torch.stack(sizes, 1).float(),
+        torch.tensor(least),
+        torch.tensor(chosen),
+    )
 
 
 class Net(nn.Module):
@@ -130,14 +160,19 @@ class Net(nn.Module):
         (width, self.shared, second), planes, stages = WIDTHS[group], group + 1, len(STAGES)
         own = first_row_input(planes) + (ROWS - 1) * planes
         inputs = own + group * (first_row_input(1) + ROWS - 1)
-        self.mask, self.start = torch.zeros(stages, inputs, dtype=torch.bool), torch.zeros(stages, width, inputs)
+        self.mask, self.start = (
+            torch.zeros(stages, inputs, dtype=torch.bool),
+            torch.zeros(stages, width, inputs),
+        )
         self.outputs = [(rows.stop - rows.start) * planes for rows in STAGES]
         for stage, rows in enumerate(STAGES):
             known = first_row_input(planes) + (rows.start - 1) * planes
             self.mask[stage, :known] = True
             self.mask[stage, own:][guide_inputs(stage)] = bool(group)
             recent = slice(max(known - 2 * self.outputs[stage], 4), known)
-            self.start[stage, :, recent] = 1.6 * torch.rand(width, recent.stop - recent.start) / (known - recent.start)
+            self.start[stage, :, recent] = (
+                1.6 * torch.rand(width, recent.stop - recent.start) / (known - recent.start)
+            )
             self.start[stage, :, 0] = 0.04 + 0.05 * torch.randn(width)
         self.whitening = [torch.eye(int(count)) for count in self.mask.sum(1)]
         self.first = nn.ParameterList(torch.zeros(width, len(each)) for each in self.whitening)
@@ -151,7 +186,9 @@ class Net(nn.Module):
         moments = inputs @ inputs.T / inputs.shape[1] + DAMPING * torch.eye(len(inputs))
         for stage, mask in enumerate(self.mask):
             values, vectors = torch.linalg.eigh(moments[mask][:, mask])
-            self.whitening[stage] = (vectors / values.sqrt()) @ vectors.T / math.sqrt(len(values)) * 1.5
+            self.whitening[stage] = (
+                (vectors / values.sqrt()) @ vectors.T / math.sqrt(len(values)) * 1.5
+            )
 
     def first_layers(self) -> list[Tensor]:
         parts = zip(self.start, self.mask, self.first, self.whitening, strict=True)
@@ -159,9 +196,16 @@ class Net(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         roots, shape = [], inputs.shape[1:]
-        stages = zip(self.first_layers(), self.mask, self.second, self.last, self.outputs, strict=True)
+        stages = zip(
+            self.first_layers(), self.mask, self.second, self.last, self.outputs, strict=True
+        )
         for first, mask, second, last, outputs in stages:
-            hidden = (first.bfloat16() @ inputs.flatten(1)[mask]).view(-1, *shape).float().clamp(0, MOST_UNITS)
+            hidden = (
+                (first.bfloat16() @ inputs.flatten(1)[mask])
+                .view(-1, *shape)
+                .float()
+                .clamp(0, MOST_UNITS)
+            )
             shared = hidden[: self.shared]
             vertical = shared[..., :-2, 1:-1] + shared[..., 2:, 1:-1]
             horizontal = shared[..., 1:-1, :-2] + shared[..., 1:-1, 2:]
@@ -175,36 +219,54 @@ def loss_of(roots: Tensor, sizes: Tensor, least: Tensor, chosen: Tensor) -> Tens
     log_mean = 2 * (roots.clamp(min=LEAST_ROOT).log() + (roots / LEAST_ROOT - 1).clamp(max=0))
     z = POWER * (torch.maximum(sizes, least) - log_mean + LOG_MEAN) - math.log(TAIL)
     soft = F.softplus(z)
-    nats = torch.where(sizes < least, -torch.log(1e-9 - torch.expm1(-TAIL * soft)), (TAIL + 1) * soft - z)
+    nats = torch.where(
+        sizes < least, -torch.log(1e-9 - torch.expm1(-TAIL * soft)), (TAIL + 1) * soft - z
+    )
     # A large measurement that is not chosen costs its energy, far more than the bits of a surprise.
     floor = least + math.log(FLOOR_SHARE)
     log_mean = torch.logaddexp(log_mean, floor)
     laplace = (torch.logaddexp(sizes, floor) - log_mean).exp() + log_mean
-    laplace = laplace + ((sizes / 2).exp() / FAR_TOO_LOW - roots).relu() * SURPRISE_PRICE  # also where it is flat
+    laplace = (
+        laplace + ((sizes / 2).exp() / FAR_TOO_LOW - roots).relu() * SURPRISE_PRICE
+    )  # also where it is flat
     return torch.where(chosen, laplace, nats).sum(0).mean() / math.log(2)
 
 
 def as_integers(matrix: Tensor, most_inputs: np.ndarray | float) -> np.ndarray:
     """Each row gets the largest power of two that keeps its weights in 8 bits and its sums exact."""
     weights = matrix.detach().double().numpy()
-    room = np.minimum(127 / np.abs(weights).max(1), 0.95 * 2**24 / (np.abs(weights) * most_inputs).sum(1))
+    room = np.minimum(
+        127 / np.abs(weights).max(1), 0.95 * 2**24 / (np.abs(weights) * most_inputs).sum(1)
+    )
     shift = np.floor(np.log2(room)).clip(max=24)[:, None]
     return np.hstack([np.rint(weights * 2**shift), shift]).astype(np.int8)
 
 
 def store(nets: list[Net], counts: np.ndarray) -> None:
-    frequencies = 1 + np.floor(counts / counts.sum(1, keepdims=True) * (rans.TOTAL - TOKENS)).astype(np.int64)
+    frequencies = 1 + np.floor(
+        counts / counts.sum(1, keepdims=True) * (rans.TOTAL - TOKENS)
+    ).astype(np.int64)
     frequencies[np.arange(len(counts)), counts.argmax(1)] += rans.TOTAL - frequencies.sum(1)
     tensors, gain = {"frequencies": frequencies.astype(np.uint16)}, HIDDEN_UNIT / ROOT_UNIT
     for group_name, net, (width, shared, _) in zip(network.GROUP_NAMES, nets, WIDTHS, strict=True):
         most_mixed = MOST_HIDDEN * np.repeat([1, 2], [width, 2 * shared])
         for stage, first in enumerate(net.first_layers()):
             last = net.last[stage, : net.outputs[stage]]
-            layers = (first * gain, MOST_EVIDENCE), (net.second[stage], most_mixed), (last / gain, MOST_HIDDEN)
+            layers = (
+                (first * gain, MOST_EVIDENCE),
+                (net.second[stage], most_mixed),
+                (last / gain, MOST_HIDDEN),
+            )
             for name, layer in zip(network.LAYER_NAMES, layers, strict=True):
                 tensors[f"{group_name}.{stage}.{name}"] = as_integers(*layer)
     save_file(tensors, str(network.NETWORK_FILE))
-    for cached in (network._stored, network.layers_of, network.frequencies, network.bit_costs, selection._dead_zones):
+    for cached in (
+        network._stored,
+        network.layers_of,
+        network.frequencies,
+        network.bit_costs,
+        selection._dead_zones,
+    ):
         cached.cache_clear()
 
 
@@ -215,7 +277,9 @@ def laplace(means: np.ndarray, spread: tuple[float, ...], first_limit: float) ->
 
 
 def prior() -> np.ndarray:
-    sizes = np.array([(network.class_floor(index) / ROOT_UNIT) ** 2 * 1.09 for index in range(network.CLASSES)])
+    sizes = np.array(
+        [(network.class_floor(index) / ROOT_UNIT) ** 2 * 1.09 for index in range(network.CLASSES)]
+    )
     residuals = np.append(0.04, 2 ** (np.arange(1, network.ROW_ZERO_CLASSES) / 2 - 4))
     gaps = 1.4 * 2.0 ** np.arange(network.ESCAPE_TABLE - network.GAP_TABLES)
     families = [laplace(sizes, (0.7, 1, 1.3), 0.7)] * 4 + [laplace(residuals, (0.4, 1, 2), 0.5)] * 2

@@ -10,14 +10,17 @@ from torch import Tensor
 
 from ccs_cli.decoders.mrb.adaptive import FloatPredictor, Stages, with_neighbours
 from ccs_cli.entropy.predictor import ROWS, STAGES, guide_rows
-from ccs_cli.sensing.operators.arrays import rows_last
-from ccs_cli.sensing.operators.lattice import Lattice, lattice_matrices
+from ccs_cli.operators.arrays import rows_last
+from ccs_cli.operators.lattice import Lattice, lattice_matrices
 from ccs_cli.sensing.selection import GROUP_THRESHOLDS
 from ccs_cli.training.objectives.adaptive_sensing import Draw, random_draw, simulate
 
 STEPS, BATCH, RATE = 1800, 20, 0.06
 UNITS = 16  # of evidence, to the larger of the step and the threshold
-MOST_TOTAL, MOST_WEIGHT = 3900, 255  # so that 4095 times a row's weights, and its bias, stay under 2**24
+MOST_TOTAL, MOST_WEIGHT = (
+    3900,
+    255,
+)  # so that 4095 times a row's weights, and its bias, stay under 2**24
 NEIGHBOURS = np.array([1, 2, 2])
 
 EARLIER, GUIDING = torch.zeros(2, ROWS, ROWS)
@@ -40,7 +43,9 @@ def from_logs(logs: list[Tensor]) -> FloatPredictor:
     return FloatPredictor(weight * EARLIER[..., None], guide * GUIDING, bias)
 
 
-def loss_of(y: Tensor, predictor: FloatPredictor, draw: Draw, luma: Tensor | None) -> tuple[Tensor, Stages]:
+def loss_of(
+    y: Tensor, predictor: FloatPredictor, draw: Draw, luma: Tensor | None
+) -> tuple[Tensor, Stages]:
     """The policy itself chooses what the predictor sees."""
     with torch.no_grad():
         seen = simulate(y, predictor, draw, luma=luma)

@@ -30,8 +30,16 @@ def folder(tmp_path, small):
 @pytest.mark.parametrize("channels", [1, slice(3)])
 def test_scores_match_scikit_image(photo, channels):
     a = np.tile(photo[:, :80], (3, 1, 1))[..., channels]
-    b = (a + np.random.default_rng(0).normal(0, np.linspace(1, 30, len(a)), a.T.shape).T).clip(0, 255).astype(np.uint8)
-    options = {"gaussian_weights": True, "use_sample_covariance": False, "channel_axis": 2 if a.ndim == 3 else None}
+    b = (
+        (a + np.random.default_rng(0).normal(0, np.linspace(1, 30, len(a)), a.T.shape).T)
+        .clip(0, 255)
+        .astype(np.uint8)
+    )
+    options = {
+        "gaussian_weights": True,
+        "use_sample_covariance": False,
+        "channel_axis": 2 if a.ndim == 3 else None,
+    }
     assert protocols.psnr(a, b) == pytest.approx(peak_signal_noise_ratio(a, b), abs=1e-5)
     assert protocols.ssim(a, b) == pytest.approx(structural_similarity(a, b, **options), abs=1e-6)
 
@@ -40,7 +48,9 @@ def test_the_paper_protocol_resizes_or_pads_and_uses_studio_range(tmp_path):
     Image.new("L", (481, 321), 255).save(path := tmp_path / "white.png")
     assert protocols.prepare(path, "set5", "paper").shape == (256, 256)
     padded = protocols.prepare(path, "bsds100", "paper")
-    assert padded.shape == (480, 320) and padded[[79, 80, 400, 401], 0] == pytest.approx([16, 235, 235, 16])
+    assert padded.shape == (480, 320) and padded[[79, 80, 400, 401], 0] == pytest.approx(
+        [16, 235, 235, 16]
+    )
 
 
 @pytest.mark.parametrize("step", [None, 8])
@@ -50,14 +60,21 @@ def test_bench_agrees_with_real_files(folder, model, step):
     for row in images:
         plane = np.asarray(Image.open(Path(folder, row["image"])).convert("L"))
         data = ccs_cli.encode(plane, "1/8", model=model, step=step, plain=not step).to_bytes()
-        assert row["psnr"] == pytest.approx(peak_signal_noise_ratio(plane, ccs_cli.decode(data)), abs=1e-3)
+        assert row["psnr"] == pytest.approx(
+            peak_signal_noise_ratio(plane, ccs_cli.decode(data)), abs=1e-3
+        )
         assert row["bpp"] == (8 * len(data) / plane.size if step else None)
-    assert mean["psnr"] == pytest.approx(np.mean([row["psnr"] for row in images])) and mean["images"] == 2
+    assert (
+        mean["psnr"] == pytest.approx(np.mean([row["psnr"] for row in images]))
+        and mean["images"] == 2
+    )
     assert mean["weights"] and mean["version"] and mean["parameters"] > 2e6
 
 
 def test_ordinary_codecs_are_scored_at_equal_size(folder):
-    ours, *others = benchmark([folder], ["multirate", "jpeg", "webp", "avif"], bpps=[2], colour=True, payload_only=True)
+    ours, *others = benchmark(
+        [folder], ["multirate", "jpeg", "webp", "avif"], bpps=[2], colour=True, payload_only=True
+    )
     assert 1.97 < ours["bpp"] <= 2
     assert [row["bpp"] for row in others] == pytest.approx([2] * 3, abs=0.01)
 
@@ -73,11 +90,16 @@ def test_noise_hurts_and_repeats_with_its_seed(tmp_path, small):
     assert (noisy < scores() - 1).all() and (noisy == scores(noise=10)).all()
 
 
-def test_published_figures_appear_only_under_their_protocol_and_missing_weights_are_absent(folder, monkeypatch):
+def test_published_figures_appear_only_under_their_protocol_and_missing_weights_are_absent(
+    folder, monkeypatch
+):
     monkeypatch.setattr("ccs_cli.bench.run.dataset_images", lambda *_: [Path(folder, HOSTILE)])
     for protocol, published in (("paper", 35.11), ("native", None)):
         absent, present = benchmark(["set14"], ["mrccsnet", "initial"], ["1/4"], protocol=protocol)
-        assert (absent["psnr"], absent["published_psnr"]) == (None, published) and "ccs train" in absent["absent"]
+        assert (absent["psnr"], absent["published_psnr"]) == (
+            None,
+            published,
+        ) and "ccs train" in absent["absent"]
         assert present["psnr"] > 25 and present["published_psnr"] is None
 
 
@@ -85,12 +107,19 @@ def test_users_methods_come_through_the_api_or_an_entry_point(folder, tmp_path, 
     monkeypatch.setattr(registry, "_METHODS", {})
     monkeypatch.setattr(registry, "model_names", list)
     ccs_cli.register_method("off-by-one", lambda task: ccs_cli.Outcome(task.image ^ 1))
-    (tmp_path / "plugin.py").write_text("import ccs_cli\ndef run(task): return ccs_cli.Outcome(task.image)")
+    (tmp_path / "plugin.py").write_text(
+        "import ccs_cli\ndef run(task): return ccs_cli.Outcome(task.image)"
+    )
     (tmp_path / "plugin-1.dist-info").mkdir()
-    (tmp_path / "plugin-1.dist-info/entry_points.txt").write_text("[ccs.methods]\nperfect = plugin:run")
+    (tmp_path / "plugin-1.dist-info/entry_points.txt").write_text(
+        "[ccs.methods]\nperfect = plugin:run"
+    )
     monkeypatch.syspath_prepend(tmp_path)
     rows = json.loads(tables.to_json(list(benchmark([folder], ["all"]))))
-    assert [(row["method"], row["psnr"]) for row in rows] == [("off-by-one", pytest.approx(48.1308)), ("perfect", None)]
+    assert [(row["method"], row["psnr"]) for row in rows] == [
+        ("off-by-one", pytest.approx(48.1308)),
+        ("perfect", None),
+    ]
 
 
 def test_an_interrupted_run_keeps_its_finished_rows(folder, tmp_path, monkeypatch, capsys):
@@ -99,7 +128,18 @@ def test_an_interrupted_run_keeps_its_finished_rows(folder, tmp_path, monkeypatc
 
     monkeypatch.setitem(registry._METHODS, "interrupt", interrupt)
     with pytest.raises(SystemExit) as stop:
-        app(["bench", "--dataset", folder, "--method", "initial,interrupt", "--json", "-o", str(tmp_path / "r.json")])
+        app(
+            [
+                "bench",
+                "--dataset",
+                folder,
+                "--method",
+                "initial,interrupt",
+                "--json",
+                "-o",
+                str(tmp_path / "r.json"),
+            ]
+        )
     assert stop.value.code == 130
     for text in (capsys.readouterr().out, (tmp_path / "r.json").read_text()):
         assert [row["method"] for row in json.loads(text)] == ["initial"]
@@ -107,7 +147,11 @@ def test_an_interrupted_run_keeps_its_finished_rows(folder, tmp_path, monkeypatc
 
 def test_names_stay_text_in_every_format(folder):
     rows = list(benchmark([folder], ["initial"], per_image=True))
-    assert [row["image"] for row in csv.DictReader(StringIO(tables.to_csv(rows)))] == [HOSTILE, "'=2_%.png", ""]
+    assert [row["image"] for row in csv.DictReader(StringIO(tables.to_csv(rows)))] == [
+        HOSTILE,
+        "'=2_%.png",
+        "",
+    ]
     latex = tables.render(rows, "latex")
     assert r"\textless{}b\textgreater{}=1+1.png" in latex and r"=2\_\%.png" in latex
     assert r"\<b\>=1+1.png" in tables.render(rows, "markdown")
@@ -116,7 +160,15 @@ def test_names_stay_text_in_every_format(folder):
 def test_the_bench_command_prints_and_plots(ccs_here, folder):
     os.rename(folder, "[red]$x_$")
     table = ccs_here(
-        "bench", "--dataset", "[red]$x_$", "--ratio", "all", "--method", "initial", "--plot", "plot.png"
+        "bench",
+        "--dataset",
+        "[red]$x_$",
+        "--ratio",
+        "all",
+        "--method",
+        "initial",
+        "--plot",
+        "plot.png",
     ).out
     assert table.count("[red]$x_$") == 6 and Image.open("plot.png").width > 500
 
@@ -124,11 +176,34 @@ def test_the_bench_command_prints_and_plots(ccs_here, folder):
 def test_compare_prints_draws_and_writes_a_page(ccs_here, small):
     Image.fromarray(small[:32, :48]).save(HOSTILE)
     rows = json.loads(
-        ccs_here("compare", HOSTILE, "--ratio", "1/8", "--as-file", "--json", "-o", "sheet.png", "-o", "page.html").out
+        ccs_here(
+            "compare",
+            HOSTILE,
+            "--ratio",
+            "1/8",
+            "--as-file",
+            "--json",
+            "-o",
+            "sheet.png",
+            "-o",
+            "page.html",
+        ).out
     )
     by_name = {row["method"]: row for row in rows}
-    assert list(by_name) == ["adaptive", "global", "initial", "general", "tv", "bcs-spl", "jpeg", "webp", "avif"]
-    assert {row["planes"] for row in rows} == {"RGB"} and by_name["jpeg"]["bpp"] <= by_name["adaptive"]["bpp"]
+    assert list(by_name) == [
+        "adaptive",
+        "global",
+        "initial",
+        "general",
+        "tv",
+        "bcs-spl",
+        "jpeg",
+        "webp",
+        "avif",
+    ]
+    assert {row["planes"] for row in rows} == {"RGB"} and by_name["jpeg"]["bpp"] <= by_name[
+        "adaptive"
+    ]["bpp"]
     page = Path("page.html").read_text()
     assert "<b>" not in page and "&lt;b&gt;=1+1.png" in page and "http" + "://" not in page
     assert Image.open("sheet.png").width > 1000
@@ -137,7 +212,12 @@ def test_compare_prints_draws_and_writes_a_page(ccs_here, small):
 def test_given_files_are_scored_against_the_first(tmp_path, small, monkeypatch):
     monkeypatch.chdir(tmp_path)
     grey = small[..., 1]
-    images = {"a": grey, "off": grey ^ 1, "deep": (grey ^ 1).astype(np.uint16) * 257, "narrow": grey[:, :9]}
+    images = {
+        "a": grey,
+        "off": grey ^ 1,
+        "deep": (grey ^ 1).astype(np.uint16) * 257,
+        "narrow": grey[:, :9],
+    }
     for name, image in images.items():
         Image.fromarray(image).save(name, "png")
     ccs_cli.encode(grey, "1/16").save("coded")

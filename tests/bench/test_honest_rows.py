@@ -32,7 +32,9 @@ def folder(ccs_here, small, monkeypatch):
 
     def noisy(task):
         rng = np.random.default_rng(task.seed)
-        return Outcome(task.image + rng.normal(0, 1 + task.noise + (task.step or 0), task.image.shape))
+        return Outcome(
+            task.image + rng.normal(0, 1 + task.noise + (task.step or 0), task.image.shape)
+        )
 
     ccs_cli.register_method("noisy", noisy)
 
@@ -48,10 +50,19 @@ def test_bench_spells_out_control_characters(ccs_here, layout):
         shutil.copy("set/a.png", Path("set", name))
     Path("set").rename("s\x1bet")
     outputs = ["rows.csv", "rows.json", "rows.md", "rows.tex"]
-    options = ["--dataset", "s\x1bet", "--method", "noisy", "--per-image", *(f"--output={name}" for name in outputs)]
+    options = [
+        "--dataset",
+        "s\x1bet",
+        "--method",
+        "noisy",
+        "--per-image",
+        *(f"--output={name}" for name in outputs),
+    ]
     printed = ccs_here("bench", *options, *layout, *([] if layout else ["--plot", "plot.svg"])).out
     texts = {path.name: path.read_bytes().decode() for path in Path().glob("[rp]*.[!p]*")}
-    assert [name for name, text in (texts | {"terminal": printed}).items() if UNPRINTABLE.search(text)] == []
+    assert [
+        name for name, text in (texts | {"terminal": printed}).items() if UNPRINTABLE.search(text)
+    ] == []
     assert all("31m" in text for text in [printed, *map(texts.get, outputs)])
     table = list(csv.DictReader(StringIO(texts["rows.csv"])))
     assert len(table) == len(ODD_NAMES) + 2 and table[0]["image"] == r"a\r=2+2.png"
@@ -71,7 +82,10 @@ def test_every_noise_level_and_step_gets_its_row(ccs_here):
     rows = rows_of(ccs_here, command + " --save out -o rows.md")
     assert [(row["step"], row["noise"]) for row in rows] == [(2, 5), (2, 10), (4, 5), (4, 10)]
     assert rows[0]["psnr"] > rows[1]["psnr"] + 3 and len(list(Path("out/set/noisy").iterdir())) == 4
-    for text in (Path("rows.md").read_text(), ccs_here(*command.split(), "--paper-table", "--format=markdown").out):
+    for text in (
+        Path("rows.md").read_text(),
+        ccs_here(*command.split(), "--paper-table", "--format=markdown").out,
+    ):
         assert "| step | noise |" in text and "| 4 | 10 |" in text and "noise 5" not in text
         assert all(f"{row['psnr']:.2f}" in text for row in rows) and "**" not in text
 
@@ -93,16 +107,24 @@ def test_a_repeated_option_is_never_dropped(ccs_here, command):
 
 def test_a_paper_table_shows_each_image_with_its_own_best(ccs_here):
     Image.new("L", (16, 16)).save("set/black.png")
-    ccs_cli.register_method("dark", lambda task: Outcome(np.zeros_like(task.image) + (task.image > 0)))
-    text = ccs_here(*"bench --dataset set --method noisy,dark --per-image --paper-table --format markdown".split()).out
+    ccs_cli.register_method(
+        "dark", lambda task: Outcome(np.zeros_like(task.image) + (task.image > 0))
+    )
+    text = ccs_here(
+        *"bench --dataset set --method noisy,dark --per-image --paper-table --format markdown".split()
+    ).out
     winners = re.findall(r"\| (\S+) \| (\S+) \| not stated \| \*\*", text)
     assert winners == [("a.png", "noisy"), ("black.png", "dark"), ("mean", "dark")]
 
 
 @pytest.mark.parametrize("condition", ["noise", "step"])
 def test_a_method_that_ignores_a_condition_gets_no_score_for_it(condition):
-    ccs_cli.register_method("deaf", lambda task: Outcome(task.image + np.random.normal(size=task.image.shape)))
-    ccs_cli.register_method("far", lambda task: registry._METHODS["noisy"](pickle.loads(pickle.dumps(task))))
+    ccs_cli.register_method(
+        "deaf", lambda task: Outcome(task.image + np.random.normal(size=task.image.shape))
+    )
+    ccs_cli.register_method(
+        "far", lambda task: registry._METHODS["noisy"](pickle.loads(pickle.dumps(task)))
+    )
     deaf, *others = benchmark(["set"], ["deaf", "noisy", "far"], **{condition: 5})
     assert deaf["psnr"] is None and f"task.{condition}" in deaf["absent"]
     assert others[0]["psnr"] == others[1]["psnr"] == pytest.approx(psnr(0, 6), abs=0.5)
@@ -113,7 +135,9 @@ def test_the_folder_that_train_leaves_is_a_method(model):
     Path("run").mkdir()
     shutil.copy(next(ROOT.glob(f"weights/{model}*.safetensors")), "run/mine.safetensors")
     for name in ("mine.checkpoint.safetensors", "renamed.safetensors"):
-        shutil.copy(ROOT / "tests/training/samples/version-1.checkpoint.safetensors", Path("run", name))
+        shutil.copy(
+            ROOT / "tests/training/samples/version-1.checkpoint.safetensors", Path("run", name)
+        )
     from_folder, by_name = benchmark(["set"], ["run", model])
     assert from_folder["psnr"] == by_name["psnr"] > 20
     shutil.copy("run/mine.safetensors", "run/other.safetensors")
@@ -121,7 +145,9 @@ def test_the_folder_that_train_leaves_is_a_method(model):
         next(benchmark(["set"], ["run"]))
 
 
-@pytest.mark.parametrize(("asked", "trained"), [("4%", "1/32"), ("30%", "1/4"), ("1", "1/2"), ("1/64", "1/64")])
+@pytest.mark.parametrize(
+    ("asked", "trained"), [("4%", "1/32"), ("30%", "1/4"), ("1", "1/2"), ("1/64", "1/64")]
+)
 def test_missing_weights_suggest_a_ratio_that_train_takes(asked, trained):
     (row,) = benchmark(["set"], ["mrccsnet"], [asked])
     assert f"--model mrccsnet --ratio {trained} " in row["absent"]
@@ -132,20 +158,32 @@ def test_compare_agrees_with_bench(ccs_here, options):
     common = f"--method multirate,initial,bcs-spl --ratio 1/4 {options}"
     compared = rows_of(ccs_here, f"compare set/a.png {common}")
     benched = rows_of(ccs_here, f"bench --dataset set --rgb {common}")
-    assert [(row["psnr"], row["bpp"]) for row in compared] == [(row["psnr"], row["bpp"]) for row in benched]
+    assert [(row["psnr"], row["bpp"]) for row in compared] == [
+        (row["psnr"], row["bpp"]) for row in benched
+    ]
     assert all(bool(row["bpp"]) == bool(options) for row in benched)
 
 
 def test_a_solver_scores_what_decode_gives():
     (row,) = benchmark(["set"], ["bcs-spl"], ["1/4"], seed=3)
     grey = np.asarray(Image.open("set/a.png").convert("L"))
-    encoded = ccs_cli.encode(grey, matrix=ccs_cli.sensing_matrix("gaussian", "1/4", seed=3), plain=True)
-    assert row["psnr"] == pytest.approx(psnr(grey, ccs_cli.decode(encoded, method="bcs-spl")), abs=1e-4)
+    encoded = ccs_cli.encode(
+        grey, matrix=ccs_cli.sensing_matrix("gaussian", "1/4", seed=3), plain=True
+    )
+    assert row["psnr"] == pytest.approx(
+        psnr(grey, ccs_cli.decode(encoded, method="bcs-spl")), abs=1e-4
+    )
 
 
 def test_files_are_captioned_by_name_and_only_lossy_ones_by_size(ccs_here, monkeypatch):
-    image, deep = Image.open("set/a.png").point(lambda level: level ^ 1), Path("a-folder-with-a-long-name" * 2)
-    names = [deep / name for name in ("tv/a.png", "gsr/a.png", "b.tif", "exact.webp", "c.jpg", "d.webp", "e.avif")]
+    image, deep = (
+        Image.open("set/a.png").point(lambda level: level ^ 1),
+        Path("a-folder-with-a-long-name" * 2),
+    )
+    names = [
+        deep / name
+        for name in ("tv/a.png", "gsr/a.png", "b.tif", "exact.webp", "c.jpg", "d.webp", "e.avif")
+    ]
     for name in names:
         name.parent.mkdir(parents=True, exist_ok=True)
         image.save(name, lossless=name.stem == "exact")
@@ -166,7 +204,9 @@ def test_the_rivals_are_set_up_for_psnr(colour, small):
 
 
 def test_the_set11_table_has_every_ratio_of_the_adaptive_rival():
-    assert "| CASNet (published) | adaptive | 21.97 | 26.41 |" in (ROOT / "docs/results.md").read_text("utf-8")
+    assert "| CASNet (published) | adaptive | 21.97 | 26.41 |" in (
+        ROOT / "docs/results.md"
+    ).read_text("utf-8")
 
 
 @pytest.mark.parametrize(
@@ -184,5 +224,9 @@ def test_the_readme_gives_the_measured_leads(dataset, rival, words):
         rows = json.loads((ROOT / f"docs/results/size-{dataset}-{name}.json").read_text())
         return np.array([row["psnr"] for row in rows if row["method"] == method])
 
-    leads = (scores("adaptive", "adaptive") - scores("codecs", rival)) * (-1 if "below" in words else 1)
-    assert f"{leads.min():.1f} to {leads.max():.1f} dB {words}" in (ROOT / "README.md").read_text("utf-8")
+    leads = (scores("adaptive", "adaptive") - scores("codecs", rival)) * (
+        -1 if "below" in words else 1
+    )
+    assert f"{leads.min():.1f} to {leads.max():.1f} dB {words}" in (ROOT / "README.md").read_text(
+        "utf-8"
+    )

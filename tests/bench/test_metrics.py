@@ -10,7 +10,9 @@ def flat(side, level):
 
 
 def ramp(side):
-    return np.broadcast_to((np.arange(side) * 255 // (side - 1)).astype(np.uint8)[:, None], (side, side, 3))
+    return np.broadcast_to(
+        (np.arange(side) * 255 // (side - 1)).astype(np.uint8)[:, None], (side, side, 3)
+    )
 
 
 def noise(side):
@@ -35,18 +37,29 @@ def noise(side):
         (noise(64), noise(64), 100, 0),
     ],
 )
-def test_ssimulacra2_gives_the_values_of_the_original_program(reference, image, published, tolerance):
+def test_ssimulacra2_gives_the_values_of_the_original_program(
+    reference, image, published, tolerance
+):
     assert ssimulacra2(reference, image) == pytest.approx(published, abs=tolerance)
 
 
 def test_ms_ssim_gives_the_value_in_the_manual_of_torchmetrics():
-    images = 255 * torch.rand(3, 3, 256, 256, generator=torch.Generator().manual_seed(42)).permute(0, 2, 3, 1).numpy()
-    assert np.mean([ms_ssim(image, 0.75 * image) for image in images]) == pytest.approx(0.9628, abs=1e-4)
+    images = (
+        255
+        * torch.rand(3, 3, 256, 256, generator=torch.Generator().manual_seed(42))
+        .permute(0, 2, 3, 1)
+        .numpy()
+    )
+    assert np.mean([ms_ssim(image, 0.75 * image) for image in images]) == pytest.approx(
+        0.9628, abs=1e-4
+    )
 
 
 @pytest.mark.parametrize(("metric", "least"), [(ms_ssim, 161), (ssimulacra2, 8)])
 def test_grey_scores_as_its_rgb_and_a_small_image_has_no_score(photo, metric, least):
     grey = photo[:least, : least + 3, 1]
     coarse = grey & 0xF0
-    assert metric(grey, coarse) == pytest.approx(metric(np.dstack([grey] * 3), np.dstack([coarse] * 3)), abs=1e-5)
+    assert metric(grey, coarse) == pytest.approx(
+        metric(np.dstack([grey] * 3), np.dstack([coarse] * 3)), abs=1e-5
+    )
     assert metric(grey, coarse) < metric(grey, grey) and metric(grey[1:], coarse[1:]) is None

@@ -23,7 +23,11 @@ from ccs_cli.images.density import draw_density
 
 
 def row(method, sensing, rate, psnr, ssim=0.9, **changes):
-    task = Task(np.empty((0, 0)), Fraction(rate)) if isinstance(rate, str) else Task(np.empty((0, 0)), bpp=rate)
+    task = (
+        Task(np.empty((0, 0)), Fraction(rate))
+        if isinstance(rate, str)
+        else Task(np.empty((0, 0)), bpp=rate)
+    )
     base = {"dataset": "set11", "image": None, "scale": 1} | blank_row(method, task, "native", {})
     return base | {"sensing": sensing, "psnr": psnr, "ssim": ssim, "bpp": task.bpp} | changes
 
@@ -31,7 +35,11 @@ def row(method, sensing, rate, psnr, ssim=0.9, **changes):
 def lines(rows):
     """The Markdown table's cells from the sensing on, by method."""
     text = render(rows, "markdown", paper_table)
-    cells = [[cell.strip() for cell in line.split("|")[2:-1]] for line in text.splitlines() if line.startswith("|")]
+    cells = [
+        [cell.strip() for cell in line.split("|")[2:-1]]
+        for line in text.splitlines()
+        if line.startswith("|")
+    ]
     return {name: rest for name, *rest in cells}
 
 
@@ -47,7 +55,9 @@ def folder(tmp_path, small, monkeypatch):
     Path("set").mkdir()
     Image.fromarray(small).save("set/a.png")
     Image.fromarray(small[::-1]).save("set/a.bmp")
-    monkeypatch.setitem(registry._METHODS, "near", lambda task: Outcome(task.image ^ 1, sensing="fixed"))
+    monkeypatch.setitem(
+        registry._METHODS, "near", lambda task: Outcome(task.image ^ 1, sensing="fixed")
+    )
     return "set"
 
 
@@ -62,14 +72,25 @@ def test_an_adaptive_row_never_takes_the_bold_from_fixed_sensing():
     assert table["ours"] == ["adaptive", "**40.00**/0.9000", "35.00/0.9000"]
     assert table["b"][1] == "29.00/0.8500"  # the published SSIMs are unknown
     alone = lines([each | {"dataset": "mine"} for each in rows])
-    assert [alone[name][1] for name in ("ours", "a", "b")] == ["40.00/0.9000", "**30.00**/0.8000", "29.00/**0.8500**"]
+    assert [alone[name][1] for name in ("ours", "a", "b")] == [
+        "40.00/0.9000",
+        "**30.00**/0.8000",
+        "29.00/**0.8500**",
+    ]
     assert "MR-CCSNet+ (published)" not in table  # it has a figure at 50% only
     assert "Guaishou74851/IDM for IDM" in render(rows, "markdown", paper_table)
 
 
-@pytest.mark.parametrize("change", [{"noise": 2}, {"step": 4}, {"as_file": True}, {"scale": 0.5}, {"planes": "RGB"}])
+@pytest.mark.parametrize(
+    "change", [{"noise": 2}, {"step": 4}, {"as_file": True}, {"scale": 0.5}, {"planes": "RGB"}]
+)
 def test_published_rows_need_their_own_conditions(change):
-    assert "published" not in render([row("ours", "fixed", "1/4", 30.0, **change)], "markdown", paper_table).lower()
+    assert (
+        "published"
+        not in render(
+            [row("ours", "fixed", "1/4", 30.0, **change)], "markdown", paper_table
+        ).lower()
+    )
 
 
 def test_at_a_size_all_compete_but_those_over_it():
@@ -78,7 +99,11 @@ def test_at_a_size_all_compete_but_those_over_it():
         row("avif", "none", 0.5, 31.0),
         row("jpeg", "none", 0.5, 32.0, bpp=0.7),
     ]
-    assert [lines(rows)[name][1].split("/")[0] for name in ("ours", "avif", "jpeg")] == ["30.00", "**31.00**", "32.00"]
+    assert [lines(rows)[name][1].split("/")[0] for name in ("ours", "avif", "jpeg")] == [
+        "30.00",
+        "**31.00**",
+        "32.00",
+    ]
     text = render(rows, "markdown", paper_table)
     assert "jpeg took 0.700 bpp for 0.5 bpp" in text and "not compressed sensing" in text
 
@@ -86,7 +111,10 @@ def test_at_a_size_all_compete_but_those_over_it():
 def test_names_stay_text_in_a_latex_table_and_its_notes():
     rows = [row("a_b\n\\input{x}", None, "1/64", 31.0, ratio=0.01), row("c", None, "1/64", 30.0)]
     latex = render(rows, "latex", paper_table)
-    assert r"a\_b\textbackslash{}n\textbackslash{}input\{x\} & not stated & \textbf{31.00}/\textbf{0.9000} \\" in latex
+    assert (
+        r"a\_b\textbackslash{}n\textbackslash{}input\{x\} & not stated & \textbf{31.00}/\textbf{0.9000} \\"
+        in latex
+    )
     assert "took 1.00% for 1/64" in latex and r"\input" not in re.sub(r"(?m)^%.*", "", latex)
 
 
@@ -100,7 +128,9 @@ def test_bd_rate_finds_a_constant_factor_in_rate(gaps, factor, shift):
 
 def test_bd_rate_skips_useless_points_and_needs_a_shared_range():
     anchor = [(1, 30), (2, 33)]
-    assert bd_rate([(0.5, 30), (0.5, 30), (1, 33), (2, 32), (9, math.inf)], anchor) == pytest.approx(-0.5)
+    assert bd_rate(
+        [(0.5, 30), (0.5, 30), (1, 33), (2, 32), (9, math.inf)], anchor
+    ) == pytest.approx(-0.5)
     assert bd_rate([(1, 34), (2, 36)], anchor) is None and bd_rate([(1, 31)], anchor) is None
 
 
@@ -109,26 +139,38 @@ def test_a_size_run_gives_bd_rates_and_luma_ssim(folder, capsys):
     run("bench", *sizes, "--paper-table", "-o", "rows.json", "-o", "table.tex")
     rows = json.loads(Path("rows.json").read_text())
     webp, jpeg = ([(each["bpp"], each["psnr"]) for each in pair] for pair in (rows[:2], rows[2:]))
-    assert [each["bd_rate"] for each in rows] == [bd_rate(webp, jpeg)] * 2 + [0, 0] and rows[0]["bd_rate"] < 0
+    assert [each["bd_rate"] for each in rows] == [bd_rate(webp, jpeg)] * 2 + [0, 0] and rows[0][
+        "bd_rate"
+    ] < 0
     for text in (capsys.readouterr().out, Path("table.tex").read_text()):
         assert f"{rows[0]['luma_ssim']:.4f}" in text and f"{100 * rows[0]['bd_rate']:.1f}" in text
 
 
 def test_luma_ssim_is_that_of_the_luma(small):
-    noisy = (small + np.random.default_rng(0).normal(0, 9, small.shape)).clip(0, 255).astype(np.uint8)
+    noisy = (
+        (small + np.random.default_rng(0).normal(0, 9, small.shape)).clip(0, 255).astype(np.uint8)
+    )
     lumas = [image @ [0.299, 0.587, 0.114] for image in (small, noisy)]
-    expected = structural_similarity(*lumas, data_range=255, gaussian_weights=True, use_sample_covariance=False)
-    assert score(Task(small), Outcome(noisy), {}, False)["luma_ssim"] == pytest.approx(expected, abs=1e-6)
+    expected = structural_similarity(
+        *lumas, data_range=255, gaussian_weights=True, use_sample_covariance=False
+    )
+    assert score(Task(small), Outcome(noisy), {}, False)["luma_ssim"] == pytest.approx(
+        expected, abs=1e-6
+    )
 
 
 def test_save_keeps_every_reconstruction_and_replaces_nothing_unasked(folder, small):
     def save(dataset, **options):
-        return list(benchmark([dataset], ["near"], ["1/4", "1/8"], colour=True, save="out", **options))
+        return list(
+            benchmark([dataset], ["near"], ["1/4", "1/8"], colour=True, save="out", **options)
+        )
 
     save(folder)
     saved = sorted(path.relative_to("out/set").as_posix() for path in Path("out").rglob("*.png"))
     assert saved == [
-        f"{place}/{name}" for place in ("near/1_4", "near/1_8", "original") for name in ("a.bmp.png", "a.png")
+        f"{place}/{name}"
+        for place in ("near/1_4", "near/1_8", "original")
+        for name in ("a.bmp.png", "a.png")
     ]
     assert (np.asarray(Image.open("out/set/near/1_8/a.png")) == small ^ 1).all()
     with pytest.raises(CcsError, match="exists"):
@@ -142,8 +184,14 @@ def test_save_keeps_every_reconstruction_and_replaces_nothing_unasked(folder, sm
 
 def test_a_density_map_keeps_its_cells_in_place():
     picture = draw_density(np.array([[0, 1], [1 / 16, 1 / 4]]), 20, 17, 16)
-    assert picture.shape == (20, 17, 3) and (picture[:16, :16] == 0).all() and (picture[:16, 16:] == 255).all()
-    assert (picture[16:, :16].argmax(2) == 2).all() and (picture[16:, 16:].argmax(2) == 1).all()  # blue, green
+    assert (
+        picture.shape == (20, 17, 3)
+        and (picture[:16, :16] == 0).all()
+        and (picture[:16, 16:] == 255).all()
+    )
+    assert (picture[16:, :16].argmax(2) == 2).all() and (
+        picture[16:, 16:].argmax(2) == 1
+    ).all()  # blue, green
 
 
 def test_compare_shows_the_map_that_an_outcome_carries(folder, monkeypatch):
@@ -151,7 +199,11 @@ def test_compare_shows_the_map_that_an_outcome_carries(folder, monkeypatch):
         return Outcome(task.image ^ 1, sensing="adaptive", density=np.full((5, 6), 1 / 4), cell=16)
 
     def green_pixels(name):
-        return (np.asarray(Image.open(name))[..., :3] == draw_density(np.full((1, 1), 1 / 4), 1, 1)).all(2).sum()
+        return (
+            (np.asarray(Image.open(name))[..., :3] == draw_density(np.full((1, 1), 1 / 4), 1, 1))
+            .all(2)
+            .sum()
+        )
 
     monkeypatch.setitem(registry._METHODS, "mapped", mapped)
     run("compare", "set/a.png", "--method", "mapped", "-o", "sheet.png", "-o", "page.html")
@@ -182,6 +234,12 @@ def test_codecs_get_the_bytes_of_the_first_network(folder, small):
 
 
 def test_the_timed_plane_repeats_no_photo_and_is_sharp():
-    tiles = _grey_plane(2000, 1000).reshape(5, 400, 2, 500).swapaxes(1, 2).reshape(10, 400, 500).astype(float)
+    tiles = (
+        _grey_plane(2000, 1000)
+        .reshape(5, 400, 2, 500)
+        .swapaxes(1, 2)
+        .reshape(10, 400, 500)
+        .astype(float)
+    )
     assert np.abs(np.corrcoef(tiles.reshape(10, -1)) - np.eye(10)).max() < 0.5
     assert np.diff(tiles, 2).std((1, 2)).min() > 5

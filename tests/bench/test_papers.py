@@ -70,7 +70,12 @@ def test_a_users_metric_has_its_column_its_best_and_its_bd_rate(bench):
     assert [row["mae"] for row in rows] == [4, 2, 1, 8, 4, 2]
     assert rows[0]["bd_rate:mae"] == pytest.approx(-0.5, abs=0.03)  # three points are interpolated
     text = bench(options + " --paper-table --format markdown")
-    assert "/**4.0000** |" in text and "/8.0000 |" in text and "BD-rate by mae" in text and "PSNR/SSIM/mae" in text
+    assert (
+        "/**4.0000** |" in text
+        and "/8.0000 |" in text
+        and "BD-rate by mae" in text
+        and "PSNR/SSIM/mae" in text
+    )
 
 
 def test_a_metric_is_interpolated_for_a_codec_and_empty_for_a_small_image(bench):
@@ -80,9 +85,13 @@ def test_a_metric_is_interpolated_for_a_codec_and_empty_for_a_small_image(bench)
 
 
 def test_a_metric_comes_through_an_entry_point(bench, tmp_path, monkeypatch):
-    Path("scores.py").write_text("def peak(a, b): return (b - a).max()\npeak.lower_is_better = True")
+    Path("scores.py").write_text(
+        "def peak(a, b): return (b - a).max()\npeak.lower_is_better = True"
+    )
     Path("scores-1.dist-info").mkdir()
-    Path("scores-1.dist-info/entry_points.txt").write_text("[ccs.metrics]\npeak = scores:peak\nlost = scores:lost")
+    Path("scores-1.dist-info/entry_points.txt").write_text(
+        "[ccs.metrics]\npeak = scores:peak\nlost = scores:lost"
+    )
     monkeypatch.syspath_prepend(tmp_path)
     (row,) = bench("--method poor --metric peak --json")
     assert (row["peak"], row["lower_is_better"]) == (2, "peak")
@@ -92,7 +101,11 @@ def test_a_metric_comes_through_an_entry_point(bench, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("measure", "message"),
-    [(lambda a, b: a - b, "one number"), (lambda a, b: np.nan, "returned nan"), (lambda a: 0, "TypeError")],
+    [
+        (lambda a, b: a - b, "one number"),
+        (lambda a, b: np.nan, "returned nan"),
+        (lambda a: 0, "TypeError"),
+    ],
 )
 def test_a_bad_metric_gets_one_line(bench, measure, message):
     register_metric("bad", measure)
@@ -100,7 +113,11 @@ def test_a_bad_metric_gets_one_line(bench, measure, message):
 
 
 def test_a_metric_cannot_take_the_name_of_any_field(bench):
-    for name in [*bench("--method good --bpp 1,2 --metric mae --bd-rate good --json")[0], "a,b", ""]:
+    for name in [
+        *bench("--method good --bpp 1,2 --metric mae --bd-rate good --json")[0],
+        "a,b",
+        "",
+    ]:
         with pytest.raises(CcsError, match="taken or cannot"):
             register_metric(name, mae)
 
@@ -108,8 +125,15 @@ def test_a_metric_cannot_take_the_name_of_any_field(bench):
 def test_a_noise_run_is_plotted_against_the_noise(bench, drawn):
     bench("--method good,poor --noise 0,5,10 --metric mae --label good=Ours/v2 --plot noise.png")
     psnr, error = drawn[0].axes
-    assert "noise" in psnr.get_xlabel() and error.lines[0].get_xydata().tolist() == [[0, 1], [5, 6], [10, 11]]
-    assert [line.get_label() for line in psnr.lines] == ["Ours/v2 (fixed sensing)", "poor (fixed sensing)"]
+    assert "noise" in psnr.get_xlabel() and error.lines[0].get_xydata().tolist() == [
+        [0, 1],
+        [5, 6],
+        [10, 11],
+    ]
+    assert [line.get_label() for line in psnr.lines] == [
+        "Ours/v2 (fixed sensing)",
+        "poor (fixed sensing)",
+    ]
     bench("--method good --ratio 1/4,1/8 --noise 0,5 --plot ratio.png")
     assert [line.get_xdata().tolist() for line in drawn[1].axes[0].lines] == [[0.125, 0.25]] * 2
 
@@ -123,7 +147,9 @@ def test_saved_rows_give_the_table_of_one_run(bench, layout):
     output = f"--bd-rate poor --label good=Ours --format latex {layout}"
     whole = bench(f"--method good,poor --bpp 1,2,4 --metric mae {output}")
     assert bench(f"--from a.json b.json --from c.json {output}") == whole and "Ours" in whole
-    assert [row["method"] for row in bench("--from a.json c.json --method poor --json")] == ["poor"] * 3
+    assert [row["method"] for row in bench("--from a.json c.json --method poor --json")] == [
+        "poor"
+    ] * 3
 
 
 def test_saved_rows_keep_tunings_apart_and_join_metrics(bench):
@@ -131,8 +157,13 @@ def test_saved_rows_keep_tunings_apart_and_join_metrics(bench):
     bench("--method good --bpp 1 --tune psnr -o psnr.json")
     bench("--method good --bpp 1 --tune psnr --metric mae -o mae.json")
     rows = bench("--from eye.json psnr.json mae.json --json -o all.csv")
-    assert [(row["method"], row.get("mae")) for row in rows] == [("good-eye", None), ("good-psnr", 4)]
-    assert "needs --bpp or --quality" in bench("--tune eye", 2) and "takes eye or psnr" in bench("--bpp 1 --tune x", 2)
+    assert [(row["method"], row.get("mae")) for row in rows] == [
+        ("good-eye", None),
+        ("good-psnr", 4),
+    ]
+    assert "needs --bpp or --quality" in bench("--tune eye", 2) and "takes eye or psnr" in bench(
+        "--bpp 1 --tune x", 2
+    )
 
 
 def test_a_row_says_how_it_was_tuned():
@@ -148,12 +179,19 @@ def test_the_rows_of_earlier_versions_open():
             assert len(saved.read_rows([path])) == len(json.loads(path.read_bytes()))
 
 
-@pytest.mark.parametrize("option", ["--protocol paper", "--rgb", "--scale 0.5", "--payload-only", "--as-file"])
+@pytest.mark.parametrize(
+    "option", ["--protocol paper", "--rgb", "--scale 0.5", "--payload-only", "--as-file"]
+)
 def test_protocols_are_not_mixed(bench, option):
     bench("--method good -o a.json")
     bench(f"--method poor {option} -o b.json")
     line = bench("--from a.json b.json -o table.tex", 1)
-    assert option.split()[0] in line and "a.json" in line and "b.json" in line and not Path("table.tex").exists()
+    assert (
+        option.split()[0] in line
+        and "a.json" in line
+        and "b.json" in line
+        and not Path("table.tex").exists()
+    )
 
 
 @pytest.mark.parametrize(
@@ -193,7 +231,14 @@ def test_bad_options_get_one_line(bench, options, status, message):
     assert message in bench(options, status)
 
 
-VALUES = st.none() | st.booleans() | st.integers() | st.floats() | st.text("1/0. bp,ma", max_size=6) | st.just([])
+VALUES = (
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats()
+    | st.text("1/0. bp,ma", max_size=6)
+    | st.just([])
+)
 
 
 @settings(max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture])
@@ -206,16 +251,31 @@ def test_any_saved_row_is_refused_or_shown(key, value):
     except CcsError as error:
         assert "rows.json" in str(error)
     else:
-        assert all("good" in tables.render(rows, "latex", layout) for layout in (tables.row_table, paper_table))
+        assert all(
+            "good" in tables.render(rows, "latex", layout)
+            for layout in (tables.row_table, paper_table)
+        )
 
 
 def test_a_pdf_figure_holds_the_very_pixels_of_each_inset(ccs_here, monkeypatch):
     kept, save = [], figures.saved
     monkeypatch.setattr(
-        figures, "saved", lambda figure, *rest, **more: kept.append(figure) or save(figure, *rest, **more)
+        figures,
+        "saved",
+        lambda figure, *rest, **more: kept.append(figure) or save(figure, *rest, **more),
     )
     labels = "--label", "good=Ours $1/16$", "--label", "original=Truth"
-    ccs_here("compare", "set/a.png", "--method", "good", "--zoom", "30,8,18,24", *labels, "-o", "figure.pdf")
+    ccs_here(
+        "compare",
+        "set/a.png",
+        "--method",
+        "good",
+        "--zoom",
+        "30,8,18,24",
+        *labels,
+        "-o",
+        "figure.pdf",
+    )
     region = np.asarray(Image.open("set/a.png"))[8:32, 30:48]
     truth, ours = (panel.images[0].get_array() for panel in kept[0].axes[1::2])
     assert np.array_equal(truth, region) and np.array_equal(ours, region + 1)
@@ -236,7 +296,9 @@ def test_a_pdf_figure_holds_the_very_pixels_of_each_inset(ccs_here, monkeypatch)
     ],
 )
 def test_a_bad_zoom_or_label_gets_one_line(ccs_here, options, message):
-    (line,) = ccs_here("compare", "set/a.png", "--method", "good", *options.split(), status=2).err.splitlines()
+    (line,) = ccs_here(
+        "compare", "set/a.png", "--method", "good", *options.split(), status=2
+    ).err.splitlines()
     assert message in line
 
 

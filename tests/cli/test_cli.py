@@ -23,13 +23,21 @@ CCS = [sys.executable, "-m", "ccs_cli"]
 
 
 def tree(folder):
-    return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+    return {
+        str(path.relative_to(folder)): path.read_bytes()
+        for path in Path(folder).rglob("*")
+        if path.is_file()
+    }
 
 
 @both_models
 def test_encode_info_trim_decode(ccs_here, small, model):
     result = ccs_here("encode", "photo.png", "--ratio", "25%", "--model", model)
-    assert not result.out and f"{os.path.getsize('photo.ccs'):,} bytes" in result.err and "(1/4)" in result.err
+    assert (
+        not result.out
+        and f"{os.path.getsize('photo.ccs'):,} bytes" in result.err
+        and "(1/4)" in result.err
+    )
     info = json.loads(ccs_here("info", "photo.ccs", "--json").out)
     assert (info["width"], info["height"], info["ratio"], info["model"]) == (90, 75, 0.25, model)
     ccs_here("trim", "photo.ccs", "--ratio", "1/64", "-o", "small.ccs")
@@ -41,7 +49,9 @@ def test_encode_info_trim_decode(ccs_here, small, model):
 
 def test_pipes_carry_only_data(ccs, small):
     encoded = ccs("encode", stdin=Path("photo.png").read_bytes()).stdout
-    decoded = Image.open(BytesIO(ccs("decode", "-", "--initial", "--format", "tif", stdin=encoded).stdout))
+    decoded = Image.open(
+        BytesIO(ccs("decode", "-", "--initial", "--format", "tif", stdin=encoded).stdout)
+    )
     assert decoded.format == "TIFF" and psnr(decoded, small) > 24 and os.listdir() == ["photo.png"]
 
 
@@ -50,7 +60,9 @@ def test_named_pipes_work_both_ways(ccs):
     received = []
     for name in ("in", "out"):
         os.mkfifo(name)
-    threading.Thread(target=lambda: Path("in").write_bytes(Path("photo.png").read_bytes()), daemon=True).start()
+    threading.Thread(
+        target=lambda: Path("in").write_bytes(Path("photo.png").read_bytes()), daemon=True
+    ).start()
     reader = threading.Thread(target=lambda: received.append(Path("out").read_bytes()), daemon=True)
     reader.start()
     ccs("encode", "in", "-o", "out")
@@ -70,7 +82,13 @@ def test_a_closed_pipe_is_silent_and_a_terminal_gets_no_binary(ccs):
 
 
 @pytest.mark.parametrize(
-    "arguments", ["encode -f photo.png", "encode -f photo.png --bpp 2", "info photo.ccs", "decode --initial photo.ccs"]
+    "arguments",
+    [
+        "encode -f photo.png",
+        "encode -f photo.png --bpp 2",
+        "info photo.ccs",
+        "decode --initial photo.ccs",
+    ],
 )
 def test_light_commands_never_import_torch(ccs, small, arguments):
     encode(small).save("photo.ccs")
@@ -92,7 +110,11 @@ def test_a_failed_write_leaves_the_old_file_and_no_other(ccs):
     Path("photo.ccs").write_text("precious")
     before = tree(".")
     result = ccs(
-        "encode", "photo.png", "-f", status=1, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (500, 500))
+        "encode",
+        "photo.png",
+        "-f",
+        status=1,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (500, 500)),
     )
     assert "photo.ccs" in result.error and tree(".") == before
 
@@ -100,12 +122,24 @@ def test_a_failed_write_leaves_the_old_file_and_no_other(ccs):
 def test_a_failed_input_is_named_and_the_rest_go_on(ccs_here):
     Path("junk.png").write_text("junk")
     lines = ccs_here("encode", "junk.png", "gone.png", "photo.png", "-q", status=1).err.splitlines()
-    assert len(lines) == 2 and "junk.png: not a PNG" in lines[0] and "gone.png: No such file" in lines[1]
+    assert (
+        len(lines) == 2
+        and "junk.png: not a PNG" in lines[0]
+        and "gone.png: No such file" in lines[1]
+    )
     Path("cut.ccs").write_bytes(Path("photo.ccs").read_bytes()[:-9])
-    result = ccs_here("decode", "--initial", "--json", "cut.ccs", "photo.png", "photo.ccs", "-o", "out", status=1)
+    result = ccs_here(
+        "decode", "--initial", "--json", "cut.ccs", "photo.png", "photo.ccs", "-o", "out", status=1
+    )
     assert "would both" in result.err
-    result = ccs_here("decode", "--initial", "--json", "cut.ccs", "junk.png", "photo.ccs", "-o", "out", status=1)
-    assert [json.loads(line)["status"] for line in result.out.splitlines()] == ["failed", "failed", "done"]
+    result = ccs_here(
+        "decode", "--initial", "--json", "cut.ccs", "junk.png", "photo.ccs", "-o", "out", status=1
+    )
+    assert [json.loads(line)["status"] for line in result.out.splitlines()] == [
+        "failed",
+        "failed",
+        "done",
+    ]
     assert list(tree("out")) == ["photo.decoded.png"]
 
 
@@ -142,8 +176,15 @@ def test_folders_are_mirrored_and_resumed_with_names_as_they_are(ccs, ccs_here):
     assert all(name in messages for name in names)
     ccs("encode", "-r", "in", "-o", "two", "-j", "2")
     os.remove("two/a b.ccs")
-    lines = ccs_here("encode", "-r", "in", "-o", "two", "--skip-existing", "--json").out.splitlines()
-    assert [json.loads(line)["status"] for line in lines] == ["done", "skipped", "skipped", "skipped"]
+    lines = ccs_here(
+        "encode", "-r", "in", "-o", "two", "--skip-existing", "--json"
+    ).out.splitlines()
+    assert [json.loads(line)["status"] for line in lines] == [
+        "done",
+        "skipped",
+        "skipped",
+        "skipped",
+    ]
     assert tree("one") == tree("two") and "deep/-dash.v1.ccs" in tree("one")
     ccs_here("decode", "-r", "one", "-o", "back", "--initial")
     assert len(tree("back")) == 4 and "deep/-dash.v1.decoded.png" in tree("back")
@@ -169,10 +210,16 @@ def test_control_characters_in_a_name_stay_off_the_terminal_and_growth_is_noted(
     name = os.fsdecode(b"a\x1b[2J\n\xff.png")
     Image.new("L", (1, 1)).save(name)
     messages = ccs("encode", name).error
-    assert "\x1b" not in messages and len(messages.splitlines()) == 2 and "larger than its source" in messages
+    assert (
+        "\x1b" not in messages
+        and len(messages.splitlines()) == 2
+        and "larger than its source" in messages
+    )
 
 
-@given(st.integers(0, 10**6), st.sampled_from([("", 1), ("k", 1000), ("KB", 1000), (" MiB", 2**20)]))
+@given(
+    st.integers(0, 10**6), st.sampled_from([("", 1), ("k", 1000), ("KB", 1000), (" MiB", 2**20)])
+)
 def test_sizes_parse(number, unit):
     assert parse_size(f"{number}{unit[0]}") == number * unit[1]
     with pytest.raises(OptionError):

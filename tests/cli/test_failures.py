@@ -22,7 +22,9 @@ def exhaust_the_cpu(*arguments, **options):
 
 
 def exhaust_the_gpu(*arguments, **options):
-    raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.\nSee the documentation")
+    raise torch.OutOfMemoryError(
+        "CUDA out of memory. Tried to allocate 2.00 GiB.\nSee the documentation"
+    )
 
 
 @pytest.mark.parametrize("exhaust", [exhaust_the_cpu, exhaust_the_gpu])
@@ -31,7 +33,9 @@ def test_running_out_of_memory(ccs_here, monkeypatch, small, exhaust):
         encode(small).save(name)
     monkeypatch.setattr(Decoder, "batch", exhaust)
     monkeypatch.setattr("ccs_cli.training.loop.dataset_images", exhaust)
-    first, second = ccs_here("decode", "a.ccs", "b.ccs", "--initial", "-q", status=1).err.splitlines()
+    first, second = ccs_here(
+        "decode", "a.ccs", "b.ccs", "--initial", "-q", status=1
+    ).err.splitlines()
     (third,) = ccs_here("train", "--data", ".", "--out", "w", status=1).err.splitlines()
     assert "a.ccs" in first and "b.ccs" in second
     assert all("out of memory" in line for line in (first, second, third))
@@ -40,7 +44,12 @@ def test_running_out_of_memory(ccs_here, monkeypatch, small, exhaust):
 @posix
 @pytest.mark.parametrize(
     "command",
-    ["encode loop.png", "encode photo.png -o loop.png -f", "encode -r .", "compare photo.png photo.png -o loop.png"],
+    [
+        "encode loop.png",
+        "encode photo.png -o loop.png -f",
+        "encode -r .",
+        "compare photo.png photo.png -o loop.png",
+    ],
 )
 def test_a_link_to_itself(ccs_here, command):
     os.symlink("loop.png", "loop.png")
@@ -49,10 +58,14 @@ def test_a_link_to_itself(ccs_here, command):
 
 
 @posix
-@pytest.mark.parametrize(("number", "command"), [(0, "encode -o x.ccs"), (1, "encode photo.png -o -"), (1, "info a")])
+@pytest.mark.parametrize(
+    ("number", "command"), [(0, "encode -o x.ccs"), (1, "encode photo.png -o -"), (1, "info a")]
+)
 def test_a_closed_stream_that_is_needed(ccs, small, number, command):
     encode(small).save("a")
-    (line,) = ccs(*command.split(), status=1, preexec_fn=lambda: os.close(number)).error.splitlines()
+    (line,) = ccs(
+        *command.split(), status=1, preexec_fn=lambda: os.close(number)
+    ).error.splitlines()
     assert "is closed" in line
 
 
@@ -114,5 +127,7 @@ main()
 
 @pytest.mark.parametrize(("library", "garbage"), [("nanobind", "collected"), ("none", "frozen")])
 def test_a_library_that_reports_leaks_gets_its_last_collection(library, garbage):
-    printed = subprocess.check_output([sys.executable, "-c", AT_EXIT, "--version", library], text=True)
+    printed = subprocess.check_output(
+        [sys.executable, "-c", AT_EXIT, "--version", library], text=True
+    )
     assert printed.split()[-1] == garbage

@@ -17,7 +17,9 @@ from ccs_cli import atomic, encode, load
 from ccs_cli.atomic import OccupiedError, write_atomically
 from ccs_cli.cli import guard
 
-posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX links, pipes and permissions")
+posix = pytest.mark.skipif(
+    sys.platform == "win32", reason="needs POSIX links, pipes and permissions"
+)
 WEIGHTS = ROOT / "weights/multirate.safetensors"
 TRAIN = "train --data photos --steps 1 --batch-size 1 --crop 32"
 
@@ -82,7 +84,14 @@ def test_bundled_weights_and_named_data_sets_are_inputs(ccs_here, monkeypatch):
 @posix
 def test_a_redirected_input_is_an_input(ccs):
     before = contents()
-    ccs("encode", "-o", "photo.png", "-f", status=1, preexec_fn=lambda: os.dup2(os.open("photo.png", os.O_RDONLY), 0))
+    ccs(
+        "encode",
+        "-o",
+        "photo.png",
+        "-f",
+        status=1,
+        preexec_fn=lambda: os.dup2(os.open("photo.png", os.O_RDONLY), 0),
+    )
     assert contents() == before
 
 
@@ -101,7 +110,9 @@ def test_a_file_that_appears_while_encoding_is_kept(ccs_here, monkeypatch):
         ("compare photo.png photos/a.png -o", "out.csv"),
     ],
 )
-def test_a_long_run_keeps_its_result_beside_a_file_that_appears(ccs_here, monkeypatch, command, output):
+def test_a_long_run_keeps_its_result_beside_a_file_that_appears(
+    ccs_here, monkeypatch, command, output
+):
     copy_photo("photos/a.png")
     monkeypatch.setattr("signal.signal", lambda number, handler: None)
     intrude_at_first_write(monkeypatch, output)
@@ -145,11 +156,14 @@ def test_two_writers_leave_one_whole_file(tmp_path, monkeypatch, replace, links)
 
 
 @pytest.mark.parametrize(
-    ("command", "output"), [("encode photo.png", "photo.ccs"), ("decode --initial in.ccs", "in.decoded.png")]
+    ("command", "output"),
+    [("encode photo.png", "photo.ccs"), ("decode --initial in.ccs", "in.decoded.png")],
 )
 def test_skip_existing_skips_only_whole_outputs(ccs_here, small, command, output):
     def outcome(*more, status=0):
-        return json.loads(ccs_here(*command.split(), "--skip-existing", "--json", *more, status=status).out)["status"]
+        return json.loads(
+            ccs_here(*command.split(), "--skip-existing", "--json", *more, status=status).out
+        )["status"]
 
     encode(small).save("in.ccs")
     Path(output).touch()
@@ -179,7 +193,12 @@ def test_outputs_are_as_private_as_their_source(ccs_here, request, source, expec
 @posix
 def test_a_tree_follows_links_once_and_leaves_out_pipes(ccs_here):
     copy_photo("in/real/a.png", "elsewhere/b.png")
-    links = {"in/linked": "../elsewhere", "in/alias": "real", "in/real/up": "../..", "elsewhere/back": "../in"}
+    links = {
+        "in/linked": "../elsewhere",
+        "in/alias": "real",
+        "in/real/up": "../..",
+        "elsewhere/back": "../in",
+    }
     for link, target in links.items():
         os.symlink(target, link)
     os.mkfifo("in/pipe.png")
@@ -190,7 +209,9 @@ def test_a_tree_follows_links_once_and_leaves_out_pipes(ccs_here):
     assert len(ccs_here("decode", "--initial", "--json", "-r", "in").out.splitlines()) == 2
 
 
-@pytest.mark.parametrize("names", [("a.png", "A.jpg"), ("x/a.png", "X/a.jpg"), ("\xe9.png", "e\u0301.jpg")])
+@pytest.mark.parametrize(
+    "names", [("a.png", "A.jpg"), ("x/a.png", "X/a.jpg"), ("\xe9.png", "e\u0301.jpg")]
+)
 def test_names_that_a_disk_takes_for_one_are_caught_before_any_work(ccs_here, monkeypatch, names):
     copy_photo(*(f"in/{name}" for name in names))
     if not Path("PHOTO.PNG").exists():

@@ -25,7 +25,18 @@ def test_encode_export_import_decode(ccs_here, grey):
     assert "a matrix for blocks of 13" in ccs_here("info", "a.ccs").out
     assert json.loads(ccs_here("info", "a.ccs", "--json").out)["pages"][0]["matrix"]["kind"] is None
     ccs_here("export", "a.ccs", "-o", "y.mat")
-    ccs_here("import", "y.mat", "--matrix", "phi.mat:Phi", "--order", "F", "--shape", "26x39", "--range", "0,255")
+    ccs_here(
+        "import",
+        "y.mat",
+        "--matrix",
+        "phi.mat:Phi",
+        "--order",
+        "F",
+        "--shape",
+        "26x39",
+        "--range",
+        "0,255",
+    )
     ccs_here("decode", "a.ccs", "y.ccs", "--matrix", "phi.mat", "--initial")
     assert psnr(Image.open("a.decoded.png"), grey) > 22
     assert psnr(np.asarray(Image.open("y.decoded.tif")), Image.open("a.decoded.png")) > 50
@@ -60,4 +71,7 @@ def test_a_trained_decoder_holds_its_matrix_and_joins_the_bench(ccs_here, grey, 
     bench = "bench --dataset photos --matrix phi.mat --json --method initial,w.safetensors,multirate,jpeg"
     linear, trained, *others = json.loads(ccs_here(*bench.split()).out)
     assert trained["psnr"] > linear["psnr"] + 1 and trained["ratio"] == linear["ratio"] == 42 / 169
-    assert trained["matrix"] == linear["matrix"] and [bool(row["absent"]) for row in others] == [True, True]
+    assert trained["matrix"] == linear["matrix"] and [bool(row["absent"]) for row in others] == [
+        True,
+        True,
+    ]

@@ -15,10 +15,14 @@ from ccs_cli.images.picture import Appearance
 @pytest.fixture
 def stains(small):
     """A bright, a dim and an empty channel."""
-    return np.dstack([small[..., 0], small[::-1, :, 1], small[..., 2]]) * np.array([200, 4, 0], np.uint16)
+    return np.dstack([small[..., 0], small[::-1, :, 1], small[..., 2]]) * np.array(
+        [200, 4, 0], np.uint16
+    )
 
 
-@pytest.mark.parametrize("options", [{}, {"ratio": "1/8"}, {"ratio": "1/8", "model": "multirate"}, {"plain": True}])
+@pytest.mark.parametrize(
+    "options", [{}, {"ratio": "1/8"}, {"ratio": "1/8", "model": "multirate"}, {"plain": True}]
+)
 def test_channels_come_back_as_those_of_a_hyperstack(stains, options):
     hyperstack = described_tiff(np.moveaxis(stains, 2, 0), imagej=True, metadata={"axes": "CYX"})
     expected = np.dstack([picture.pixels for picture in decoded(hyperstack, **options)])
@@ -30,7 +34,9 @@ def test_channels_come_back_as_those_of_a_hyperstack(stains, options):
 def test_alpha_profile_no_data_and_outliers_survive_a_size_and_a_trim(stains):
     image, alpha = stains.astype(np.int32), np.full(stains.shape[:2], 7, np.int32)
     image[:9, :, 2], image[20::9, ::7, 1] = -1, 60000 + np.arange(13) ** 3
-    encoded = encode(Picture(image, alpha, Appearance(SRGB, no_data="-1")), size=5000).trim(size=4000)
+    encoded = encode(Picture(image, alpha, Appearance(SRGB, no_data="-1")), size=5000).trim(
+        size=4000
+    )
     (back,) = Decoder(initial=True).batch([load(encoded.to_bytes())])[0]
     assert len(encoded.to_bytes()) <= 4000 and back.appearance.icc == SRGB
     np.testing.assert_array_equal(back.alpha, alpha)
@@ -54,6 +60,8 @@ def test_the_commands_count_pictures(ccs_here, stains, small):
 @pytest.mark.parametrize("channels", [(1, 2), (2, 3, 1), (1, 3, 2), (0, 2, 3), (1, 2, 4)])
 def test_channels_that_make_no_picture_are_refused(stains, channels):
     pages = zip(encode(stains).pages, channels, strict=False)
-    wrong = Encoded([replace(page, header=replace(page.header, channel=channel)) for page, channel in pages])
+    wrong = Encoded(
+        [replace(page, header=replace(page.header, channel=channel)) for page, channel in pages]
+    )
     with pytest.raises(FormatError, match="channel"):
         load(wrong.to_bytes())

@@ -14,11 +14,13 @@ from ccs_cli import Decoder, decode, encode, load
 from ccs_cli.bench.codec import decoder_cost
 from ccs_cli.codec.models import bundled, find_weights
 from ccs_cli.errors import FormatError, LimitError, ModelError, OptionError
+from ccs_cli.operators.ratio import parse_ratio
 from ccs_cli.sensing.fixed import share_rows
-from ccs_cli.sensing.rate import parse_ratio
 
 
-@pytest.mark.parametrize("text", ["0.0625", "1/16", "6.25%", " 6.25 % ", ".0625", "625e-4", 0.0625, Fraction(1, 16)])
+@pytest.mark.parametrize(
+    "text", ["0.0625", "1/16", "6.25%", " 6.25 % ", ".0625", "625e-4", 0.0625, Fraction(1, 16)]
+)
 def test_ways_to_write_a_ratio(text):
     assert parse_ratio(text) == Fraction(1, 16)
 
@@ -48,9 +50,13 @@ def test_any_size_round_trips(photo, model, shape):
 
 @both_models
 def test_each_stage_and_each_higher_ratio_is_better(small, model):
-    encoded, higher = (encode(Image.fromarray(small), ratio, model=model) for ratio in ("1/16", "1/4"))
+    encoded, higher = (
+        encode(Image.fromarray(small), ratio, model=model) for ratio in ("1/16", "1/4")
+    )
     stages = [Decoder(initial=True), Decoder(fast=True), Decoder()]
-    scores = [psnr(stage.decode(encoded), small) for stage in stages] + [psnr(decode(higher), small)]
+    scores = [psnr(stage.decode(encoded), small) for stage in stages] + [
+        psnr(decode(higher), small)
+    ]
     assert (np.diff(scores) > 0.3).all()
 
 
@@ -76,7 +82,10 @@ def test_the_default_step_costs_little(photo, model, ratio):
     """Adaptive sensing trades more: its step is as coarse as its threshold."""
     image = photo[:256:2, 100:484:2]
     plain, packed = (encode(image, ratio, model=model, plain=plain) for plain in (True, False))
-    assert psnr(decode(plain), image) - psnr(decode(packed), image) < {"adaptive": 0.7, "multirate": 0.2}[model]
+    assert (
+        psnr(decode(plain), image) - psnr(decode(packed), image)
+        < {"adaptive": 0.7, "multirate": 0.2}[model]
+    )
     assert len(packed.to_bytes()) < len(plain.to_bytes()) / 3
 
 
@@ -94,8 +103,12 @@ def test_trimming_fixed_rows_equals_encoding_at_the_lower_ratio(small):
 def test_tiles_agree_with_the_whole_image(photo, options):
     image = photo[:150, 150:400]
     encoded = encode(image)
-    whole, tiled = (Decoder(tile=tile, **options).decode(encoded).astype(int) for tile in (None, 160))
-    assert np.percentile(np.abs(whole - tiled), 99.9) <= 2  # in 8 bits, lone samples round otherwise
+    whole, tiled = (
+        Decoder(tile=tile, **options).decode(encoded).astype(int) for tile in (None, 160)
+    )
+    assert (
+        np.percentile(np.abs(whole - tiled), 99.9) <= 2
+    )  # in 8 bits, lone samples round otherwise
     assert abs(psnr(whole, image) - psnr(tiled, image)) < 0.02
 
 
@@ -119,7 +132,10 @@ def test_running_out_of_device_memory_retries_with_smaller_tiles(photo, monkeypa
 @both_models
 def test_batched_images_equal_single_ones(photo, monkeypatch, model):
     steps = {0: 2, 100: 30, 200: 9}
-    files = [encode(photo[top : top + 40, 200:250], model=model, step=step) for top, step in steps.items()]
+    files = [
+        encode(photo[top : top + 40, 200:250], model=model, step=step)
+        for top, step in steps.items()
+    ]
     singles = [decode(file) for file in files]
     monkeypatch.setattr(Decoder().parts(files[0])[1], "batches", True)
     for (picture,), single in zip(Decoder().batch(files), singles, strict=True):
@@ -140,7 +156,9 @@ def test_knowing_the_noise_helps(small, model):
 def test_a_budget_is_nearly_filled_and_never_passed(photo, model, size):
     encoded = encode(photo[:160, :240], model=model, size=size)
     assert 0.97 * size <= len(encoded.to_bytes()) <= size
-    for stored, kept in zip(load(encoded.to_bytes()).measurements(), encoded.measurements(), strict=True):
+    for stored, kept in zip(
+        load(encoded.to_bytes()).measurements(), encoded.measurements(), strict=True
+    ):
         np.testing.assert_array_equal(stored, kept)
 
 

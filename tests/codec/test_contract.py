@@ -17,10 +17,10 @@ from ccs_cli.container import page as pages
 from ccs_cli.container.header import Grid
 from ccs_cli.decoders.estimator import Estimator
 from ccs_cli.errors import FormatError, ModelError
+from ccs_cli.operators.arrays import from_cells, rows_first, rows_last, times, to_cells
+from ccs_cli.operators.base import GridOperator
+from ccs_cli.operators.dct import dct_rows
 from ccs_cli.sensing.fixed import FixedSensor
-from ccs_cli.sensing.operators.arrays import from_cells, rows_first, rows_last, times, to_cells
-from ccs_cli.sensing.operators.base import GridOperator
-from ccs_cli.sensing.operators.dct import dct_rows
 
 
 @pytest.mark.parametrize("name", table.built_in_names())
@@ -35,14 +35,19 @@ def test_every_network_gains_on_the_linear_image(name, small):
     assert psnr(decode(encoded), image) > psnr(Decoder(initial=True).decode(encoded), image) + 0.4
 
 
-def test_the_default_decoder_does_not_depend_on_the_names_of_the_weights(small, tmp_path, monkeypatch):
+def test_the_default_decoder_does_not_depend_on_the_names_of_the_weights(
+    small, tmp_path, monkeypatch
+):
     for path in ROOT.glob("weights/*.safetensors"):
         (tmp_path / path.name).symlink_to(path)
     for name in ("a", "z"):
         shutil.copy(ROOT / "weights/adaptive.safetensors", tmp_path / f"{name}.safetensors")
     monkeypatch.setattr(models, "bundled_folder", lambda: tmp_path)
     monkeypatch.setattr(models, "bundled", models.bundled.__wrapped__)
-    assert models.identify(encode(small).headers[0], None, None)[1].path == tmp_path / "adaptive.safetensors"
+    assert (
+        models.identify(encode(small).headers[0], None, None)[1].path
+        == tmp_path / "adaptive.safetensors"
+    )
 
 
 # A new operator is its own file and a line of the table.
@@ -80,8 +85,12 @@ def toys(monkeypatch):
     def toy_sensor(tensors, digest):
         return FixedSensor(LowCosines(), digest)
 
-    monkeypatch.setattr(models, "toys", SimpleNamespace(sensor=toy_sensor, decoder=Smoother), raising=False)
-    toy = table.Model(sensor="codec.models:toys.sensor", operator="0123456789abcdef", method="smooth")
+    monkeypatch.setattr(
+        models, "toys", SimpleNamespace(sensor=toy_sensor, decoder=Smoother), raising=False
+    )
+    toy = table.Model(
+        sensor="codec.models:toys.sensor", operator="0123456789abcdef", method="smooth"
+    )
     monkeypatch.setitem(table.MODELS, "toy", toy)
     monkeypatch.setitem(table.SOLVERS, "smooth", "codec.models:toys.decoder")
 
@@ -96,7 +105,9 @@ def test_a_toy_operator_and_a_toy_decoder_get_all_that_the_codec_offers(toys, sm
     encoded = encode(image, model="toy", plain=True)
     for consistent in (True, False):
         (levels,) = Decoder(consistent=consistent).levels(encoded)
-        assert (np.abs(LowCosines().sense(levels - 127.5) - encoded.measurements()[0]).max() < 0.1) == consistent
+        assert (
+            np.abs(LowCosines().sense(levels - 127.5) - encoded.measurements()[0]).max() < 0.1
+        ) == consistent
     with pytest.raises(ModelError, match="smooth cannot decode"):
         decode(encode(image), method="smooth")
 
@@ -104,7 +115,9 @@ def test_a_toy_operator_and_a_toy_decoder_get_all_that_the_codec_offers(toys, sm
 def test_a_file_names_its_coder_apart_from_its_operator(small, monkeypatch):
     encoded = encode(small[..., 1], model="multirate")
     (page,) = encoded.pages
-    data = Encoded([replace(page, values=Deflated(zlib.compress(page.planes[0].tobytes())))]).to_bytes()
+    data = Encoded(
+        [replace(page, values=Deflated(zlib.compress(page.planes[0].tobytes())))]
+    ).to_bytes()
     with pytest.raises(FormatError, match="coder is unknown"):
         load(data)
     monkeypatch.setitem(pages.CODERS, Deflated.coder, Deflated)

@@ -9,7 +9,15 @@ from conftest import psnr
 from PIL import Image
 
 import ccs_cli
-from ccs_cli import CcsError, Decoder, encode, export_measurements, export_patterns, import_measurements, load
+from ccs_cli import (
+    CcsError,
+    Decoder,
+    encode,
+    export_measurements,
+    export_patterns,
+    import_measurements,
+    load,
+)
 from ccs_cli.codec.table import PAPER_MODEL
 
 BLOCK = 11
@@ -18,7 +26,9 @@ AWKWARD = {
     "gaussian": GAUSSIAN,
     "zeros and ones": GAUSSIAN > 0,
     "rows of any length": GAUSSIAN * np.logspace(-9, 3, 48)[:, None],
-    "dependent and empty rows": np.vstack([GAUSSIAN, GAUSSIAN[:20] + GAUSSIAN[20:40], 0 * GAUSSIAN[:1]]),
+    "dependent and empty rows": np.vstack(
+        [GAUSSIAN, GAUSSIAN[:20] + GAUSSIAN[20:40], 0 * GAUSSIAN[:1]]
+    ),
 }
 
 
@@ -29,7 +39,11 @@ def scene(photo):
 
 def measure(matrix, scene, order="C"):
     """As a researcher would: M × blocks in raster order."""
-    corners = [(top, left) for top in range(0, scene.shape[0], BLOCK) for left in range(0, scene.shape[1], BLOCK)]
+    corners = [
+        (top, left)
+        for top in range(0, scene.shape[0], BLOCK)
+        for left in range(0, scene.shape[1], BLOCK)
+    ]
     blocks = [scene[top : top + BLOCK, left : left + BLOCK].flatten(order) for top, left in corners]
     return matrix @ np.array(blocks, float).T
 
@@ -51,12 +65,21 @@ def test_a_square_matrix_loses_next_to_nothing(scene):
 @pytest.mark.parametrize("method", ["bcs-spl", "gsr"])
 def test_every_solver_takes_any_block(scene, method):
     corner = scene[:13, :20]
-    assert psnr(ccs_cli.decode(encode(corner, matrix=GAUSSIAN), matrix=GAUSSIAN, method=method), corner) > 27
+    assert (
+        psnr(
+            ccs_cli.decode(encode(corner, matrix=GAUSSIAN), matrix=GAUSSIAN, method=method), corner
+        )
+        > 27
+    )
 
 
 def test_a_file_finds_its_matrix_and_refuses_another(small):
     decoder = Decoder(initial=True, tile=40)
-    seeded = load(encode(small, matrix=ccs_cli.sensing_matrix("binary", "1/4", block=9, seed=5), bpp=6).to_bytes())
+    seeded = load(
+        encode(
+            small, matrix=ccs_cli.sensing_matrix("binary", "1/4", block=9, seed=5), bpp=6
+        ).to_bytes()
+    )
     assert psnr(decoder.decode(seeded), small) > 25
 
     first_rows = encode(small, "1/4", matrix=ccs_cli.sensing_matrix(GAUSSIAN, order="F"))
@@ -73,14 +96,20 @@ def test_a_file_finds_its_matrix_and_refuses_another(small):
 def test_imported_measurements_keep_their_units(scene, tmp_path, gain, offset):
     truth, matrix = gain * scene.astype(float) + offset, AWKWARD["zeros and ones"]
     y = measure(matrix, truth, "F")
-    encoded = load(import_measurements(y, ccs_cli.sensing_matrix(matrix, order="F"), scene.shape).to_bytes())
+    encoded = load(
+        import_measurements(y, ccs_cli.sensing_matrix(matrix, order="F"), scene.shape).to_bytes()
+    )
     assert np.allclose(export_measurements(encoded)["y"], y, rtol=0, atol=1e-5 * np.abs(y).max())
 
     decoder = Decoder(matrix=matrix, initial=True)
     assert psnr((decoder.decode(encoded) - offset) / gain, scene) > 27
     decoder.save(encoded, tmp_path / "view.png")
     view = np.asarray(Image.open(tmp_path / "view.png"))
-    assert psnr(view, scene) > 27 if gain in (1, 1 / 255) else np.corrcoef(view.ravel(), scene.ravel())[0, 1] > 0.95
+    assert (
+        psnr(view, scene) > 27
+        if gain in (1, 1 / 255)
+        else np.corrcoef(view.ravel(), scene.ravel())[0, 1] > 0.95
+    )
 
 
 def test_a_star_is_not_clipped_to_the_estimated_range():
@@ -104,7 +133,9 @@ def test_measurements_in_any_clear_layout_are_the_same(scene):
 def test_exported_measurements_are_the_matrix_times_the_samples(scene):
     deep = scene.astype(np.uint16) * 100 + 3000
     assert np.allclose(
-        export_measurements(encode(deep, matrix=GAUSSIAN, plain=True))["y"], measure(GAUSSIAN, deep), atol=1
+        export_measurements(encode(deep, matrix=GAUSSIAN, plain=True))["y"],
+        measure(GAUSSIAN, deep),
+        atol=1,
     )
 
 

@@ -17,7 +17,9 @@ def shrunk(pixels, factor):
     return np.asarray(Image.fromarray(pixels).reduce(factor))
 
 
-@pytest.mark.parametrize("options", [{}, {"ratio": "1/8"}, {"model": "multirate"}, {"model": "global"}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"ratio": "1/8"}, {"model": "multirate"}, {"model": "global"}], ids=str
+)
 def test_a_crop_has_the_pixels_of_the_whole(photo, options):
     encoded = encode(photo[:170, 150:380], **options)
     crop, whole = decode(encoded, crop=(99, 70, 41, 30)), decode(encoded)[70:100, 99:140]
@@ -28,12 +30,16 @@ def test_a_crop_reads_only_its_patches(photo, monkeypatch):
     monkeypatch.setattr(predictor, "_PATCH_SIDE", 8)
     monkeypatch.setattr(predictor, "_PATCH_CELLS", 64)
     data, read, decode_patch = encode(photo).to_bytes(), [], by_network.decode
-    monkeypatch.setattr(by_network, "decode", lambda *arguments: read.append(1) or decode_patch(*arguments))
+    monkeypatch.setattr(
+        by_network, "decode", lambda *arguments: read.append(1) or decode_patch(*arguments)
+    )
     assert psnr(decode(data, crop="10,10,40,40"), photo[10:50, 10:50]) > 35 and len(read) == 1
 
 
 @pytest.mark.parametrize("factor", [2, 4, 8, 16])
-@pytest.mark.parametrize("options", [{}, {"ratio": "1/4", "model": "multirate"}, {"ratio": "1/2", "model": "global"}])
+@pytest.mark.parametrize(
+    "options", [{}, {"ratio": "1/4", "model": "multirate"}, {"ratio": "1/2", "model": "global"}]
+)
 def test_a_small_picture_is_the_whole_one_shrunk(photo, options, factor):
     image = photo[:96, 200:328]
     small = decode(encode(image, **options).to_bytes(), scale=f"1/{factor}")
@@ -44,18 +50,28 @@ def test_a_scale_and_a_crop_go_together_at_odd_sizes(small):
     encoded = encode(small)
     whole = decode(encoded, scale="1/4")
     assert whole.shape == (19, 23, 3)
-    np.testing.assert_allclose(decode(encoded, scale=0.25, crop=(33, 8, 57, 20)), whole[2:7, 8:], atol=1)
+    np.testing.assert_allclose(
+        decode(encoded, scale=0.25, crop=(33, 8, 57, 20)), whole[2:7, 8:], atol=1
+    )
 
 
 def test_a_small_picture_needs_no_torch(ccs):
     ccs("encode", "photo.png")
-    imports = ccs("decode", "photo.ccs", "--scale", "1/8", env={"PYTHONPROFILEIMPORTTIME": "1"}).error
-    assert "numpy" in imports and "torch" not in imports and Image.open("photo.decoded.png").size == (12, 10)
+    imports = ccs(
+        "decode", "photo.ccs", "--scale", "1/8", env={"PYTHONPROFILEIMPORTTIME": "1"}
+    ).error
+    assert (
+        "numpy" in imports
+        and "torch" not in imports
+        and Image.open("photo.decoded.png").size == (12, 10)
+    )
 
 
 def test_alpha_no_data_and_coordinates_follow_the_view(small, tmp_path):
     with_alpha = np.dstack([small, small[..., 0] | 1])
-    np.testing.assert_array_equal(decode(encode(with_alpha), crop=(5, 7, 20, 9))[..., 3], with_alpha[7:16, 5:25, 3])
+    np.testing.assert_array_equal(
+        decode(encode(with_alpha), crop=(5, 7, 20, 9))[..., 3], with_alpha[7:16, 5:25, 3]
+    )
 
     heights = small[..., 1].astype(np.float32)
     heights[:12] = -9999
@@ -94,7 +110,9 @@ def test_a_folder_gets_a_file_for_each_page(ccs_here, small):
     ccs_here(*command)
     paths = sorted(Path("pages").iterdir())
     expected = Decoder(initial=True).batch([load("stack.ccs")])[0]
-    np.testing.assert_array_equal([Image.open(path) for path in paths], [page.pixels for page in expected])
+    np.testing.assert_array_equal(
+        [Image.open(path) for path in paths], [page.pixels for page in expected]
+    )
     assert "exists" in ccs_here(*command, status=1).err
     paths[3].unlink()
     ccs_here(*command, "--skip-existing")

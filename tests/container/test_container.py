@@ -30,27 +30,41 @@ def test_frozen_samples_open_whole(name, photo):
     encoded, expected = ccs_cli.load(SAMPLES / name), EXPECTED[name]
     pages = range(1, len(encoded.pages) + 1)
     arrays = [array for page in pages for array in encoded.measurements(page) + encoded.taken(page)]
-    assert sha256(b"".join(array.tobytes() for array in arrays)).hexdigest() == expected["measurements_sha256"]
+    assert (
+        sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()
+        == expected["measurements_sha256"]
+    )
 
     def decoded(**options):
-        files = {option: SAMPLES / expected[option] for option in ("matrix", "model") if option in expected}
+        files = {
+            option: SAMPLES / expected[option]
+            for option in ("matrix", "model")
+            if option in expected
+        }
         pictures = ccs_cli.Decoder(**options, **files).batch([encoded])[0]
         assert [[*p.with_alpha().shape, p.pixels.dtype.name] for p in pictures] == expected["pages"]
         top, left = expected.get("at", (0, 0))
-        return np.atleast_3d(pictures[0].pixels)[top : top + 48, left : left + 70] / expected.get("scale", 1)
+        return np.atleast_3d(pictures[0].pixels)[top : top + 48, left : left + 70] / expected.get(
+            "scale", 1
+        )
 
     linear = np.atleast_3d(Image.open(SAMPLES / "pictures" / name.replace(".ccs", ".png")))
     assert np.abs(decoded(initial=True).clip(0, 255) - linear).max() <= 1
     if "psnr" in expected:
         picture = decoded()
         # The figures are those of float32. Other CPUs use 8 bits or bfloat16, and networks are retrained.
-        assert psnr(picture[..., picture.shape[2] // 2], photo[60:108, 200:270, 1]) > expected["psnr"] - 0.1
+        assert (
+            psnr(picture[..., picture.shape[2] // 2], photo[60:108, 200:270, 1])
+            > expected["psnr"] - 0.1
+        )
 
 
 @pytest.mark.parametrize("options", [{}, {"step": 0.02}, {"bpp": 3}, {"model": "mrccsnet"}])
 def test_a_reader_written_from_the_specification_agrees(small, options):
     encoded = ccs_cli.encode(small[:48, :70], **{"model": "multirate"} | options)
-    assert read_planes(BytesIO(encoded.to_bytes())) == [plane.tolist() for plane in encoded.pages[0].planes]
+    assert read_planes(BytesIO(encoded.to_bytes())) == [
+        plane.tolist() for plane in encoded.pages[0].planes
+    ]
 
 
 @both_models
@@ -82,12 +96,16 @@ def test_mutations_behind_a_valid_checksum_are_refused_or_decoded():
 @both_models
 def test_a_sensor_can_write_a_plain_file_with_default_h5py_settings(small, model):
     image, kernel = small[:64, :80, 1], ccs_cli.sensing_kernel(model)[:64]
-    windows = np.lib.stride_tricks.sliding_window_view(np.pad(image - 127.5, 16, "symmetric"), (48, 48))[::16, ::16]
+    windows = np.lib.stride_tricks.sliding_window_view(
+        np.pad(image - 127.5, 16, "symmetric"), (48, 48)
+    )[::16, ::16]
     expected = ccs_cli.encode(image, "1/2", model=model, plain=True)
     operator, taken = expected.headers[0].operator, expected.taken()[0][:64]
     with h5py.File(stream := BytesIO(), "w") as file:
         file["page0/plane0"] = np.einsum("kuv,ijuv->kij", kernel, windows)
-        file["page0"].attrs.update(ccs=[1.0, 1.0], size=image.shape, rows=64, operator=list(bytes.fromhex(operator)))
+        file["page0"].attrs.update(
+            ccs=[1.0, 1.0], size=image.shape, rows=64, operator=list(bytes.fromhex(operator))
+        )
     (y,) = ccs_cli.load(stream.getvalue()).measurements()
     np.testing.assert_allclose(y * taken, expected.measurements()[0][:64], atol=0.01)
     assert psnr(ccs_cli.decode(stream.getvalue()), image) > 33

@@ -20,8 +20,19 @@ def test_frozen_extras_open_whole(name):
     first, second = ccs_cli.Decoder(initial=True).batch([ccs_cli.load(SAMPLES / name)])[0]
     assert (second.pixels == -9999).sum() == (second.pixels[:10, :20] == -9999).sum() == 200
     assert second.pixels[30, 40] == 1e6 and np.isnan(second.pixels[47, 69])
-    scale = (("mode", "grayscale"), ("spacing", 2.5), ("unit", "um"), ("xresolution", 4), ("yresolution", 4))
-    assert first.appearance.no_data == "-9999" and first.appearance.stack == ("imagej", "Z", (2,), scale)
+    scale = (
+        ("mode", "grayscale"),
+        ("spacing", 2.5),
+        ("unit", "um"),
+        ("xresolution", 4),
+        ("yresolution", 4),
+    )
+    assert first.appearance.no_data == "-9999" and first.appearance.stack == (
+        "imagej",
+        "Z",
+        (2,),
+        scale,
+    )
 
 
 def test_a_reader_written_from_the_specification_finds_the_samples():
@@ -41,7 +52,11 @@ def text(value):
     [
         ("no_data", text("0\nImageJ"), "not a number"),
         ("stack", text('{"style":"imagej","axes":"Z","shape":[3],"scale":{}}'), "does not fit"),
-        ("stack", text('{"style":"imagej","axes":"Z","shape":[2],"scale":{"unit":"m\\nimages=9"}}'), "does not fit"),
+        (
+            "stack",
+            text('{"style":"imagej","axes":"Z","shape":[2],"scale":{"unit":"m\\nimages=9"}}'),
+            "does not fit",
+        ),
         ("stack", text("[" * 4000), "unreadable"),
         ("aside_gaps", np.full(12, 1000), "do not fit"),
         ("aside_lengths", np.full(12, -1), "do not fit"),

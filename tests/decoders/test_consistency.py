@@ -13,7 +13,14 @@ import ccs_cli
 from ccs_cli import Decoder, decode, encode
 from ccs_cli.images.planes import Planes
 
-ADAPTIVE = [{}, {"quality": 30}, {"quality": 100}, {"ratio": "1/16"}, {"ratio": "1/2"}, {"ratio": "1/4", "plain": True}]
+ADAPTIVE = [
+    {},
+    {"quality": 30},
+    {"quality": 100},
+    {"ratio": "1/16"},
+    {"ratio": "1/2"},
+    {"ratio": "1/4", "plain": True},
+]
 FIXED = [{}, {"ratio": "1/2"}, {"ratio": "1/4", "plain": True}, {"bpp": 6}]
 RATES = ADAPTIVE + [rate | {"model": "multirate"} for rate in FIXED] + [{"model": "csnet"}]
 
@@ -29,17 +36,29 @@ def worst_excess(encoded, levels, model):
     dead_zone = {"adaptive": 1.2, "multirate": 1.4}.get(model, 0.56)
     planes = Planes(levels).window(slice(None), slice(None), 1)
     by_row, by_cell = encoded.pages[0].values.step_factors(header, slice(None), slice(None))
-    for index, (plane, y, taken) in enumerate(zip(planes, encoded.measurements(), encoded.taken(), strict=True)):
+    for index, (plane, y, taken) in enumerate(
+        zip(planes, encoded.measurements(), encoded.taken(), strict=True)
+    ):
         step = header.steps[index] * by_row[: len(y), index, None, None] * by_cell
         step[0] /= by_cell
-        excess = np.abs(operator.sense(plane)[: len(y)] - y) - np.where(y == 0, dead_zone, 0.56) * step
+        excess = (
+            np.abs(operator.sense(plane)[: len(y)] - y) - np.where(y == 0, dead_zone, 0.56) * step
+        )
         worst = max(worst, (excess - 3 * header.noise[0])[taken].max())
     return worst
 
 
 @settings(max_examples=120)
-@given(st.sampled_from(KINDS), st.integers(0, 999), st.sampled_from(RATES), st.booleans(), st.booleans())
-def test_no_pattern_is_worse_than_its_linear_image_or_outside_its_file(photo, kind, seed, rate, colour, bfloat16):
+@given(
+    st.sampled_from(KINDS),
+    st.integers(0, 999),
+    st.sampled_from(RATES),
+    st.booleans(),
+    st.booleans(),
+)
+def test_no_pattern_is_worse_than_its_linear_image_or_outside_its_file(
+    photo, kind, seed, rate, colour, bfloat16
+):
     model = rate.get("model", "adaptive")
     image = pattern(kind, seed, photo, 64 if model == "csnet" else 48, colour and model != "csnet")
     encoded = encode(image, **rate)
@@ -53,7 +72,9 @@ def test_no_pattern_is_worse_than_its_linear_image_or_outside_its_file(photo, ki
 @pytest.mark.parametrize("kind", ["checker", "stripes", "dither", "zone", "mosaic"])
 def test_the_finest_patterns_come_back_as_the_file_holds_them(photo, kind, quality):
     one_pixel = (
-        pattern(kind, seed, photo, 64) for seed in range(99) if np.random.default_rng(seed).integers(1, 6) == 1
+        pattern(kind, seed, photo, 64)
+        for seed in range(99)
+        if np.random.default_rng(seed).integers(1, 6) == 1
     )
     image = max(one_pixel, key=np.ptp)
     encoded = encode(image, quality=quality)
@@ -62,14 +83,20 @@ def test_the_finest_patterns_come_back_as_the_file_holds_them(photo, kind, quali
 
 
 @pytest.mark.parametrize("model", ["adaptive", "multirate", "rkccsnet"])
-@pytest.mark.parametrize("fault", [lambda x: 0.5 * x + 20, lambda x: x.flip(2), lambda x: x + 30 * torch.randn_like(x)])
-def test_a_network_that_is_far_wrong_gives_way_to_the_linear_image(photo, monkeypatch, model, fault):
+@pytest.mark.parametrize(
+    "fault", [lambda x: 0.5 * x + 20, lambda x: x.flip(2), lambda x: x + 30 * torch.randn_like(x)]
+)
+def test_a_network_that_is_far_wrong_gives_way_to_the_linear_image(
+    photo, monkeypatch, model, fault
+):
     image = photo[64:128, 192:256, 1]
     encoded, decoder = encode(image, "1/16", model=model), Decoder()
     network = decoder.parts(encoded)[1].network
     reconstruct = network.reconstruct
     torch.manual_seed(0)
-    monkeypatch.setattr(network, "reconstruct", lambda *arguments: [fault(reconstruct(*arguments)[0])])
+    monkeypatch.setattr(
+        network, "reconstruct", lambda *arguments: [fault(reconstruct(*arguments)[0])]
+    )
     (levels,) = decoder.levels(encoded)
     assert worst_excess(encoded, levels, model) < 0.11
     assert psnr(levels, image) > psnr(Decoder(initial=True).decode(encoded), image) - 1
@@ -79,7 +106,9 @@ def test_a_network_that_is_far_wrong_gives_way_to_the_linear_image(photo, monkey
 def test_a_photo_keeps_what_the_network_gains(photo):
     image = photo[:192, 150:342]
     encoded = encode(image)
-    assert psnr(decode(encoded), image) > psnr(Decoder(consistent=False).decode(encoded), image) - 0.02
+    assert (
+        psnr(decode(encoded), image) > psnr(Decoder(consistent=False).decode(encoded), image) - 0.02
+    )
 
 
 def test_tiles_agree_with_the_file_across_their_edges(photo):
@@ -91,7 +120,9 @@ def test_tiles_agree_with_the_file_across_their_edges(photo):
 def test_a_photo_with_busy_colour_is_not_taken_for_a_pattern():
     image = skimage.data.hubble_deep_field()[:512, :768]
     encoded = encode(image)
-    assert psnr(decode(encoded), image) > psnr(Decoder(consistent=False).decode(encoded), image) - 0.1
+    assert (
+        psnr(decode(encoded), image) > psnr(Decoder(consistent=False).decode(encoded), image) - 0.1
+    )
 
 
 @pytest.mark.parametrize("rate", [{"ratio": "1/2"}, {"ratio": "1/4", "plain": True}])

@@ -81,7 +81,10 @@ def test_tf32_is_set_and_restored_whichever_switch_the_caller_uses(small, switch
             with cudnn_settings(torch.device("cuda"), tf32, benchmark=True):
                 assert tf32_state() == (tf32, name, name, True)
             assert tf32_state() == before
-        assert Decoder(device="cpu").decode(encode(small[:32, :32, 1], model="csnet")).shape == (32, 32)
+        assert Decoder(device="cpu").decode(encode(small[:32, :32, 1], model="csnet")).shape == (
+            32,
+            32,
+        )
     finally:
         torch.backends.fp32_precision, cudnn.allow_tf32 = "none", True
 

@@ -11,7 +11,7 @@ import ccs_cli
 from ccs_cli import CcsError, Decoder, decode, encode
 from ccs_cli.codec.models import load_reconstructor
 from ccs_cli.decoders.base import RunOptions
-from ccs_cli.sensing.operators.base import Operator
+from ccs_cli.operators.base import Operator
 from ccs_cli.sensing.sensor import Measurements
 
 GAUSSIAN = {"matrix": ccs_cli.sensing_matrix("gaussian", "1/4", block=33)}
@@ -22,11 +22,14 @@ def image(photo):
     return photo[66:165, 198:297, 1]
 
 
-@pytest.mark.parametrize("sensing", [GAUSSIAN, {"model": "global", "ratio": "1/10"}], ids=["matrix", "global"])
+@pytest.mark.parametrize(
+    "sensing", [GAUSSIAN, {"model": "global", "ratio": "1/10"}], ids=["matrix", "global"]
+)
 def test_each_pass_gains_and_a_file_always_gives_the_same_picture(image, sensing):
     encoded = encode(image, plain=True, **sensing)
     linear, fast, one, usual = (
-        Decoder(**each).decode(encoded) for each in ({"initial": True}, {"fast": True}, {"passes": 1}, {})
+        Decoder(**each).decode(encoded)
+        for each in ({"initial": True}, {"fast": True}, {"passes": 1}, {})
     )
     assert psnr(linear, image) + 2 < psnr(fast, image) < psnr(usual, image) - 0.2
     np.testing.assert_array_equal(fast, one)
@@ -47,7 +50,9 @@ def test_its_tiles_agree_with_the_whole(photo):
     assert psnr(Decoder(tile=132).decode(encoded), image) > psnr(decode(encoded), image) - 0.15
 
 
-@pytest.mark.parametrize("sensing", [GAUSSIAN, {"model": "global", "ratio": "1/4"}], ids=["matrix", "global"])
+@pytest.mark.parametrize(
+    "sensing", [GAUSSIAN, {"model": "global", "ratio": "1/4"}], ids=["matrix", "global"]
+)
 def test_knowing_the_noise_helps(image, sensing):
     encoded = encode(image, plain=True, **sensing)
     (y,) = encoded.pages[0].planes
@@ -55,11 +60,15 @@ def test_knowing_the_noise_helps(image, sensing):
     assert psnr(Decoder(noise=12).decode(encoded), image) > psnr(decode(encoded), image) + 2
 
 
-@pytest.mark.parametrize("sensing", [{"ratio": "1/8"}, {"model": "multirate"}, {"model": "csnet"}], ids=str)
+@pytest.mark.parametrize(
+    "sensing", [{"ratio": "1/8"}, {"model": "multirate"}, {"model": "csnet"}], ids=str
+)
 def test_it_decodes_the_operators_of_other_models(image, sensing):
     image = image[:48, :64]
     encoded = encode(image, **sensing)
-    assert psnr(decode(encoded, method="general"), image) > psnr(Decoder(initial=True).decode(encoded), image)
+    assert psnr(decode(encoded, method="general"), image) > psnr(
+        Decoder(initial=True).decode(encoded), image
+    )
 
 
 class Dense(Operator):
@@ -77,11 +86,18 @@ class Dense(Operator):
 
 def test_any_operator_will_do_if_its_adjoint_is_right(photo):
     scene, rows = photo[100:124, 280:300, 1], np.random.default_rng(0).normal(0, 0.05, (200, 480))
-    y, zero = (rows @ (scene.ravel() - 127.5)).astype(np.float32), np.zeros((1, 1, 1, 1), np.float32)
+    y, zero = (
+        (rows @ (scene.ravel() - 127.5)).astype(np.float32),
+        np.zeros((1, 1, 1, 1), np.float32),
+    )
 
     def levels(operator):
-        measured = Measurements(operator, y.reshape(1, -1, 1, 1), zero == 0, zero, zero, zero, zero, zero == 0)
-        return load_reconstructor("general", RunOptions("cpu")).levels([measured], True, True)[0, ..., 0]
+        measured = Measurements(
+            operator, y.reshape(1, -1, 1, 1), zero == 0, zero, zero, zero, zero, zero == 0
+        )
+        return load_reconstructor("general", RunOptions("cpu")).levels([measured], True, True)[
+            0, ..., 0
+        ]
 
     assert psnr(levels(Dense(rows, rows)), scene) > 32
     for wrong in (rows[::-1].copy(), 1.05 * rows, np.linalg.pinv(rows).T):
@@ -104,13 +120,23 @@ def test_progress_moves_within_one_picture(small):
     assert shares == sorted(shares) and shares[:5] == pytest.approx([0.2, 0.4, 0.6, 0.8, 1])
 
 
-def test_training_from_nothing_learns_and_its_weights_decode_any_matrix(ccs_here, photo, monkeypatch):
+def test_training_from_nothing_learns_and_its_weights_decode_any_matrix(
+    ccs_here, photo, monkeypatch
+):
     monkeypatch.setattr("ccs_cli.training.loop.plot_log", lambda log, target: None)
     image = photo[:64, 200:264, 1]
     Image.fromarray(photo[:200, 150:400]).save("photo.png")
     encoded, scores = encode(image, Fraction(1, 4), model="global"), []
     for steps, rate in ((1, 1e-9), (10, 0.004)):
-        ccs_cli.train(".", f"{steps}.safetensors", model="global", steps=steps, rate=rate, crop=32, device="cpu")
+        ccs_cli.train(
+            ".",
+            f"{steps}.safetensors",
+            model="global",
+            steps=steps,
+            rate=rate,
+            crop=32,
+            device="cpu",
+        )
         scores.append(psnr(decode(encoded, f"{steps}.safetensors"), image))
     assert scores[1] > scores[0] + 0.1
     assert psnr(decode(encode(image, **GAUSSIAN), "10.safetensors"), image) > 24

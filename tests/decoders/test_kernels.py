@@ -12,16 +12,23 @@ from ccs_cli import Decoder, encode
 from ccs_cli.codec.models import load_reconstructor
 from ccs_cli.decoders.mrb import adaptive, layers
 from ccs_cli.decoders.mrb.layers import EightBitConv
-from ccs_cli.sensing.operators import arrays
+from ccs_cli.operators import arrays
 
-CACHES = load_reconstructor, layers.has_eight_bits, layers.has_fused_kernels, arrays.has_onednn_product
+CACHES = (
+    load_reconstructor,
+    layers.has_eight_bits,
+    layers.has_fused_kernels,
+    arrays.has_onednn_product,
+)
 
 
 @pytest.fixture
 def afresh(monkeypatch):
     """Decodes with nothing cached. Returns the grey levels, and whether an 8-bit convolution had a part in them."""
     add_to, calls = EightBitConv.add_to, []
-    monkeypatch.setattr(EightBitConv, "add_to", lambda *arguments: calls.append(True) or add_to(*arguments))
+    monkeypatch.setattr(
+        EightBitConv, "add_to", lambda *arguments: calls.append(True) or add_to(*arguments)
+    )
 
     def run(encoded, bfloat16=False):
         for each in CACHES:
@@ -36,7 +43,9 @@ def afresh(monkeypatch):
 
 
 @pytest.mark.skipif(not layers.has_eight_bits(), reason="needs oneDNN's 8-bit kernels on x86")
-@pytest.mark.parametrize("options", [{}, {"ratio": "1/16"}, {"ratio": "1/2", "plain": True}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"ratio": "1/16"}, {"ratio": "1/2", "plain": True}], ids=str
+)
 def test_eight_bits_keep_the_quality(afresh, monkeypatch, small, options):
     encoded = encode(small, **options)
     quick, quick_used_them = afresh(encoded)
@@ -82,7 +91,9 @@ def test_decoding_falls_back_to_floats(afresh, monkeypatch, small, owner, name, 
     ids=["no kernels", "failing kernels", "wrong kernels", "a wrong product"],
 )
 @pytest.mark.parametrize("model", ["adaptive", "multirate"])
-def test_fused_kernels_can_be_done_without(afresh, monkeypatch, small, model, owner, name, stand_in):
+def test_fused_kernels_can_be_done_without(
+    afresh, monkeypatch, small, model, owner, name, stand_in
+):
     monkeypatch.setattr(adaptive, "has_eight_bits", lambda: False)
     encoded = encode(small[:32, :32], "1/4", model=model)
     expected, _ = afresh(encoded)

@@ -7,7 +7,7 @@ from ccs_cli.decoders.solvers.bcs_spl import solve_bcs_spl
 from ccs_cli.decoders.solvers.gsr import solve_gsr
 from ccs_cli.decoders.solvers.tv import solve_tv
 from ccs_cli.errors import LimitError
-from ccs_cli.sensing.operators.block import BlockOperator
+from ccs_cli.operators.block import BlockOperator
 
 GAUSSIAN = torch.randn(1024, 1024, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
 OPERATOR = BlockOperator(torch.linalg.qr(GAUSSIAN).Q.T[:256].float())
@@ -36,7 +36,9 @@ def test_solvers_take_a_plane_of_zeros(solver):
 
 def test_tv_gains_from_knowing_the_noise(small):
     image = torch.tensor(small[:64, :64, 1] - np.float32(127.5))
-    y = OPERATOR.sense(image) + 15 * torch.randn(256, 2, 2, generator=torch.Generator().manual_seed(1))
+    y = OPERATOR.sense(image) + 15 * torch.randn(
+        256, 2, 2, generator=torch.Generator().manual_seed(1)
+    )
     assert psnr(solve_tv(OPERATOR, y, 15), image) > psnr(solve_tv(OPERATOR, y), image) + 0.5
 
 

@@ -91,7 +91,10 @@ def test_a_config_returns_from_its_record():
 
 
 def test_storage_spares_integers_and_numbers_beyond_float16(tmp_path):
-    tensors = {"order": np.arange(2**40, 2**40 + 5000), "large": np.linspace(0, 1e6, 5000, dtype=np.float32)}
+    tensors = {
+        "order": np.arange(2**40, 2**40 + 5000),
+        "large": np.linspace(0, 1e6, 5000, dtype=np.float32),
+    }
     write_weights(tmp_path / "w", ModelConfig("multirate"), tensors, {})
     np.testing.assert_equal(Weights.open(tmp_path / "w").tensors(), tensors)
 
@@ -102,6 +105,9 @@ def test_the_name_that_info_prints_is_a_model_everywhere(ccs_here, small):
     assert name == "csnet-16"
     ccs_here("encode", "photo.png", "--model", name)
     ccs_here("decode", "photo.ccs", "--model", name, "--initial")
-    assert name in ccs_here("bench", "--dataset", ".", "--model", name, "--ratio", "1/16", "--json").out
+    assert (
+        name
+        in ccs_here("bench", "--dataset", ".", "--model", name, "--ratio", "1/16", "--json").out
+    )
     assert Decoder(name, initial=True).decode("a.ccs").shape == (32, 32, 3)
     assert choose_model(name, None, None, {})[0] == ModelConfig("csnet", 16)

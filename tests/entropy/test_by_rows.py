@@ -17,7 +17,9 @@ def test_rans_returns_any_runs_under_any_tables(seed, lanes, lengths):
     rng, table = np.random.default_rng(seed), by_rows.frequencies()
     runs = [(rng.integers(len(table), size=n), rng.integers(TOKENS, size=n)) for n in lengths]
     decoder = rans.SymbolReader(
-        rans.encode([TOKENS * tables + tokens for tables, tokens in runs[::-1]], lanes, table), lanes, table
+        rans.encode([TOKENS * tables + tokens for tables, tokens in runs[::-1]], lanes, table),
+        lanes,
+        table,
     )
     for tables, tokens in runs:
         assert (decoder.read(tables) == tokens).all()
@@ -33,7 +35,10 @@ def test_rans_returns_any_runs_under_any_tables(seed, lanes, lengths):
 )
 def test_any_planes_round_trip(seed, rows, cells, scale, ordered):
     rng, most = np.random.default_rng(seed), MAX_MAGNITUDE // 2
-    planes = [(scale * rng.standard_cauchy((count, *cells))).clip(-most, most).astype(np.int32) for count in rows]
+    planes = [
+        (scale * rng.standard_cauchy((count, *cells))).clip(-most, most).astype(np.int32)
+        for count in rows
+    ]
     data = by_rows.encode(by_rows.analyse(planes, ordered), ordered)
     for plane, decoded in zip(planes, by_rows.decode(data, rows, cells, ordered), strict=True):
         np.testing.assert_array_equal(decoded, plane)
@@ -70,4 +75,6 @@ def test_sections_round_trip_and_notice_a_cut(parts):
 @given(st.binary(max_size=60))
 def test_junk_is_refused_or_has_the_declared_shape(junk):
     with suppress(FormatError):
-        assert by_rows.decode(sections.join([b"\1\0" + junk, junk]), [2], (2, 2), True)[0].shape == (2, 2, 2)
+        assert by_rows.decode(sections.join([b"\1\0" + junk, junk]), [2], (2, 2), True)[
+            0
+        ].shape == (2, 2, 2)

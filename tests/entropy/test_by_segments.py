@@ -20,9 +20,12 @@ def test_any_vectors_round_trip(seed, counts, scale, smooth):
     rng = np.random.default_rng(seed)
     vectors = [scale * rng.standard_cauchy(count) for count in counts]
     vectors = [
-        (each.cumsum() if smooth else each).clip(-MAX_MAGNITUDE, MAX_MAGNITUDE).astype(np.int32) for each in vectors
+        (each.cumsum() if smooth else each).clip(-MAX_MAGNITUDE, MAX_MAGNITUDE).astype(np.int32)
+        for each in vectors
     ]
-    lengths = np.diff([0, *np.sort(rng.integers(sum(counts), size=5)), sum(counts)]) if seed % 2 else None
+    lengths = (
+        np.diff([0, *np.sort(rng.integers(sum(counts), size=5)), sum(counts)]) if seed % 2 else None
+    )
     decoded = by_segments.decode(by_segments.encode(by_segments.analyse(vectors, lengths)), counts)
     np.testing.assert_equal(decoded, vectors)
 
@@ -31,8 +34,13 @@ def test_any_vectors_round_trip(seed, counts, scale, smooth):
 def test_gaussians_cost_their_entropy_and_their_estimate(sigma):
     vector = np.rint(np.random.default_rng(0).normal(0, sigma, 20_000)).astype(np.int32)
     segmented = by_segments.analyse([vector], np.array([len(vector)]))
-    size, entropy = len(by_segments.encode(segmented)), np.log2(2 * np.pi * np.e * (sigma**2 + 1 / 12)) / 2
-    assert 8 * size / len(vector) < entropy + 0.1 and size == pytest.approx(segmented.size, rel=0.005)
+    size, entropy = (
+        len(by_segments.encode(segmented)),
+        np.log2(2 * np.pi * np.e * (sigma**2 + 1 / 12)) / 2,
+    )
+    assert 8 * size / len(vector) < entropy + 0.1 and size == pytest.approx(
+        segmented.size, rel=0.005
+    )
 
 
 def test_no_token_is_impossible():

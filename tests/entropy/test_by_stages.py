@@ -27,7 +27,9 @@ def agrees(data, *patch_limits):
     for y, other in zip(ys, expected, strict=True):
         np.testing.assert_allclose(y, other, rtol=1e-6)
     if encoded.sensing == "adaptive":
-        assert set(read) == {(p, *place) for p, mask in enumerate(encoded.taken()) for place in np.argwhere(mask)}
+        assert set(read) == {
+            (p, *place) for p, mask in enumerate(encoded.taken()) for place in np.argwhere(mask)
+        }
 
 
 @pytest.mark.parametrize("name", ["adaptive-every-row", "adaptive-ratio", "adaptive-fine-step"])
@@ -37,7 +39,13 @@ def test_a_reader_written_from_the_specification_agrees_on_coder_2(name):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"quality": 10, "tune": "psnr"}, {"gray": True}, {"ratio": "1/16"}, {"ratio": "1/8", "step": 0.02}],
+    [
+        {},
+        {"quality": 10, "tune": "psnr"},
+        {"gray": True},
+        {"ratio": "1/16"},
+        {"ratio": "1/8", "step": 0.02},
+    ],
     ids=str,
 )
 def test_a_reader_written_from_the_specification_agrees_on_coder_4(photo, monkeypatch, options):
@@ -57,8 +65,15 @@ def test_a_reader_written_from_the_specification_agrees_on_coder_4(photo, monkey
     step=st.sampled_from([0.01, 1, 30, 1000]),
 )
 def test_any_patch_returns_as_it_was_rounded(seed, shape, share, step):
-    rng, tuning = np.random.default_rng(seed), FOR_THE_EYE if seed % 2 and share is None else FOR_PSNR
-    y = (rng.standard_cauchy((256, *shape)) * 10 ** rng.uniform(-2, 1)).clip(-4000, 4000).astype(np.float32)
+    rng, tuning = (
+        np.random.default_rng(seed),
+        FOR_THE_EYE if seed % 2 and share is None else FOR_PSNR,
+    )
+    y = (
+        (rng.standard_cauchy((256, *shape)) * 10 ** rng.uniform(-2, 1))
+        .clip(-4000, 4000)
+        .astype(np.float32)
+    )
     if share is None:
         draft = round_every_row(scaled(y, tuning), step)
     else:
@@ -84,7 +99,9 @@ def test_any_patch_returns_as_it_was_rounded(seed, shape, share, step):
 def test_no_sum_of_the_network_can_round_and_no_token_is_impossible():
     for name, matrix in network.safetensors.numpy.load(network.NETWORK_FILE.read_bytes()).items():
         if name != "frequencies":
-            most_input = network.MOST_EVIDENCE if name.endswith("first") else 2 * network.MOST_HIDDEN
+            most_input = (
+                network.MOST_EVIDENCE if name.endswith("first") else 2 * network.MOST_HIDDEN
+            )
             assert most_input * np.abs(matrix[:, :-1], dtype=int).sum(1).max() < 2**24
     assert network.frequencies().min() > 0 and (network.frequencies().sum(1) == rans.TOTAL).all()
 
@@ -93,22 +110,35 @@ def test_no_sum_of_the_network_can_round_and_no_token_is_impossible():
 def test_patches_cover_a_page_and_keep_to_their_size(long, short, tall):
     height, width = (long, short) if tall else (short, long)
     areas = [
-        (down.stop - down.start) * (across.stop - across.start) for down, across in predictor.patches(height, width)
+        (down.stop - down.start) * (across.stop - across.start)
+        for down, across in predictor.patches(height, width)
     ]
-    assert sum(areas) == height * width and max(areas) <= 16384 and len(areas) <= 1 + sum(areas) // 3000
+    assert (
+        sum(areas) == height * width
+        and max(areas) <= 16384
+        and len(areas) <= 1 + sum(areas) // 3000
+    )
 
 
 def test_no_sum_of_the_predictor_can_round_and_no_token_is_impossible():
     stored = predictor.safetensors.numpy.load(predictor.PREDICTOR_FILE.read_bytes())
-    own, vertical, horizontal, guide = (stored[name].sum(2, int) for name in ("own", "vertical", "horizontal", "guide"))
+    own, vertical, horizontal, guide = (
+        stored[name].sum(2, int) for name in ("own", "vertical", "horizontal", "guide")
+    )
     assert (4095 * (own + 2 * vertical + 2 * horizontal + guide) + stored["bias"]).max() < 2**24
     assert stored["bias"].min() > 0 and predictor.frequencies().min() > 0
     assert (predictor.frequencies().sum(1) == rans.TOTAL).all()
 
 
-@pytest.mark.parametrize("source", [{}, {"ratio": "1/16"}, "adaptive-every-row.ccs", "adaptive-ratio.ccs"])
+@pytest.mark.parametrize(
+    "source", [{}, {"ratio": "1/16"}, "adaptive-every-row.ccs", "adaptive-ratio.ccs"]
+)
 def test_damage_behind_a_good_checksum_is_refused_or_harmless(small, source):
-    encoded = ccs_cli.load(SAMPLES / source) if isinstance(source, str) else ccs_cli.encode(small[:32, :32], **source)
+    encoded = (
+        ccs_cli.load(SAMPLES / source)
+        if isinstance(source, str)
+        else ccs_cli.encode(small[:32, :32], **source)
+    )
     page, rng, refused = encoded.pages[0], np.random.default_rng(0), 0
     for position in range(60):
         data = bytearray(page.values.coded)
@@ -122,7 +152,9 @@ def test_damage_behind_a_good_checksum_is_refused_or_harmless(small, source):
 
 
 def in_brief(position, value):
-    return lambda page: page.attrs.update(brief=np.where(np.arange(36) == position, value, page.attrs["brief"]))
+    return lambda page: page.attrs.update(
+        brief=np.where(np.arange(36) == position, value, page.attrs["brief"])
+    )
 
 
 @pytest.mark.parametrize(

@@ -26,8 +26,12 @@ def save_version_73(path, fill):
 
 
 def dense_73(file):
-    file.create_dataset("Phi", data=TABLE.T, compression="gzip").attrs["MATLAB_class"] = np.bytes_("double")
-    file.create_dataset("note", data=np.ones((5, 1), "u2")).attrs["MATLAB_class"] = np.bytes_("char")
+    file.create_dataset("Phi", data=TABLE.T, compression="gzip").attrs["MATLAB_class"] = np.bytes_(
+        "double"
+    )
+    file.create_dataset("note", data=np.ones((5, 1), "u2")).attrs["MATLAB_class"] = np.bytes_(
+        "char"
+    )
     file.create_group("#refs#")
 
 
@@ -44,7 +48,9 @@ SAVERS = {
     "a.npz": lambda path: np.savez_compressed(path, anything=TABLE, block=33, note="text"),
     "usual.npz": lambda path: np.savez(path, y=TABLE + 1, Phi=TABLE),
     "v4.mat": lambda path: scipy.io.savemat(path, {"A": TABLE}, format="4"),
-    "v7.mat": lambda path: scipy.io.savemat(path, {"A": TABLE, "B": 33, "note": "text"}, do_compression=True),
+    "v7.mat": lambda path: scipy.io.savemat(
+        path, {"A": TABLE, "B": 33, "note": "text"}, do_compression=True
+    ),
     "sparse.mat": lambda path: scipy.io.savemat(path, {"A": scipy.sparse.csc_matrix(TABLE)}),
     "v73.mat": lambda path: save_version_73(path, dense_73),
     "sparse-v73.mat": lambda path: save_version_73(path, sparse_73),
@@ -89,7 +95,10 @@ def test_text_as_people_save_it(text):
     assert np.array_equal(read_table(BytesIO(text.encode())), TABLE)
 
 
-@given(arrays(float, array_shapes(min_dims=2, max_dims=2), elements=st.floats(-1e30, 1e30)), st.sampled_from(",;\t "))
+@given(
+    arrays(float, array_shapes(min_dims=2, max_dims=2), elements=st.floats(-1e30, 1e30)),
+    st.sampled_from(",;\t "),
+)
 def test_what_numpy_writes_as_text_is_read_exactly(table, separator):
     np.savetxt(stream := BytesIO(), table, delimiter=separator)
     assert np.array_equal(read_table(BytesIO(stream.getvalue())), table)
@@ -131,8 +140,12 @@ def test_pickles_and_complex_numbers_are_refused(tmp_path):
 def test_a_huge_array_is_refused_by_its_header(tmp_path):
     shape = (10**6, 10**6)
     with open(tmp_path / "a.npy", "wb") as file:
-        np.lib.format.write_array_header_1_0(file, {"descr": "<f8", "fortran_order": False, "shape": shape})
-    save_version_73(tmp_path / "a.mat", lambda file: file.create_dataset("A", shape, "f8", chunks=(9, 9)))
+        np.lib.format.write_array_header_1_0(
+            file, {"descr": "<f8", "fortran_order": False, "shape": shape}
+        )
+    save_version_73(
+        tmp_path / "a.mat", lambda file: file.create_dataset("A", shape, "f8", chunks=(9, 9))
+    )
     scipy.io.savemat(tmp_path / "sparse.mat", {"A": scipy.sparse.csc_matrix((10**6, 10**4))})
     for name in ("a.npy", "a.mat", "sparse.mat"):
         with pytest.raises(LimitError):
@@ -152,10 +165,14 @@ WIDE = np.dtype(("f8", (1000, 100)))
 SPACED = np.dtype({"names": ["real", "imag"], "formats": ["f8", "f8"], "itemsize": 800_000})
 SWOLLEN = {
     "an array type": lambda file: file.create_dataset("A", (5, 5), WIDE),
-    "arrays as complex parts": lambda file: file.create_dataset("A", (5, 5), [("real", WIDE), ("imag", WIDE)]),
+    "arrays as complex parts": lambda file: file.create_dataset(
+        "A", (5, 5), [("real", WIDE), ("imag", WIDE)]
+    ),
     "padded pairs": lambda file: file.create_dataset("A", (5, 5), SPACED),
     "long strings": lambda file: file.create_dataset("A", (5, 5), "S800000"),
-    "huge chunks": lambda file: file.create_dataset("A", (5, 5), "f8", maxshape=(None, None), chunks=(9000, 9000)),
+    "huge chunks": lambda file: file.create_dataset(
+        "A", (5, 5), "f8", maxshape=(None, None), chunks=(9000, 9000)
+    ),
     "sparse values": sparse_with("data", shape=(4,), dtype=WIDE),
     "sparse rows": sparse_with("ir", shape=(4,), dtype=WIDE),
     "sparse columns": sparse_with("jc", shape=(4, 10**6), dtype="u8"),

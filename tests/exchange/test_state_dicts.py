@@ -40,30 +40,58 @@ def read(tmp_path_factory):
 
 
 def assert_same(arrays, tensors):
-    expected = {name: (x.float() if x.dtype == torch.bfloat16 else x).detach().numpy() for name, x in tensors.items()}
+    expected = {
+        name: (x.float() if x.dtype == torch.bfloat16 else x).detach().numpy()
+        for name, x in tensors.items()
+    }
     assert list(arrays) == list(expected)
     for name, array in arrays.items():
         np.testing.assert_array_equal(array, expected[name], strict=True)
 
 
 @both_formats
-@given(st.sampled_from(TYPES), st.permutations(range(3)), st.lists(st.slices(6), min_size=3, max_size=3))
+@given(
+    st.sampled_from(TYPES),
+    st.permutations(range(3)),
+    st.lists(st.slices(6), min_size=3, max_size=3),
+)
 def test_any_view_of_any_type_is_read_exactly(read, zipped, name, order, slices):
     whole = RAMP.abs().to(getattr(torch, name)).permute(order)
     part = whole[tuple(slice(each.start, each.stop, abs(each.step or 1)) for each in slices)]
-    state = {"part": part, "whole": whole, "scalar": whole[1, 1, 1], "repeated": whole[0, 0].expand(3, -1)}
+    state = {
+        "part": part,
+        "whole": whole,
+        "scalar": whole[1, 1, 1],
+        "repeated": whole[0, 0].expand(3, -1),
+    }
     assert_same(read(saved(state, zipped)), state)
 
 
 @both_formats
 @pytest.mark.parametrize("protocol", [2, 4])
 def test_checkpoints_as_training_scripts_save_them(read, zipped, protocol):
-    network = nn.Sequential(nn.Conv2d(2, 3, 3), nn.BatchNorm2d(3)).to(memory_format=torch.channels_last)
+    network = nn.Sequential(nn.Conv2d(2, 3, 3), nn.BatchNorm2d(3)).to(
+        memory_format=torch.channels_last
+    )
     state = network.state_dict()
-    others = {"epoch": 3, "args": argparse.Namespace(ratio=Fraction(1, 4)), "best": np.float64(30), "log": np.ones(3)}
-    others["optimiser"] = {"state": {0: {"exp_avg": RAMP}}, "device": torch.device("cpu"), "seen": {1, 2}}
+    others = {
+        "epoch": 3,
+        "args": argparse.Namespace(ratio=Fraction(1, 4)),
+        "best": np.float64(30),
+        "log": np.ones(3),
+    }
+    others["optimiser"] = {
+        "state": {0: {"exp_avg": RAMP}},
+        "device": torch.device("cpu"),
+        "seen": {1, 2},
+    }
     parallel = {f"module.{name}": tensor for name, tensor in state.items()}
-    for content in (state, parallel, others | {"net": state}, {"ema": STATE, "state_dict": parallel}):
+    for content in (
+        state,
+        parallel,
+        others | {"net": state},
+        {"ema": STATE, "state_dict": parallel},
+    ):
         assert_same(read(saved(content, zipped, pickle_protocol=protocol)), state)
     parameters = dict(network.named_parameters())
     assert_same(read(saved(parameters, zipped, pickle_protocol=protocol)), parameters)
@@ -116,7 +144,11 @@ def test_what_is_no_plain_state_dict_is_named(read, zipped, make, message):
 def test_sizes_that_a_file_claims_are_not_trusted(read, monkeypatch):
     data = saved({"a": torch.ones(77)}, False)
     view_past_the_end = data.replace(b"K\x4d\x85", b"K\x4e\x85")
-    for damaged in (view_past_the_end, b"\x80\x02Nr\xff\xff\xff\x7f.", b"\x80\x04\x8e" + bytes(5) + b"\1\0\0."):
+    for damaged in (
+        view_past_the_end,
+        b"\x80\x02Nr\xff\xff\xff\x7f.",
+        b"\x80\x04\x8e" + bytes(5) + b"\1\0\0.",
+    ):
         with pytest.raises(ModelError, match="is damaged"):
             read(damaged)
     monkeypatch.setattr(state_dicts, "MAX_UNPACKED_BYTES", 100)

@@ -13,7 +13,11 @@ def served(tmp_path, monkeypatch):
     remote = tmp_path / "site/owner/repo/commit/folder/a.png"
     remote.parent.mkdir(parents=True)
     remote.write_bytes(b"pixels")
-    source = {"github": "owner/repo", "commit": "commit", "sha256": {"folder/a.png": sha256(b"pixels").hexdigest()}}
+    source = {
+        "github": "owner/repo",
+        "commit": "commit",
+        "sha256": {"folder/a.png": sha256(b"pixels").hexdigest()},
+    }
     monkeypatch.setattr(datasets, "sources", lambda: {"tiny": source})
     with serving(tmp_path, monkeypatch) as server:
         yield remote, server
@@ -54,7 +58,9 @@ def test_a_download_that_is_cut_is_tried_again(served, monkeypatch, cut):
     assert datasets.dataset_images("tiny")[0].read_bytes() == b"pixels"
 
 
-@pytest.mark.parametrize(("refusal", "tries"), [(CUTS["within a chunk"], 4), ((404, {}), 1), ((429, {}), 8)])
+@pytest.mark.parametrize(
+    ("refusal", "tries"), [(CUTS["within a chunk"], 4), ((404, {}), 1), ((429, {}), 8)]
+)
 def test_tries_have_an_end(served, monkeypatch, tmp_path, refusal, tries):
     monkeypatch.setattr("time.sleep", lambda seconds: None)
     served[1].refusals += [refusal] * 50

@@ -36,10 +36,14 @@ def tags_of(data):
     return cicp_in(read_image(data, page=1)[0].appearance.png_colour)
 
 
-@pytest.mark.parametrize("samples", [PIXELS, PIXELS[..., :3], np.stack([PIXELS] * 2)], ids=["alpha", "rgb", "frames"])
+@pytest.mark.parametrize(
+    "samples", [PIXELS, PIXELS[..., :3], np.stack([PIXELS] * 2)], ids=["alpha", "rgb", "frames"]
+)
 def test_the_colour_tags_of_avif_need_no_extra(monkeypatch, samples):
     monkeypatch.setitem(sys.modules, "pillow_heif", None)
-    data = imagecodecs.avif_encode(np.ascontiguousarray(samples), 90, speed=10, primaries=9, transfer=16, matrix=9)
+    data = imagecodecs.avif_encode(
+        np.ascontiguousarray(samples), 90, speed=10, primaries=9, transfer=16, matrix=9
+    )
     assert tags_of(bytes(data)) == (9, 16)
 
 
@@ -50,7 +54,11 @@ def test_an_icc_profile_overrides_the_tags_of_avif():
 
 
 def test_tags_that_the_primary_image_does_not_own_are_left():
-    data = bytearray(imagecodecs.avif_encode(PIXELS[..., :3].copy(), 90, speed=10, primaries=9, transfer=16, matrix=9))
+    data = bytearray(
+        imagecodecs.avif_encode(
+            PIXELS[..., :3].copy(), 90, speed=10, primaries=9, transfer=16, matrix=9
+        )
+    )
     count = data.index(b"ipma") + 14
     last = count + data[count]
     assert tags_of(bytes(data)) == (9, 16)

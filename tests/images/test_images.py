@@ -38,11 +38,17 @@ def test_a_damaged_jpeg_is_refused_and_an_untidy_one_is_not(small, progressive):
     for damaged in (data[:most] + b"\xff\xd9", data[:most] + bytes(len(data) - most), repeated):
         with pytest.raises(FormatError, match="damaged"):
             read_image(damaged)
-    for untidy in (data + b"trailer", data[:20] + bytes(3) + data[20:], data[:-2] + bytes(300) + data[-2:]):
+    for untidy in (
+        data + b"trailer",
+        data[:20] + bytes(3) + data[20:],
+        data[:-2] + bytes(300) + data[-2:],
+    ):
         assert psnr(pixels(untidy), pixels(data)) > 50
 
 
-@pytest.mark.parametrize("dtype", ["uint16", "int8", "int16", "uint32", "int32", "float16", "float32", "float64"])
+@pytest.mark.parametrize(
+    "dtype", ["uint16", "int8", "int16", "uint32", "int32", "float16", "float32", "float64"]
+)
 @pytest.mark.parametrize("channels", [1, slice(3)])
 def test_deep_samples_keep_type_and_scale(small, dtype, channels):
     source = small[..., channels].astype(float)
@@ -66,7 +72,10 @@ def test_sixteen_bit_png_and_pnm_are_read_exactly(small, channels):
 
 def test_twelve_bits_keep_their_values_and_their_white(small):
     image = small.astype(np.uint16) * 16
-    for source in (tiff(image, bitspersample=12), b"P6 90 75 4095\n" + image.astype(">u2").tobytes()):
+    for source in (
+        tiff(image, bitspersample=12),
+        b"P6 90 75 4095\n" + image.astype(">u2").tobytes(),
+    ):
         page = tifffile.TiffFile(BytesIO(round_trip(source)[1])).pages[0]
         assert page.bitspersample == 12 and psnr(page.asarray(), image, 4095) > 34
         assert round_trip(source, "pnm")[1].startswith(b"P6 90 75 4095\n")
@@ -81,7 +90,12 @@ def test_a_deep_avif_keeps_its_depth(small):
 def test_tiff_layouts_give_the_colours_a_viewer_shows(small):
     grey, palette = small[..., 1], np.random.default_rng(0).integers(0, 256, (3, 256), np.uint16)
     cases = [
-        (tiff(small.transpose(2, 0, 1), photometric="rgb", planarconfig="separate", tile=(16, 16)), small),
+        (
+            tiff(
+                small.transpose(2, 0, 1), photometric="rgb", planarconfig="separate", tile=(16, 16)
+            ),
+            small,
+        ),
         (tiff(255 - grey, photometric="miniswhite"), grey),
         (tiff(grey > 99, photometric="miniswhite"), 255 * (grey <= 99)),
         (tiff(grey >> 4, bitspersample=4), (grey >> 4) * 17),
@@ -95,7 +109,10 @@ def test_tiff_layouts_give_the_colours_a_viewer_shows(small):
     ]
     for data, expected in cases:
         np.testing.assert_array_equal(pixels(data), expected)
-    for data in (tiff(small, compression="jpeg"), saved(Image.fromarray(small).convert("YCbCr"), "tiff")):
+    for data in (
+        tiff(small, compression="jpeg"),
+        saved(Image.fromarray(small).convert("YCbCr"), "tiff"),
+    ):
         assert psnr(pixels(data), small) > 28
 
 
@@ -111,10 +128,14 @@ def test_a_min_is_white_float_tiff_stays_one(small):
 def test_alpha_is_exact(small, dtype, colours, plain):
     alpha = np.random.default_rng(0).integers(0, np.iinfo(dtype).max, small.shape[:2], dtype)
     for each in (alpha, np.full_like(alpha, 200)):
-        source = bytes(imagecodecs.png_encode(np.dstack([small[..., :colours].astype(dtype), each])))
+        source = bytes(
+            imagecodecs.png_encode(np.dstack([small[..., :colours].astype(dtype), each]))
+        )
         _, back = round_trip(source, plain=plain)
         np.testing.assert_array_equal(imagecodecs.png_decode(back)[..., colours], each)
-    np.testing.assert_array_equal(tifffile.imread(BytesIO(round_trip(source, "tiff")[1]))[..., colours], each)
+    np.testing.assert_array_equal(
+        tifffile.imread(BytesIO(round_trip(source, "tiff")[1]))[..., colours], each
+    )
 
 
 def test_a_transparent_colour_becomes_alpha():
@@ -142,10 +163,18 @@ def test_an_image_is_turned_upright_exactly_once(small, kind, orientation):
 def test_profile_and_dpi_are_kept_and_the_rest_is_dropped(small, source, target):
     exif = Image.Exif()
     exif[315] = "a private name"
-    data = saved(small, source, icc_profile=SRGB, dpi=(300, 150), **({} if source == "tiff" else {"exif": exif}))
+    data = saved(
+        small,
+        source,
+        icc_profile=SRGB,
+        dpi=(300, 150),
+        **({} if source == "tiff" else {"exif": exif}),
+    )
     out = round_trip(data, target)[1]
     info = Image.open(BytesIO(out)).info
-    assert info["icc_profile"] == SRGB and np.allclose(np.array(info["dpi"], float), (300, 150), atol=0.1)
+    assert info["icc_profile"] == SRGB and np.allclose(
+        np.array(info["dpi"], float), (300, 150), atol=0.1
+    )
     assert b"private" not in out + encode(data, plain=True).to_bytes()
 
 
@@ -160,7 +189,11 @@ def test_png_gamma_is_kept_and_no_dpi_is_invented(small):
 @pytest.mark.parametrize("kind", ["jpeg", "tiff"])
 def test_cmyk_becomes_rgb_with_a_notice(small, kind):
     (picture,) = read_image(
-        saved(Image.fromarray(small).convert("CMYK"), kind, **({"quality": 98} if kind == "jpeg" else {}))
+        saved(
+            Image.fromarray(small).convert("CMYK"),
+            kind,
+            **({"quality": 98} if kind == "jpeg" else {}),
+        )
     )
     assert psnr(picture.pixels, small) > 35 and "CMYK" in picture.notice
 
@@ -169,7 +202,9 @@ def test_pages_of_any_size_and_type_come_back_as_pages(small):
     pages = [small, small[:20, :33, 0].astype(np.uint16), small[:9, :50]]
     name, data = round_trip(tiff(*pages))
     back = [page.asarray() for page in tifffile.TiffFile(BytesIO(data)).pages]
-    assert name == "tiff" and [(p.shape, p.dtype) for p in back] == [(p.shape, p.dtype) for p in pages]
+    assert name == "tiff" and [(p.shape, p.dtype) for p in back] == [
+        (p.shape, p.dtype) for p in pages
+    ]
     np.testing.assert_array_equal(pixels(tiff(*pages), page=2), pages[1])
     with pytest.raises(FormatError, match="no page 4"):
         read_image(tiff(*pages), page=4)
@@ -211,9 +246,16 @@ def test_an_output_format_that_would_lose_something_is_refused(small):
 
 def test_limits_are_checked_on_headers(small):
     png = saved(small, "png")
-    giant = png[:8] + chunk(b"IHDR", struct.pack(">IIBBBBB", 30000, 30000, 8, 2, 0, 0, 0)) + png[33:]
+    giant = (
+        png[:8] + chunk(b"IHDR", struct.pack(">IIBBBBB", 30000, 30000, 8, 2, 0, 0, 0)) + png[33:]
+    )
     bomb = with_chunk(png, b"iCCP", b"x\0\0" + zlib.compress(bytes(20 << 20)))
     stack = tiff(np.zeros((2001, 1, 2), np.uint8), photometric="minisblack")
-    for data, reason in ((giant, "pixels"), (b"P5 30000 30000 255\n", "pixels"), (bomb, "profile"), (stack, "pages")):
+    for data, reason in (
+        (giant, "pixels"),
+        (b"P5 30000 30000 255\n", "pixels"),
+        (bomb, "profile"),
+        (stack, "pages"),
+    ):
         with pytest.raises(LimitError, match=reason):
             read_image(data)

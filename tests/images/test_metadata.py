@@ -42,11 +42,15 @@ def test_the_default_keeps_none_and_info_tells_of_a_location(ccs_here, from_a_ca
 
 @pytest.mark.parametrize("kind", ["png", "jpeg", "tiff", "webp", "avif"])
 def test_they_are_written_back_and_the_picture_is_turned_once(from_a_camera, small, kind):
-    Decoder(initial=True).save(encode(from_a_camera, keep_metadata=True).to_bytes(), stream := BytesIO(), kind)
+    Decoder(initial=True).save(
+        encode(from_a_camera, keep_metadata=True).to_bytes(), stream := BytesIO(), kind
+    )
     image = Image.open(stream)
     tags = image.getexif()
     assert tags.get(ORIENTATION, 1) == 1 and tags[DATE].startswith("2021")
-    assert tags.get_ifd(exif.EXIF_TAG)[TAKEN].startswith("2020") and tags.get_ifd(exif.GPS_TAG)[2] == (48, 51, 30)
+    assert tags.get_ifd(exif.EXIF_TAG)[TAKEN].startswith("2020") and tags.get_ifd(exif.GPS_TAG)[
+        2
+    ] == (48, 51, 30)
     assert image.info["xmp"] == XMP.replace(b'"6"', b'"1"') and psnr(image, small) > 30
 
 
@@ -82,7 +86,12 @@ VALUES = st.builds(
 )
 
 
-@given(st.dictionaries(st.integers(0, 30), VALUES, min_size=1), VALUES, st.sampled_from("<>"), st.integers(0, 999))
+@given(
+    st.dictionaries(st.integers(0, 30), VALUES, min_size=1),
+    VALUES,
+    st.sampled_from("<>"),
+    st.integers(0, 999),
+)
 def test_any_tags_return_and_any_damage_is_passed_over(gps, date, order, seed):
     tags, rng = {DATE: date, exif.GPS_TAG: gps}, np.random.default_rng(seed)
     data = bytearray(exif.pack(tags, order))

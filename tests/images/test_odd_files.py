@@ -37,7 +37,11 @@ def test_a_jpeg_with_every_pixel_is_read_with_a_notice(small, options):
 @pytest.mark.parametrize("oddity", ["padding", "version"])
 def test_a_harmless_warning_hides_no_cut(small, options, oddity):
     clean = saved(small, "jpeg", quality=92, **options)
-    odd = clean[:20] + b"\0\0" + clean[20:] if oddity == "padding" else clean.replace(b"JFIF\0\1", b"JFIF\0\7")
+    odd = (
+        clean[:20] + b"\0\0" + clean[20:]
+        if oddity == "padding"
+        else clean.replace(b"JFIF\0\1", b"JFIF\0\7")
+    )
     np.testing.assert_array_equal(pixels(odd), pixels(clean))
     cuts = [len(odd) - 60, *([odd.rindex(b"\xff\xd3")] if "subsampling" in options else [])]
     for cut in cuts:
@@ -48,7 +52,8 @@ def test_a_harmless_warning_hides_no_cut(small, options, oddity):
 OTHER_BYTES = {
     "pattern": bytes(range(1, 200)) * 60,
     "text": b"Taken at the harbour, on a grey day in March.\r\n" * 200,
-    "trailer": (b"\0\0\1\x0a\x0e\0\0\0Image_UTC_Data1514764800000SEFH" * 200) + b"\xff\x37\xff\xc4\0\3SEFT",
+    "trailer": (b"\0\0\1\x0a\x0e\0\0\0Image_UTC_Data1514764800000SEFH" * 200)
+    + b"\xff\x37\xff\xc4\0\3SEFT",
     "erased": b"\xff" * 9000,
 }
 
@@ -68,7 +73,9 @@ def test_a_progressive_jpeg_cut_between_scans_is_refused(small):
     data = saved(small, "jpeg", progressive=True)
     with pytest.raises(FormatError, match="scans"):
         read_image(data[: data.rindex(b"\xff\xc4")])
-    assert "finest scans" in read_image(data[: data.rindex(b"\xff\xc4")] + b"\xff\xd9")[0].notice  # which is legal
+    assert (
+        "finest scans" in read_image(data[: data.rindex(b"\xff\xc4")] + b"\xff\xd9")[0].notice
+    )  # which is legal
 
 
 def with_bad_checksum(png, kind, body):
@@ -88,14 +95,19 @@ def test_a_png_with_every_pixel_is_read_with_a_notice(small):
         (picture,) = read_image(data)
         assert cause in picture.notice and picture.appearance == Appearance()
         np.testing.assert_array_equal(picture.pixels, small)
-    with pytest.raises(FormatError, match="damaged"):  # it would show what is meant to be transparent
+    with pytest.raises(
+        FormatError, match="damaged"
+    ):  # it would show what is meant to be transparent
         read_image(with_bad_checksum(clean, b"tRNS", bytes(6)))
 
 
 def test_unsupported_variants_are_named(small):
     png = saved(small, "png")
     twelve_bits = bytes(imagecodecs.jpeg8_encode(small.astype(np.uint16) * 16, bitspersample=12))
-    for data, name in ((png[:8] + chunk(b"CgBI", b"P\0 \6") + png[8:], "CgBI"), (twelve_bits, "12-bit JPEG")):
+    for data, name in (
+        (png[:8] + chunk(b"CgBI", b"P\0 \6") + png[8:], "CgBI"),
+        (twelve_bits, "12-bit JPEG"),
+    ):
         with pytest.raises(FormatError, match=name):
             read_image(data)
 
@@ -105,9 +117,15 @@ def animated_png(first, *later):
     parts, number = [], 0
     for samples, left, top, disposal, blend in [(first, 0, 0, 0, 0), *later]:
         png = bytes(imagecodecs.png_encode(np.ascontiguousarray(samples)))
-        control = struct.pack(">IIIIIHHBB", number, *samples.shape[1::-1], left, top, 1, 9, disposal, blend)
+        control = struct.pack(
+            ">IIIIIHHBB", number, *samples.shape[1::-1], left, top, 1, 9, disposal, blend
+        )
         coded = png[png.index(b"IDAT") + 4 : -16]
-        frame = chunk(b"fdAT", struct.pack(">I", number + 1) + coded) if parts else chunk(b"IDAT", coded)
+        frame = (
+            chunk(b"fdAT", struct.pack(">I", number + 1) + coded)
+            if parts
+            else chunk(b"IDAT", coded)
+        )
         parts += [] if parts else [png[:33], chunk(b"acTL", struct.pack(">II", 1 + len(later), 0))]
         parts += [chunk(b"fcTL", control), frame]
         number += 2 if number else 1
@@ -116,7 +134,9 @@ def animated_png(first, *later):
 
 @pytest.mark.parametrize("channels", [1, 3, 4])
 def test_a_sixteen_bit_animation_keeps_its_depth(channels):
-    first, patch = np.split(np.random.default_rng(0).integers(0, 65536, (14, 10, channels), np.uint16), [10])
+    first, patch = np.split(
+        np.random.default_rng(0).integers(0, 65536, (14, 10, channels), np.uint16), [10]
+    )
     data = animated_png(first, (patch, 0, 2, 2, 0), (patch[:, :3], 7, 6, 0, 0))
     second, third = first.copy(), first.copy()
     second[2:6], third[6:, 7:] = patch, patch[:, :3]
@@ -176,7 +196,9 @@ def test_a_profile_goes_only_on_pixels_of_its_colour_space(small):
 
 @pytest.mark.parametrize("dpi", [(70000, 70000), (300, 2_540_000), (0.25, 0.5)])
 def test_jpeg_holds_any_dpi(small, dpi):
-    (picture,) = read_image(round_trip(tiff(small[:16, :16], resolution=dpi, resolutionunit="inch"), "jpeg")[1])
+    (picture,) = read_image(
+        round_trip(tiff(small[:16, :16], resolution=dpi, resolutionunit="inch"), "jpeg")[1]
+    )
     assert picture.appearance.dpi == pytest.approx(dpi)
 
 

@@ -21,13 +21,20 @@ CHANCE = np.random.default_rng(0).random(DOWN.shape)
 def beads():
     rng = np.random.default_rng(0)
     down, across = np.mgrid[:96, :96]
-    spots = (np.exp(-((down - y) ** 2 + (across - x) ** 2) / 4.5) for y, x in rng.integers(5, 91, (5, 2)))
-    return (sum(spot * rng.uniform(2e3, 2e4) for spot in spots) + rng.normal(100, 3, down.shape)).astype(np.uint16)
+    spots = (
+        np.exp(-((down - y) ** 2 + (across - x) ** 2) / 4.5) for y, x in rng.integers(5, 91, (5, 2))
+    )
+    return (
+        sum(spot * rng.uniform(2e3, 2e4) for spot in spots) + rng.normal(100, 3, down.shape)
+    ).astype(np.uint16)
 
 
 FILLS = {
     "two codes at the top of the type": ("int16", [(DOWN < 9, 32767), (DOWN > 65, 32766)]),
-    "three on both sides": ("float32", [(DOWN < 12, -9999), (ACROSS < 9, -8888), (DOWN + ACROSS > 140, 1e30)]),
+    "three on both sides": (
+        "float32",
+        [(DOWN < 12, -9999), (ACROSS < 9, -8888), (DOWN + ACROSS > 140, 1e30)],
+    ),
     "two that are scattered": ("float64", [(CHANCE < 0.15, -9999), (CHANCE > 0.85, -9998)]),
     "two that leave little": ("int32", [(DOWN > 15, -32768), (DOWN > 60, -32767)]),
     "two in columns": ("uint16", [(ACROSS % 8 == 0, 65535), (ACROSS % 8 == 1, 65534)]),
@@ -59,7 +66,9 @@ def test_shapes_of_a_few_values_are_sensed():
         assert encode(image).pages[0].aside is None
 
 
-@pytest.mark.parametrize("options", [{"ratio": "1/64"}, {"quality": 20}, {"ratio": "1/16", "model": "multirate"}])
+@pytest.mark.parametrize(
+    "options", [{"ratio": "1/64"}, {"quality": 20}, {"ratio": "1/16", "model": "multirate"}]
+)
 def test_a_size_is_as_good_as_a_setting_that_fits_it(beads, options):
     size = len(encode(beads, **options).to_bytes())
     fitted = decoded(beads, size=size, model=options.get("model", "adaptive"))[0].pixels
@@ -87,7 +96,12 @@ def test_export_refuses_measurements_of_a_fill(beads, small):
     holed = np.where(DOWN < 9, np.nan, small[..., 1])
     clear = Picture(small, (DOWN > 9) * np.uint8(255))
     as_sensor = {"matrix": "gaussian", "plain": True}
-    for image, options in [(beads, {"plain": True}), (beads, {"matrix": "gaussian"}), (holed, as_sensor), (clear, {})]:
+    for image, options in [
+        (beads, {"plain": True}),
+        (beads, {"matrix": "gaussian"}),
+        (holed, as_sensor),
+        (clear, {}),
+    ]:
         with pytest.raises(OptionError, match="not measurements of the image"):
             export_measurements(encode(image, **options))
 
@@ -101,5 +115,8 @@ def test_the_range_that_bench_gives_leaves_every_sample_to_be_sensed(beads):
 def test_info_tells_what_is_stored_aside(ccs_here, small):
     tifffile.imwrite("map.tif", np.where(DOWN < 10, -9999, small[..., 1].astype(np.int16)))
     ccs_here("encode", "map.tif", "-o", "map.ccs")
-    assert "900 samples stored aside, not sensed: outliers or no-data, from -9999" in ccs_here("info", "map.ccs").out
+    assert (
+        "900 samples stored aside, not sensed: outliers or no-data, from -9999"
+        in ccs_here("info", "map.ccs").out
+    )
     assert json.loads(ccs_here("info", "map.ccs", "--json").out)["pages"][0]["samples_aside"] == 900

@@ -28,18 +28,26 @@ def spot(down, across, radius):
 
 def stars(image):
     glow = sum(
-        peak * np.exp(-((DOWN - y) ** 2 + (ACROSS - x) ** 2) / 2) for peak, y, x in [(5e4, 20, 9), (9e3, 60, 70)]
+        peak * np.exp(-((DOWN - y) ** 2 + (ACROSS - x) ** 2) / 2)
+        for peak, y, x in [(5e4, 20, 9), (9e3, 60, 70)]
     )
     return (image + np.floor(glow)).astype(image.dtype)
 
 
 def painted(where, value):
-    return lambda image: np.where(where if image.ndim == 2 else where[..., None], value, image).astype(image.dtype)
+    return lambda image: np.where(
+        where if image.ndim == 2 else where[..., None], value, image
+    ).astype(image.dtype)
 
 
 OUTLIERS = {
     "hot pixel": ("uint16", 100, 1, painted(spot(50, 70, 0), 65535)),
-    "hot corner in colour": ("uint16", 100, slice(3), painted(spot(74, 89, 1), [4095, 9000, 65535])),
+    "hot corner in colour": (
+        "uint16",
+        100,
+        slice(3),
+        painted(spot(74, 89, 1), [4095, 9000, 65535]),
+    ),
     "dead pixels": ("uint16", 100, 1, painted((DOWN % 25 == 7) & (ACROSS % 30 == 4), 0)),
     "dead column": ("int16", 20000, 1, painted(ACROSS == 33, -32768)),
     "stars": ("uint16", 100, 1, stars),
@@ -80,7 +88,9 @@ def test_outliers_give_way_to_a_budget(small):
     image[sun] = np.random.default_rng(0).uniform(1e5, 2e5, sun.sum())
     assert np.array_equal(decoded(image, size=5000)[0].pixels[sun], image[sun])
     rounded = decoded(image, size=2000)[0].pixels
-    assert np.allclose(rounded[sun], image[sun], rtol=0.01) and psnr(rounded[~sun], image[~sun]) > 30
+    assert (
+        np.allclose(rounded[sun], image[sun], rtol=0.01) and psnr(rounded[~sun], image[~sun]) > 30
+    )
     assert len(encode(image, size=900).to_bytes()) <= 900
 
 
@@ -104,7 +114,10 @@ def test_no_data_keeps_its_pixels_its_marker_and_its_tag(small, dtype, text, mar
     assert name == "tiff" and tifffile.TiffFile(BytesIO(data)).pages[0].tags[42113].value == text
     np.testing.assert_array_equal(np.isnan(picture.pixels) | (picture.pixels == marker), missing)
     reference = decoded(clean, "1/2", plain=plain)[0].pixels
-    assert psnr(picture.pixels[~missing], clean[~missing]) > psnr(reference[~missing], clean[~missing]) - 1
+    assert (
+        psnr(picture.pixels[~missing], clean[~missing])
+        > psnr(reference[~missing], clean[~missing]) - 1
+    )
 
 
 def test_no_data_survives_colour_grey_and_trimming(small):
@@ -114,26 +127,34 @@ def test_no_data_survives_colour_grey_and_trimming(small):
     trimmed = encode(picture, "1/4").trim("1/32")
     np.testing.assert_array_equal(trimmed.pages[0].aside.samples, (image == -9999).sum())
     np.testing.assert_array_equal(decoded(picture)[0].pixels == -9999, image == -9999)
-    np.testing.assert_array_equal(decoded(picture, gray=True)[0].pixels == -9999, (image == -9999).any(2))
+    np.testing.assert_array_equal(
+        decoded(picture, gray=True)[0].pixels == -9999, (image == -9999).any(2)
+    )
 
 
 @pytest.mark.parametrize("options", [{}, {"imagej": True}])
 def test_a_tag_on_the_first_page_of_a_stack_holds_for_all(small, options):
     stack = np.stack([small[..., 0], painted(CORNER, 0)(small[..., 1].clip(1, None))])
     pages = read_image(round_trip(described_tiff(stack, extratags=no_data_tag("0"), **options))[1])
-    assert pages[1].appearance.no_data == "0" and (pages[1].appearance.stack is not None) == bool(options)
+    assert pages[1].appearance.no_data == "0" and (pages[1].appearance.stack is not None) == bool(
+        options
+    )
     np.testing.assert_array_equal(pages[1].pixels == 0, CORNER)
 
 
 def test_tiles_that_a_sparse_map_leaves_out_are_no_data():
     tiles = iter([np.ones((16, 16), np.float32), None])
-    data = described_tiff(tiles, shape=(16, 32), dtype="f4", tile=(16, 16), extratags=no_data_tag(repr(LOWEST)))
+    data = described_tiff(
+        tiles, shape=(16, 32), dtype="f4", tile=(16, 16), extratags=no_data_tag(repr(LOWEST))
+    )
     assert read_image(data)[0].pixels[0, 15:17].tolist() == [1, LOWEST]
 
 
 def test_no_data_in_a_palette_becomes_alpha(small):
     palette = np.random.default_rng(0).integers(0, 65536, (3, 256), np.uint16)
-    (picture,) = read_image(tiff(CORNER * np.uint8(7), colormap=palette, extratags=no_data_tag("7")))
+    (picture,) = read_image(
+        tiff(CORNER * np.uint8(7), colormap=palette, extratags=no_data_tag("7"))
+    )
     np.testing.assert_array_equal(picture.alpha == 0, CORNER)
 
 
@@ -149,12 +170,18 @@ def test_any_array_comes_back_within_its_range_and_with_its_nans(data, dtype):
     image = data.draw(arrays(dtype, st.sampled_from([(1, 1), (5, 30), (9, 4, 3)])))
     back, finite = decoded(image, plain=True)[0].pixels, np.isfinite(image)
     np.testing.assert_array_equal(back[~finite], image[~finite])
-    assert not finite.any() or image[finite].min() <= back[finite].min() <= back[finite].max() <= image[finite].max()
+    assert (
+        not finite.any()
+        or image[finite].min() <= back[finite].min() <= back[finite].max() <= image[finite].max()
+    )
 
 
 @given(st.data(), st.sampled_from(SAMPLE_TYPES))
 def test_samples_set_aside_come_back_bit_for_bit(data, dtype):
-    image, chosen = data.draw(arrays(dtype, (4, 5, 3))), data.draw(arrays(bool, (4, 5, 3)).filter(np.any))
+    image, chosen = (
+        data.draw(arrays(dtype, (4, 5, 3))),
+        data.draw(arrays(bool, (4, 5, 3)).filter(np.any)),
+    )
     header = Header(4, 5, "", (1, 1, 1), (1, 1, 1), (0, 0, 0), dtype=dtype)
     back = np.zeros_like(image)
     put_back(back, unpack_aside(pack_aside(set_aside(image, chosen)), header))
@@ -173,30 +200,47 @@ def test_sixty_four_bit_integers_do_not_wrap(small, dtype, end, unit):
         assert psnr(bound - back if end == "max" else back - bound, expected, 255.0 * unit) > 33
 
 
-@pytest.mark.parametrize(("dtype", "place", "dark_frames"), [("uint16", 0, 2), ("float32", 3, 3), ("int32", 1, 1)])
+@pytest.mark.parametrize(
+    ("dtype", "place", "dark_frames"), [("uint16", 0, 2), ("float32", 3, 3), ("int32", 1, 1)]
+)
 def test_a_budget_goes_to_the_page_with_the_signal(small, dtype, place, dark_frames):
     signal = (small[..., 1] * 2.0 + 100).astype(dtype)
     pages = list((np.random.default_rng(0).poisson(3, (dark_frames, 75, 90)) + 100).astype(dtype))
     pages.insert(place, signal)
     noiseless = [page if page is signal else np.full_like(page, 103) for page in pages]
-    noisy, clean = (decoded(stack, size=1500 + 550 * dark_frames)[place].pixels for stack in (pages, noiseless))
+    noisy, clean = (
+        decoded(stack, size=1500 + 550 * dark_frames)[place].pixels for stack in (pages, noiseless)
+    )
     assert psnr(noisy, signal, 510) > psnr(clean, signal, 510) - 1.5
     assert len({header.value_range for header in encode(pages).headers}) == 1
 
 
 def test_which_pages_share_a_scale(small):
     bright = small[..., 1].astype(np.uint16) * 100
-    ranges = [header.value_range for header in encode([bright, bright + 500, bright // 100]).headers]
+    ranges = [
+        header.value_range for header in encode([bright, bright + 500, bright // 100]).headers
+    ]
     assert ranges[0] == ranges[1] == (bright.min(), bright.max() + 500) and ranges[2][1] < 256
-    channels = described_tiff(np.stack([bright, bright // 100]), imagej=True, metadata={"axes": "CYX"})
-    assert [header.value_range[1] for header in encode(channels, bpp=4).headers] == [bright.max(), bright.max() // 100]
+    channels = described_tiff(
+        np.stack([bright, bright // 100]), imagej=True, metadata={"axes": "CYX"}
+    )
+    assert [header.value_range[1] for header in encode(channels, bpp=4).headers] == [
+        bright.max(),
+        bright.max() // 100,
+    ]
 
 
 @pytest.mark.parametrize(
     ("dtype", "channels", "hidden"),
-    [("uint8", slice(3), ACROSS >= 40), ("uint16", 1, spot(30, 50, 25)), ("float32", slice(3), DOWN % 20 < 10)],
+    [
+        ("uint8", slice(3), ACROSS >= 40),
+        ("uint16", 1, spot(30, 50, 25)),
+        ("float32", slice(3), DOWN % 20 < 10),
+    ],
 )
-def test_colour_under_alpha_0_is_not_in_the_file_and_leaves_no_fringe(small, dtype, channels, hidden):
+def test_colour_under_alpha_0_is_not_in_the_file_and_leaves_no_fringe(
+    small, dtype, channels, hidden
+):
     image, alpha = small[..., channels].astype(dtype), (~hidden).astype(dtype)
     secret = painted(hidden, np.nan if dtype == "float32" else np.iinfo(dtype).max)(image)
     assert encode(Picture(image, alpha)).to_bytes() == encode(Picture(secret, alpha)).to_bytes()

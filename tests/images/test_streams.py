@@ -30,8 +30,15 @@ def frames(small):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_files_in_a_row_are_pages(small, kind):
-    files = [saved(small[:30, :41], kind), saved(small[40:, 50:], kind), saved(small[:9, :9, 0], "png")]
-    for stream in (b"".join(files), b"\n".join(files) + b"\n\0\0" if kind != "avif" else b"".join(files)):
+    files = [
+        saved(small[:30, :41], kind),
+        saved(small[40:, 50:], kind),
+        saved(small[:9, :9, 0], "png"),
+    ]
+    for stream in (
+        b"".join(files),
+        b"\n".join(files) + b"\n\0\0" if kind != "avif" else b"".join(files),
+    ):
         pages = read_image(stream)
         assert len(pages) == 3 and not any(page.notice for page in pages)
         for page, file in zip(pages, files, strict=True):
@@ -54,11 +61,15 @@ def test_what_else_follows_an_image_is_named(small):
 
 def test_what_a_camera_attaches_is_no_page(small):
     gain_map = saved(small[::4, ::4, 0], "jpeg")
-    listed = saved(small, "jpeg", xmp=b'<Container:Item Item:Length="%d"/>' % len(gain_map)) + gain_map
+    listed = (
+        saved(small, "jpeg", xmp=b'<Container:Item Item:Length="%d"/>' % len(gain_map)) + gain_map
+    )
     mpo = saved(small, "mpo", save_all=True, append_images=[Image.fromarray(small[::4, ::4])])
     for data in (listed, mpo):
         first, second = read_image(data * 2)
-        assert first.pixels.shape == second.pixels.shape == small.shape and "primary" in first.notice
+        assert (
+            first.pixels.shape == second.pixels.shape == small.shape and "primary" in first.notice
+        )
 
 
 @pytest.mark.parametrize("plain", [False, True])
@@ -70,7 +81,12 @@ def test_nothing_may_follow_a_ccs_file(small, plain):
     assert load(data + b"\n\0").headers == load(data).headers
 
 
-@given(st.data(), st.sampled_from([1, 3, 100, 255, 4095, 65535]), st.sampled_from([1, 3]), st.booleans())
+@given(
+    st.data(),
+    st.sampled_from([1, 3, 100, 255, 4095, 65535]),
+    st.sampled_from([1, 3]),
+    st.booleans(),
+)
 def test_any_pnm_is_read_exactly(data, white, channels, as_text):
     image = data.draw(arrays("uint16", (3, 5, channels), elements=st.integers(0, white)))
     blank = data.draw(st.sampled_from([b" ", b"\n", b"\r\n", b" # P6 9 9\n"]))
@@ -88,7 +104,9 @@ def test_bitmaps_are_black_where_set():
         assert pixels(data).tolist() == [[0, 255, 0], [255, 0, 255]]
 
 
-@pytest.mark.parametrize(("magic", "scale", "dtype"), [("PF", -1, "<f4"), ("PF", 2.5, ">f4"), ("Pf", -1, "<f4")])
+@pytest.mark.parametrize(
+    ("magic", "scale", "dtype"), [("PF", -1, "<f4"), ("PF", 2.5, ">f4"), ("Pf", -1, "<f4")]
+)
 def test_pfm_is_read_upright(small, magic, scale, dtype):
     image = (small if magic == "PF" else small[..., 0]) / np.float32(7)
     data = f"{magic}\n90 75\n{scale}\n".encode() + image[::-1].astype(dtype).tobytes()
@@ -121,13 +139,23 @@ def test_a_metamorph_stack_has_all_its_planes(frames):
 
 
 IMAGEJ = {"imagej": True, "resolution": (4, 2.5)}
-OME_SCALE = {"PhysicalSizeX": 0.25, "PhysicalSizeXUnit": "µm", "PhysicalSizeZ": 3.0, "TimeIncrement": 1.5}
+OME_SCALE = {
+    "PhysicalSizeX": 0.25,
+    "PhysicalSizeXUnit": "µm",
+    "PhysicalSizeZ": 3.0,
+    "TimeIncrement": 1.5,
+}
 
 
 @pytest.mark.parametrize(
     ("shape", "dtype", "options", "scale"),
     [
-        ((3, 2), "uint8", IMAGEJ, {"axes": "ZCYX", "unit": "um", "spacing": 2.5, "mode": "composite"}),
+        (
+            (3, 2),
+            "uint8",
+            IMAGEJ,
+            {"axes": "ZCYX", "unit": "um", "spacing": 2.5, "mode": "composite"},
+        ),
         ((2, 3), "float32", IMAGEJ, {"axes": "TZYX", "unit": "\\u00B5m", "finterval": 0.5}),
         ((), "uint16", IMAGEJ, {"axes": "YX", "unit": "nm"}),
         ((2, 3), "uint16", {"ome": True}, {"axes": "CTYX", **OME_SCALE}),
@@ -136,28 +164,40 @@ OME_SCALE = {"PhysicalSizeX": 0.25, "PhysicalSizeXUnit": "µm", "PhysicalSizeZ":
 )
 def test_a_hyperstack_keeps_its_axes_and_scale(frames, tmp_path, shape, dtype, options, scale):
     stack = frames[: int(np.prod(shape))].reshape(*shape, 20, 33).astype(dtype)
-    data = described_tiff(stack, photometric="minisblack", metadata=scale | {"Name": "private"}, **options)
+    data = described_tiff(
+        stack, photometric="minisblack", metadata=scale | {"Name": "private"}, **options
+    )
     name, back = round_trip(data)
     before, after = (tifffile.TiffFile(BytesIO(each)) for each in (data, back))
     assert name == "tiff" and b"private" not in back + encode(data).to_bytes()
     assert [(series.kind, series.axes, series.shape) for series in after.series] == [
         (before.series[0].kind, scale["axes"], stack.shape)
     ]
-    assert after.pages[0].resolution == before.pages[0].resolution and psnr(after.asarray(), stack) > 34
+    assert (
+        after.pages[0].resolution == before.pages[0].resolution
+        and psnr(after.asarray(), stack) > 34
+    )
     described = after.imagej_metadata or (after.shaped_metadata or [None])[0]
     described = described or tifffile.xml2dict(after.ome_metadata)["OME"]["Image"]["Pixels"]
     assert all(described[key] == value for key, value in scale.items() if key != "axes")
     Decoder(initial=True).save(load(encode(data).to_bytes(), page=1), tmp_path / "one.tif")
     (one,) = read_image(tmp_path / "one.tif")
-    assert one.pixels.shape == (20, 33) and one.appearance.stack.scale == read_image(data)[0].appearance.stack.scale
+    assert (
+        one.pixels.shape == (20, 33)
+        and one.appearance.stack.scale == read_image(data)[0].appearance.stack.scale
+    )
 
 
 def test_a_description_that_does_not_fit_loses_no_page(frames):
     pages = read_image(tiff(*frames, description="ImageJ=1.53\nimages=4\nslices=2\nchannels=2\n"))
-    assert len(pages) == 6 and pages[0].appearance.stack is None and "loose pages" in pages[0].notice
+    assert (
+        len(pages) == 6 and pages[0].appearance.stack is None and "loose pages" in pages[0].notice
+    )
 
 
-@pytest.mark.parametrize(("dtype", "opaque", "zoom"), [("uint8", 255, 1), ("uint16", 65535, 2), ("float32", 1, 1)])
+@pytest.mark.parametrize(
+    ("dtype", "opaque", "zoom"), [("uint8", 255, 1), ("uint16", 65535, 2), ("float32", 1, 1)]
+)
 def test_a_tiff_mask_is_the_alpha(small, dtype, opaque, zoom):
     visible = small[..., 1] > 60
     with tifffile.TiffWriter(stream := BytesIO()) as writer:
@@ -176,7 +216,9 @@ def test_a_tiff_mask_is_the_alpha(small, dtype, opaque, zoom):
 def test_a_strip_or_tile_larger_than_declared_is_refused(small, codec, tile):
     options = {"compression": codec, "tile": tile, "photometric": "rgb"}
     assert psnr(pixels(described_tiff(small, **options)), small) > 28
-    segment = getattr(imagecodecs, f"{codec.replace('2000', '2k')}_encode")(np.zeros((320, 320, 3), np.uint8))
+    segment = getattr(imagecodecs, f"{codec.replace('2000', '2k')}_encode")(
+        np.zeros((320, 320, 3), np.uint8)
+    )
     with pytest.raises(LimitError, match="strip or tile"):
         read_image(described_tiff(iter([bytes(segment)]), shape=(16, 16, 3), dtype="u1", **options))
 
@@ -184,7 +226,9 @@ def test_a_strip_or_tile_larger_than_declared_is_refused(small, codec, tile):
 def test_tiles_count_against_the_limit():
     data = tiff(np.zeros((16, 16), np.uint8), tile=(32, 32), compression="zlib")
     for tag in (322, 323):
-        data = data.replace(struct.pack("<HHII", tag, 4, 1, 32), struct.pack("<HHII", tag, 4, 1, 8192))
+        data = data.replace(
+            struct.pack("<HHII", tag, 4, 1, 32), struct.pack("<HHII", tag, 4, 1, 8192)
+        )
     with pytest.raises(LimitError, match="tiles"):
         read_image(data, max_pixels=1_000_000)
 
@@ -206,7 +250,11 @@ class Endless(io.RawIOBase):
 
 @pytest.mark.parametrize(
     ("read", "start", "error"),
-    [(read_image, b"", FormatError), (load, b"", FormatError), (read_image, b"P5 9 9 255\n", LimitError)],
+    [
+        (read_image, b"", FormatError),
+        (load, b"", FormatError),
+        (read_image, b"P5 9 9 255\n", LimitError),
+    ],
 )
 def test_an_endless_pipe_is_refused(monkeypatch, read, start, error):
     monkeypatch.setattr(sys, "stdin", SimpleNamespace(buffer=io.BufferedReader(Endless(start))))

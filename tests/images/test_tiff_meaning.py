@@ -18,7 +18,9 @@ from ccs_cli import Decoder, Picture, encode, load, read_image
 from ccs_cli.errors import FormatError, LimitError
 from ccs_cli.images.picture import Appearance
 
-SCALES = "".join(f'<Item name="SCALE" sample="{band}" role="scale">0.00{band + 1}</Item>' for band in range(5))
+SCALES = "".join(
+    f'<Item name="SCALE" sample="{band}" role="scale">0.00{band + 1}</Item>' for band in range(5)
+)
 PLACE = [
     (33550, "d", 3, (30, 30, 0), True),
     (33922, "d", 6, (0, 0, 0, 5e5, 4000000.123, 0), True),
@@ -72,7 +74,11 @@ def test_counts_come_back_with_their_table(grey, dtype, entries, frames, options
     data = described_tiff(counts, colormap=green_table(entries), **options)
     name, back = round_trip(data)
     page = opened(back).pages[0]
-    assert name == "tiff" and page.dtype == dtype and page.photometric == opened(data).pages[0].photometric
+    assert (
+        name == "tiff"
+        and page.dtype == dtype
+        and page.photometric == opened(data).pages[0].photometric
+    )
     bare = list(counts.reshape(-1, 24, 36))
     expected = [picture.pixels for picture in decoded(bare, quality=95, tune="psnr")]
     np.testing.assert_array_equal([each.asarray() for each in opened(back).pages], expected)
@@ -87,7 +93,10 @@ def test_other_formats_show_an_eight_bit_table(grey):
 
 @pytest.mark.parametrize(("dtype", "spacing"), [("uint8", 1), ("uint16", 1), ("uint16", 1000)])
 def test_a_table_of_classes_gives_their_colours(grey, dtype, spacing):
-    classes, table = (grey // 16).astype(dtype) * spacing, np.zeros((3, np.iinfo(dtype).max + 1), np.uint16)
+    classes, table = (
+        (grey // 16).astype(dtype) * spacing,
+        np.zeros((3, np.iinfo(dtype).max + 1), np.uint16),
+    )
     table[:, : 16 * spacing : spacing] = np.random.default_rng(0).integers(0, 65536, (3, 16))
     np.testing.assert_array_equal(pixels(tiff(classes, colormap=table)), table.T[classes] >> 8)
 
@@ -102,7 +111,9 @@ def test_a_table_of_classes_gives_their_colours(grey, dtype, spacing):
     ],
 )
 def test_a_map_keeps_its_place_and_scale(grey, plain, dtype, tags, options):
-    data = described_tiff(grey.astype(dtype), extratags=tags, byteorder=">", metadata=None, **options)
+    data = described_tiff(
+        grey.astype(dtype), extratags=tags, byteorder=">", metadata=None, **options
+    )
     name, back = round_trip(data, plain=plain, **({"ratio": "1/2"} if plain else {}))
     before, after = opened(data).pages[0], opened(back).pages[0]
     assert name == "tiff" and psnr(after.asarray(), grey) > 30
@@ -112,7 +123,9 @@ def test_a_map_keeps_its_place_and_scale(grey, plain, dtype, tags, options):
 
 def test_what_a_camera_wrote_stays_dropped(grey):
     items = '<Item name="EXIF_GPSLatitude">private</Item><Item name="doc" domain="xml:XMP"><a>private</a></Item>'
-    back = round_trip(tiff(grey, extratags=[*gdal(items + SCALES), (315, "s", 0, "private", True)]))[1]
+    back = round_trip(
+        tiff(grey, extratags=[*gdal(items + SCALES), (315, "s", 0, "private", True)])
+    )[1]
     assert b"private" not in back and opened(back).pages[0].tags[42112].value == gdal(SCALES)[0][3]
 
 
@@ -150,12 +163,17 @@ def test_channels_come_back_as_they_were(bands, planar, count, frames, options):
 
 
 def test_one_channel_keeps_its_own_scale(bands, tmp_path):
-    data = tiff(bands, photometric="minisblack", planarconfig="contig", extratags=PLACE + gdal(SCALES))
+    data = tiff(
+        bands, photometric="minisblack", planarconfig="contig", extratags=PLACE + gdal(SCALES)
+    )
     np.testing.assert_array_equal(pixels(data, page=4), bands[..., 3])
     Decoder(initial=True).save(load(encode(data).to_bytes(), page=4), tmp_path / "one.tif")
     with tifffile.TiffFile(tmp_path / "one.tif") as file:
         assert file.pages[0].shape == (24, 36) and file.pages[0].tags[33550].value == (30, 30, 0)
-        assert file.pages[0].tags[42112].value == gdal('<Item name="SCALE" sample="0" role="scale">0.004</Item>')[0][3]
+        assert (
+            file.pages[0].tags[42112].value
+            == gdal('<Item name="SCALE" sample="0" role="scale">0.004</Item>')[0][3]
+        )
 
 
 def test_channels_and_tags_count_against_the_limits(bands, grey):
@@ -164,19 +182,25 @@ def test_channels_and_tags_count_against_the_limits(bands, grey):
         with pytest.raises(LimitError, match="pixels"):
             read_image(data, page=page, max_pixels=bands.size - 1)
     with pytest.raises(LimitError, match="pages"):
-        read_image(tiff(np.zeros((2, 2, 2001), np.uint8), photometric="minisblack", planarconfig="contig"))
+        read_image(
+            tiff(np.zeros((2, 2, 2001), np.uint8), photometric="minisblack", planarconfig="contig")
+        )
     with pytest.raises(LimitError, match="tags"):
         read_image(tiff(grey, extratags=gdal(" " * (8 << 20))))
 
 
 def tagged(tags):
-    return Picture(np.zeros((2, 2), np.uint8), appearance=Appearance(tiff_tags=tuple(sorted(tags.items()))))
+    return Picture(
+        np.zeros((2, 2), np.uint8), appearance=Appearance(tiff_tags=tuple(sorted(tags.items())))
+    )
 
 
 VALUES = st.sampled_from([b"8 bytes.", b"\xff" * 24, bytes(range(48))])
 
 
-@given(st.lists(st.dictionaries(st.sampled_from([320, 33550, 34737]), VALUES), min_size=1, max_size=3))
+@given(
+    st.lists(st.dictionaries(st.sampled_from([320, 33550, 34737]), VALUES), min_size=1, max_size=3)
+)
 def test_any_tags_get_through_a_file(tags):
     pages = load(encode(list(map(tagged, tags)), "1/16", plain=True).to_bytes()).pages
     assert [dict(page.appearance.tiff_tags) for page in pages] == tags

@@ -13,7 +13,7 @@ from PIL import Image, ImageDraw, ImageFont
 import ccs_cli
 from ccs_cli import Decoder, decode, encode, load
 from ccs_cli.entropy import predictor as stages
-from ccs_cli.sensing.operators.lattice import LATTICE_FILE
+from ccs_cli.operators.lattice import LATTICE_FILE
 from ccs_cli.sensing.scene import Scene
 from ccs_cli.sensing.selection import WithinBudget, round_by_policy
 
@@ -23,16 +23,23 @@ initial = Decoder(initial=True).decode
 @settings(max_examples=12)
 @given(st.floats(1 / 256, 1), st.integers(1, 75), st.booleans(), st.booleans())
 def test_a_ratio_is_met_and_never_passed(photo, ratio, height, gray, plain):
-    encoded = load(encode(photo[60 : 60 + height, 200:290], ratio, gray=gray, plain=plain).to_bytes())
+    encoded = load(
+        encode(photo[60 : 60 + height, 200:290], ratio, gray=gray, plain=plain).to_bytes()
+    )
     taken, places = sum(mask.sum() for mask in encoded.taken()), encoded.headers[0].places
-    assert encoded.ratio == Fraction(taken, places) and ratio - 1 / places < encoded.ratio <= ratio + 1e-9
+    assert (
+        encoded.ratio == Fraction(taken, places)
+        and ratio - 1 / places < encoded.ratio <= ratio + 1e-9
+    )
 
 
 @pytest.mark.parametrize("rounded", [False, True])
 def test_what_was_not_taken_changes_nothing(small, monkeypatch, rounded):
     """Not even the sign of a zero. A rounded file may search for its step, so here the pass is run alone."""
     sense, seen = Scene.sense, []
-    monkeypatch.setattr(Scene, "sense", lambda self, patch: seen.append(sense(self, patch)) or seen[-1])
+    monkeypatch.setattr(
+        Scene, "sense", lambda self, patch: seen.append(sense(self, patch)) or seen[-1]
+    )
     first = encode(small, "1/10", plain=True)
     y, taken = seen[0], np.zeros(seen[0].shape, bool)
 
@@ -62,7 +69,10 @@ def test_measurements_go_where_the_detail_is(photo):
     encoded = encode(image, "1/16")
     density = encoded.density()
     assert encoded.sensing == "adaptive" and density[:, :4].mean() > 10 * density[:, 6:].mean()
-    assert psnr(decode(encoded), image) > psnr(decode(encode(image, "1/16", model="multirate")), image) + 3
+    assert (
+        psnr(decode(encoded), image)
+        > psnr(decode(encode(image, "1/16", model="multirate")), image) + 3
+    )
 
 
 @pytest.mark.parametrize("options", [{}, {"ratio": "1/8"}, {"bpp": 2}])
@@ -72,7 +82,10 @@ def test_patches_join_without_a_seam(photo, monkeypatch, options):
     monkeypatch.setattr(stages, "_PATCH_SIDE", 6)
     monkeypatch.setattr(stages, "_PATCH_CELLS", 36)
     encoded = load(encode(image, **options).to_bytes())
-    assert len(encoded.pages[0].values.decoded(encoded.headers[0])) > 3 and psnr(initial(encoded), image) > whole - 0.8
+    assert (
+        len(encoded.pages[0].values.decoded(encoded.headers[0])) > 3
+        and psnr(initial(encoded), image) > whole - 0.8
+    )
     assert encoded.ratio == Fraction(options.get("ratio", 1))
     assert psnr(Decoder(initial=True, tile=48).decode(encoded), initial(encoded)) > 70
 
@@ -95,7 +108,9 @@ def test_flat_colours_come_back_exactly_and_for_psnr_so_does_colour_on_flat_luma
     image = np.full((48, 96, 3), (200, 30, 99), np.uint8)
     np.testing.assert_array_equal(decode(encode(image)), image)
     image[20:24, 40:44] = 191, 37, 87  # of the same luma
-    assert psnr(decode(encode(image, tune="psnr"))[20:24, 40:44], image[20:24, 40:44]) > 35  # 29 if it were lost
+    assert (
+        psnr(decode(encode(image, tune="psnr"))[20:24, 40:44], image[20:24, 40:44]) > 35
+    )  # 29 if it were lost
 
 
 def test_a_jpeg_source_gets_no_finer_step_than_its_original(photo):
@@ -105,7 +120,10 @@ def test_a_jpeg_source_gets_no_finer_step_than_its_original(photo):
 
 def sparse_pictures():
     rng, (down, across) = np.random.default_rng(0), np.mgrid[:96, :96]
-    stars = 10 + sum(30 * np.exp(-((down - y) ** 2 + (across - x) ** 2) / 2) for y, x in rng.uniform(5, 90, (5, 2)))
+    stars = 10 + sum(
+        30 * np.exp(-((down - y) ** 2 + (across - x) ** 2) / 2)
+        for y, x in rng.uniform(5, 90, (5, 2))
+    )
     dot, dithered, checkered = np.full((3, 96, 96), 255.0)
     dot[41, 57] = 0
     dithered[30:62, 20:52] = 255 * np.asarray(Image.new("L", (32, 32), 100).convert("1"))
@@ -118,11 +136,15 @@ def test_what_no_predictor_foresees_survives(name):
     image = np.rint(sparse_pictures()[name]).astype(np.uint8)
     blank = psnr(np.median(image), image)
     assert psnr(decode(encode(image)), image) > blank + 8
-    adaptive, fixed = (psnr(decode(encode(image, "1/16", model=m)), image) for m in ("adaptive", "multirate"))
+    adaptive, fixed = (
+        psnr(decode(encode(image, "1/16", model=m)), image) for m in ("adaptive", "multirate")
+    )
     assert adaptive > fixed - 0.05
 
 
-@pytest.mark.parametrize("options", [{}, {"bpp": 0.6}, *({"bpp": bpp, "model": "multirate"} for bpp in (0.3, 0.33))])
+@pytest.mark.parametrize(
+    "options", [{}, {"bpp": 0.6}, *({"bpp": bpp, "model": "multirate"} for bpp in (0.3, 0.33))]
+)
 def test_paper_stays_white_around_text(options):
     page = Image.new("RGB", (256, 96), "white")
     ImageDraw.Draw(page).text((4, 4), "0123456789 0123", "black", ImageFont.load_default(12))
@@ -130,7 +152,9 @@ def test_paper_stays_white_around_text(options):
     assert (decoded[64:] == 255).all() and psnr(decoded, page) > 24
 
 
-@pytest.mark.parametrize("options", [{}, {"ratio": "1/16"}, {"ratio": "1/2"}, {"ratio": "1/2", "model": "multirate"}])
+@pytest.mark.parametrize(
+    "options", [{}, {"ratio": "1/16"}, {"ratio": "1/2"}, {"ratio": "1/2", "model": "multirate"}]
+)
 def test_the_network_does_not_spoil_saturated_text(options):
     page = Image.new("RGB", (128, 64), "red")
     for top, ink in ((2, "blue"), (22, "lime"), (42, "cyan")):
@@ -149,7 +173,10 @@ def test_trimming_is_nearly_a_fresh_encode(photo, plain):
     source = load(encode(image, "1/4", plain=plain).to_bytes())
     trimmed = load(source.trim("1/16").to_bytes())
     fresh = encode(image, "1/16", plain=plain, step=source.headers[0].steps[0] or None)
-    assert trimmed.ratio == Fraction(1, 16) and psnr(initial(trimmed), image) > psnr(initial(fresh), image) - 0.3
+    assert (
+        trimmed.ratio == Fraction(1, 16)
+        and psnr(initial(trimmed), image) > psnr(initial(fresh), image) - 0.3
+    )
 
 
 @pytest.mark.parametrize("model", ["adaptive", "multirate"])
@@ -161,14 +188,23 @@ def test_trimming_fits_a_size_and_never_grows_a_file(photo, model, options):
     fresh = encode(image, size=2200, model=model)
     # A fresh adaptive file takes every row, whereas one trimmed from a ratio must still predict what to take.
     allowed = 2.5 if source.sensing == "adaptive" else 2
-    assert 1900 < len(trimmed) <= 2200 and psnr(initial(trimmed), image) > psnr(initial(fresh), image) - allowed
-    for rate in ({"size": 10**7}, {"ratio": source.ratio}, {"ratio": source.ratio * Fraction(99, 100)}):
+    assert (
+        1900 < len(trimmed) <= 2200
+        and psnr(initial(trimmed), image) > psnr(initial(fresh), image) - allowed
+    )
+    for rate in (
+        {"size": 10**7},
+        {"ratio": source.ratio},
+        {"ratio": source.ratio * Fraction(99, 100)},
+    ):
         assert len(source.trim(**rate).to_bytes()) <= len(source.to_bytes())
 
 
 def test_the_kernel_is_the_operator(small):
     plane = small[:48, :64, 1] - np.float32(127.5)
-    windows = np.lib.stride_tricks.sliding_window_view(np.pad(plane, 16, "symmetric"), (48, 48))[::16, ::16]
+    windows = np.lib.stride_tricks.sliding_window_view(np.pad(plane, 16, "symmetric"), (48, 48))[
+        ::16, ::16
+    ]
     y, operator = np.einsum("kuv,ijuv->kij", ccs_cli.sensing_kernel(), windows), ccs_cli.operator()
     np.testing.assert_allclose(operator.sense(plane), y, atol=0.01)
     np.testing.assert_allclose(operator.adjoint(y), plane, atol=0.01)
@@ -176,7 +212,9 @@ def test_the_kernel_is_the_operator(small):
 
 def test_info_draws_the_map(ccs_here):
     ccs_here("encode", "photo.png", "--ratio", "1/16")
-    assert "adaptive sensing at ratio 0.0625" in ccs_here("info", "photo.ccs", "--map", "map.png").out
+    assert (
+        "adaptive sensing at ratio 0.0625" in ccs_here("info", "photo.ccs", "--map", "map.png").out
+    )
     assert Image.open("map.png").size == (90, 75) and len(Image.open("map.png").getcolors()) > 5
     assert "exists" in ccs_here("info", "photo.ccs", "--map", "map.png", status=1).err
 
@@ -188,16 +226,23 @@ def test_the_operator_keeps_its_digest(small):
 
 
 @pytest.mark.parametrize("suffix", [".npz", ".mat"])
-@pytest.mark.parametrize("options", [{}, {"ratio": "1/8"}, {"ratio": "1/8", "plain": True}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"ratio": "1/8"}, {"ratio": "1/8", "plain": True}], ids=str
+)
 def test_export_holds_the_measurements_and_which_were_taken(ccs_here, small, options, suffix):
     encoded = encode(small, **options)
     encoded.save("photo.ccs")
     ccs_here("export", "photo.ccs", "-o", f"y{suffix}")
     arrays = dict(np.load("y.npz")) if suffix == ".npz" else scipy.io.loadmat("y.mat")
-    assert arrays["shape"].ravel().tolist() == [75, 90] and arrays["cells"].ravel().tolist() == [5, 6]
+    assert arrays["shape"].ravel().tolist() == [75, 90] and arrays["cells"].ravel().tolist() == [
+        5,
+        6,
+    ]
     for name, y in zip(("y", "cb", "cr"), encoded.measurements(), strict=True):
         np.testing.assert_array_equal(arrays[name].reshape(y.shape), y)
-    masks = {name: arrays[f"{name}_taken"] > 0 for name in ("y", "cb", "cr") if f"{name}_taken" in arrays}
+    masks = {
+        name: arrays[f"{name}_taken"] > 0 for name in ("y", "cb", "cr") if f"{name}_taken" in arrays
+    }
     assert sum(mask.sum() for mask in masks.values()) == (3 * 256 * 30 // 8 if options else 0)
     for (name, mask), taken in zip(masks.items(), encoded.taken(), strict=False):
         assert (mask.reshape(taken.shape) == taken).all() and not arrays[name][~mask].any()

@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 
 import ccs_cli
 from ccs_cli import CcsError, Decoder, decode, encode, load
+from ccs_cli.operators import mixing
 from ccs_cli.sensing import mixed
-from ccs_cli.sensing.operators import mixing
 
 EDGES = 0, 1, 3, 6, 11, 19, 30, 43, 60, 81, 106, 135, 170, 211, 256
 
@@ -35,9 +35,13 @@ def as_specified(plane, shares, most_cells):
             for (first, last), share in zip(pairwise(EDGES), shares, strict=True):
                 v = coefficients[first:last, down, across]
                 if first:
-                    stream = shake_128("ccs global {} {} {}".format(*v.shape).encode()).digest(8 * v.size)
+                    stream = shake_128("ccs global {} {} {}".format(*v.shape).encode()).digest(
+                        8 * v.size
+                    )
                     a, b = np.frombuffer(stream, "<u4").reshape(2, -1)
-                    z = (v.ravel()[a.argsort(kind="stable")] * np.where(a % 2, -1, 1)).reshape(v.shape)
+                    z = (v.ravel()[a.argsort(kind="stable")] * np.where(a % 2, -1, 1)).reshape(
+                        v.shape
+                    )
                     for axis in range(3):
                         spectrum = np.fft.fft(z, axis=axis, norm="ortho")
                         z = spectrum.real - spectrum.imag
@@ -58,7 +62,9 @@ def test_the_operator_is_that_of_the_specification(photo, small_patches, ratio):
     encoded = load(encode(image, ratio, model="global", plain=True).to_bytes())
     plane = np.pad(image - np.float32(127.5), [(0, 5), (0, 4)], "symmetric")
     (y,) = encoded.measurements()
-    np.testing.assert_allclose(y.ravel(), as_specified(plane, encoded.headers[0].shares, 4), atol=0.01)
+    np.testing.assert_allclose(
+        y.ravel(), as_specified(plane, encoded.headers[0].shares, 4), atol=0.01
+    )
     operator = ccs_cli.operator("global", ratio, image.shape)
     np.testing.assert_allclose(operator.sense(operator.adjoint(y)), y, atol=0.01)
     np.testing.assert_array_equal(ccs_cli.export_measurements(encoded)["y"].ravel(), y.ravel())
@@ -74,7 +80,9 @@ def test_shares_meet_a_ratio_and_never_fall_as_it_grows(first, second, planes):
 @pytest.mark.parametrize("options", [{"step": 4}, {"plain": True}])
 @pytest.mark.parametrize("gray", [False, True])
 def test_trimming_equals_encoding(small, small_patches, options, gray):
-    source, direct = (encode(small, ratio, model="global", gray=gray, **options) for ratio in ("3/4", "1/20"))
+    source, direct = (
+        encode(small, ratio, model="global", gray=gray, **options) for ratio in ("3/4", "1/20")
+    )
     assert load(source.to_bytes()).trim("1/20").to_bytes() == direct.to_bytes()
     assert Fraction(45, 1000) < direct.ratio <= Fraction(1, 20)
 
@@ -82,8 +90,14 @@ def test_trimming_equals_encoding(small, small_patches, options, gray):
 @pytest.mark.parametrize("size", [2000])
 def test_a_size_is_nearly_filled_when_encoding_and_when_trimming(photo, size):
     image = photo[:160, :240]
-    fresh, trimmed = encode(image, model="global", size=size), encode(image, "1/4", model="global").trim(size=size)
-    assert 0.97 * size <= len(fresh.to_bytes()) <= size and 0.9 * size <= len(trimmed.to_bytes()) <= size
+    fresh, trimmed = (
+        encode(image, model="global", size=size),
+        encode(image, "1/4", model="global").trim(size=size),
+    )
+    assert (
+        0.97 * size <= len(fresh.to_bytes()) <= size
+        and 0.9 * size <= len(trimmed.to_bytes()) <= size
+    )
     assert psnr(decode(trimmed.to_bytes()), image) > psnr(decode(fresh), image) - 0.5 > 23
     with pytest.raises(CcsError, match="minimum"):
         encode(image, model="global", size=300)
@@ -109,7 +123,9 @@ def test_a_flat_image_decodes_exactly_and_grey_stays_neutral(small, colour):
 
 def test_it_beats_the_same_rows_everywhere_and_rounding_costs_little(photo):
     image = photo[:192, 150:342]
-    plain, rounded = (psnr(decode(encode(image, model="global", plain=plain)), image) for plain in (True, False))
+    plain, rounded = (
+        psnr(decode(encode(image, model="global", plain=plain)), image) for plain in (True, False)
+    )
     assert plain - 0.25 < rounded > psnr(decode(encode(image, model="multirate")), image) + 0.5
 
 
@@ -123,17 +139,25 @@ def test_no_seam_shows_between_patches(photo, small_patches):
 
 def test_encoding_and_the_linear_image_need_no_torch(ccs):
     code = "import sys, ccs_cli as c; c.Decoder(initial=True).decode(c.encode('photo.png', model='global').trim(0.02))"
-    subprocess.run([sys.executable, "-c", code + "; assert 'torch' not in sys.modules"], check=True, timeout=100)
+    subprocess.run(
+        [sys.executable, "-c", code + "; assert 'torch' not in sys.modules"],
+        check=True,
+        timeout=100,
+    )
 
 
 def test_decoding_does_not_import_the_compiler(ccs):
     code = "import sys, ccs_cli as c; c.decode(c.encode('photo.png', model='global'))"
     subprocess.run(
-        [sys.executable, "-c", code + "; assert 'torch._dynamo' not in sys.modules"], check=True, timeout=100
+        [sys.executable, "-c", code + "; assert 'torch._dynamo' not in sys.modules"],
+        check=True,
+        timeout=100,
     )
 
 
-@pytest.mark.parametrize("change", [lambda s: s[:-1], lambda s: s // 2, lambda s: np.where(s == 0, 9000, s)])
+@pytest.mark.parametrize(
+    "change", [lambda s: s[:-1], lambda s: s // 2, lambda s: np.where(s == 0, 9000, s)]
+)
 def test_shares_that_do_not_fit_the_measurements_are_refused(small, change):
     with h5py.File(stream := BytesIO(encode(small, model="global").to_bytes()), "r+") as file:
         file["page0"].attrs["shares"] = change(file["page0"].attrs["shares"])

@@ -11,7 +11,9 @@ from ccs_cli import CcsError, sensing_matrix
 
 def stream(text, size, count):
     data = shake_128(text.encode()).digest(size * count)
-    return [int.from_bytes(data[start : start + size], "little") for start in range(0, len(data), size)]
+    return [
+        int.from_bytes(data[start : start + size], "little") for start in range(0, len(data), size)
+    ]
 
 
 def as_specified(kind, block, seed):
@@ -19,21 +21,32 @@ def as_specified(kind, block, seed):
     name, count = f"ccs {kind} {block} {seed}", block**2
     if kind == "gaussian":
         rows = [stream(f"{name} {row}", 2, count) for row in range(count)]
-        return [[round(NormalDist().inv_cdf((n + 0.5) / 65536) * 4096) / 4096 for n in row] for row in rows]
+        return [
+            [round(NormalDist().inv_cdf((n + 0.5) / 65536) * 4096) / 4096 for n in row]
+            for row in rows
+        ]
     if kind == "binary":
         return [[(-1) ** n for n in stream(f"{name} {row}", 1, count)] for row in range(count)]
     rows, columns = (
-        sorted(range(count), key=stream(f"{name} {part}", 8, count).__getitem__) for part in ("rows", "columns")
+        sorted(range(count), key=stream(f"{name} {part}", 8, count).__getitem__)
+        for part in ("rows", "columns")
     )
     rows.remove(0)
     return [[(-1) ** (row & column).bit_count() for column in columns] for row in [0, *rows]]
 
 
-@given(st.sampled_from(["gaussian", "binary", "hadamard"]), st.sampled_from([2, 4, 8]), st.integers(0, 2**32))
+@given(
+    st.sampled_from(["gaussian", "binary", "hadamard"]),
+    st.sampled_from([2, 4, 8]),
+    st.integers(0, 2**32),
+)
 def test_seeded_matrices_are_as_specified(kind, block, seed):
     expected = as_specified(kind, block, seed)
     assert sensing_matrix(kind, 1, block=block, seed=seed).values.tolist() == expected
-    assert sensing_matrix(kind, "1/4", block=block, seed=seed).values.tolist() == expected[: block**2 // 4]
+    assert (
+        sensing_matrix(kind, "1/4", block=block, seed=seed).values.tolist()
+        == expected[: block**2 // 4]
+    )
 
 
 def test_no_gaussian_value_depends_on_a_library_s_last_bits():

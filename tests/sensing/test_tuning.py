@@ -23,14 +23,18 @@ def test_at_one_size_each_tuning_wins_by_its_own_measure(photo):
 @pytest.mark.parametrize("quality", [30, 75, 92])
 def test_a_quality_looks_about_as_good_as_that_jpeg_in_fewer_bytes(photo, quality):
     jpeg, data = saved(photo, "jpeg", quality=quality), encode(photo, quality=quality).to_bytes()
-    lead = ssimulacra2(photo, decode(data)) - ssimulacra2(photo, np.asarray(Image.open(BytesIO(jpeg))))
+    lead = ssimulacra2(photo, decode(data)) - ssimulacra2(
+        photo, np.asarray(Image.open(BytesIO(jpeg)))
+    )
     assert -3 < lead < 12 and len(data) < 0.85 * len(jpeg)
 
 
 def test_only_ordinary_8_bit_pictures_are_tuned_for_the_eye_by_default(small):
     deep = small.astype(np.uint16) * 200
     for options in ({}, {"bpp": 3}):
-        assert encode(small, **options).to_bytes() == encode(small, tune="eye", **options).to_bytes()
+        assert (
+            encode(small, **options).to_bytes() == encode(small, tune="eye", **options).to_bytes()
+        )
         assert encode(deep, **options).to_bytes() == encode(deep, tune="psnr", **options).to_bytes()
     for options in ({"tune": "ear"}, {"tune": "eye", "ratio": "1/8"}):
         with pytest.raises(CcsError, match="tune"):
@@ -40,29 +44,43 @@ def test_only_ordinary_8_bit_pictures_are_tuned_for_the_eye_by_default(small):
 def small_things(kind, ground, ink, seed):
     """A picture, and a label for the pixels of each thing."""
     labels, rng = Image.new("L", (128, 128)), np.random.default_rng(seed)
-    for number, (top, left) in enumerate(np.mgrid[:4, :4].reshape(2, -1).T * 32 + rng.integers(4, 22, (16, 2)), 1):
+    for number, (top, left) in enumerate(
+        np.mgrid[:4, :4].reshape(2, -1).T * 32 + rng.integers(4, 22, (16, 2)), 1
+    ):
         reach = {"speck": (0, 0), "star": (1, 1), "line": (9, int(rng.integers(9)))}[kind]
         draw = ImageDraw.Draw(labels)
-        (draw.line if kind == "line" else draw.rectangle)([left, top, left + reach[0], top + reach[1]], number)
+        (draw.line if kind == "line" else draw.rectangle)(
+            [left, top, left + reach[0], top + reach[1]], number
+        )
     labels = np.asarray(labels)
     return np.where(labels, ink, ground).astype(np.uint8), labels
 
 
 @pytest.mark.parametrize("tune", ["eye", "psnr"])
 @pytest.mark.parametrize(
-    ("kind", "ground", "ink"), [("speck", 200, 90), ("speck", 20, 100), ("star", 10, 50), ("line", 150, 125)]
+    ("kind", "ground", "ink"),
+    [("speck", 200, 90), ("speck", 20, 100), ("star", 10, 50), ("line", 150, 125)],
 )
 def test_what_jpeg_keeps_is_kept(kind, ground, ink, tune):
     image, labels = small_things(kind, ground, ink, ink)
-    ours, jpeg = decode(encode(image, tune=tune)), np.asarray(Image.open(BytesIO(saved(image, "jpeg"))))
+    ours, jpeg = (
+        decode(encode(image, tune=tune)),
+        np.asarray(Image.open(BytesIO(saved(image, "jpeg")))),
+    )
     for number in range(1, 17):
-        kept, by_jpeg = ((each[labels == number].mean() - ground) / (ink - ground) for each in (ours, jpeg))
+        kept, by_jpeg = (
+            (each[labels == number].mean() - ground) / (ink - ground) for each in (ours, jpeg)
+        )
         assert by_jpeg < 0.3 or kept > 2 / 3 * min(by_jpeg, 1)
 
 
 def test_a_size_takes_about_one_pass(photo, monkeypatch):
     passes, with_every_row = [], adaptive.with_every_row
-    monkeypatch.setattr(adaptive, "with_every_row", lambda *arguments: passes.append(1) or with_every_row(*arguments))
+    monkeypatch.setattr(
+        adaptive,
+        "with_every_row",
+        lambda *arguments: passes.append(1) or with_every_row(*arguments),
+    )
     for size in (8_000, 20_000, 50_000):
         assert 0.98 * size < len(encode(photo, size=size).to_bytes()) <= size
     assert len(passes) <= 6
@@ -70,5 +88,9 @@ def test_a_size_takes_about_one_pass(photo, monkeypatch):
 
 def test_keeping_small_things_costs_a_photo_little(photo, monkeypatch):
     keeping = len(encode(photo).to_bytes())
-    monkeypatch.setattr(scene, "speck_steps", lambda luma, factor: np.full(luma[::16, ::16].shape, np.inf, np.float32))
+    monkeypatch.setattr(
+        scene,
+        "speck_steps",
+        lambda luma, factor: np.full(luma[::16, ::16].shape, np.inf, np.float32),
+    )
     assert 1 < keeping / len(encode(photo).to_bytes()) < 1.03

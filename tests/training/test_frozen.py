@@ -47,11 +47,27 @@ def old_run(tmp_path, monkeypatch):
 
 def test_a_checkpoint_resumes_with_all_its_weights_and_moments(old_run, monkeypatch):
     monkeypatch.setattr(loop, "plot_log", lambda log, target: None)
-    halfway, states, take_step = read_tensors(Path("stopped.checkpoint.safetensors")), [], Trainer.__call__
-    monkeypatch.setattr(Trainer, "__call__", lambda self, *at: states.append(self.state()) or take_step(self, *at))
-    ccs_cli.train("photos", "stopped.safetensors", steps=4, batch_size=2, crop=32, storage="float32", resume=True)
+    halfway, states, take_step = (
+        read_tensors(Path("stopped.checkpoint.safetensors")),
+        [],
+        Trainer.__call__,
+    )
+    monkeypatch.setattr(
+        Trainer, "__call__", lambda self, *at: states.append(self.state()) or take_step(self, *at)
+    )
+    ccs_cli.train(
+        "photos",
+        "stopped.safetensors",
+        steps=4,
+        batch_size=2,
+        crop=32,
+        storage="float32",
+        resume=True,
+    )
     np.testing.assert_equal(states[0], halfway)
-    assert [json.loads(line)["step"] for line in Path("stopped.log.jsonl").read_text().splitlines()] == [1, 2, 3, 4]
+    assert [
+        json.loads(line)["step"] for line in Path("stopped.log.jsonl").read_text().splitlines()
+    ] == [1, 2, 3, 4]
 
 
 def test_weights_in_eight_bits_and_shards_decode(old_run, small):
@@ -70,7 +86,9 @@ def test_parameters_keep_their_places_in_a_checkpoint(name):
         network = build_network(config)
     optimiser = Optimiser(Settings("photos", config), network, False)
     names = {parameter: name for name, parameter in network.named_parameters()}
-    groups = [group["params"] for group in optimiser.adam.param_groups] + [muon.parameters for muon in optimiser.muons]
+    groups = [group["params"] for group in optimiser.adam.param_groups] + [
+        muon.parameters for muon in optimiser.muons
+    ]
     order = [[names[parameter] for parameter in group] for group in groups]
     assert sha256(repr(order).encode()).hexdigest()[:12] == ORDERS[name]
 
@@ -78,14 +96,22 @@ def test_parameters_keep_their_places_in_a_checkpoint(name):
 def test_a_checkpoint_for_a_matrix_resumes_with_that_matrix_alone(tmp_path, monkeypatch, photo):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(loop, "plot_log", lambda log, target: None)
-    monkeypatch.setattr(loop, "fingerprint", lambda paths: read_settings(Path("m.checkpoint.safetensors")).fingerprint)
+    monkeypatch.setattr(
+        loop,
+        "fingerprint",
+        lambda paths: read_settings(Path("m.checkpoint.safetensors")).fingerprint,
+    )
     Path("photos").mkdir()
     Image.fromarray(photo[:128, :128]).save("photos/a.png")
     shutil.copy(SAMPLE.with_name("matrix-0.2.0.checkpoint.safetensors"), "m.checkpoint.safetensors")
     matrix = np.load(ROOT / "formats/samples/own-matrix.npy")
     options = {"steps": 40, "crop": 32, "rate": 0.005, "resume": True}
     with pytest.raises(ccs_cli.CcsError, match="was made with init"):
-        ccs_cli.train("photos", "m.safetensors", matrix=ccs_cli.sensing_matrix(1 - matrix), **options)
-    weights = ccs_cli.train("photos", "m.safetensors", matrix=ccs_cli.sensing_matrix(matrix), **options)
+        ccs_cli.train(
+            "photos", "m.safetensors", matrix=ccs_cli.sensing_matrix(1 - matrix), **options
+        )
+    weights = ccs_cli.train(
+        "photos", "m.safetensors", matrix=ccs_cli.sensing_matrix(matrix), **options
+    )
     decoded = ccs_cli.decode(ROOT / "formats/samples/own-matrix-trained.ccs", weights)
     assert psnr(decoded, photo[60:108, 200:270, 1]) > 38.5

@@ -28,7 +28,10 @@ META = torch.device("meta")
 def check_as_fused_adam_does(*lists):
     """On CUDA, a parameter, its gradient and its moments must lie alike in memory."""
     for tensors in zip(*lists, strict=True):
-        layouts = {tuple(step for size, step in zip(x.shape, x.stride(), strict=True) if size > 1) for x in tensors}
+        layouts = {
+            tuple(step for size, step in zip(x.shape, x.stride(), strict=True) if size > 1)
+            for x in tensors
+        }
         assert len(layouts) == 1
 
 
@@ -41,14 +44,24 @@ class OneDevice(TorchDispatchMode):
         self.uploads, self.waits = uploads, waits
 
     def __torch_dispatch__(self, function, types, arguments=(), options=None):
-        if self.waits and function is torch.ops.aten._local_scalar_dense.default and arguments[0].is_meta:
+        if (
+            self.waits
+            and function is torch.ops.aten._local_scalar_dense.default
+            and arguments[0].is_meta
+        ):
             return torch.ones((), dtype=arguments[0].dtype).item()
         if function is torch.ops.aten._fused_adam_.tensor_lr:  # it has no meta kernel
             result = check_as_fused_adam_does(*arguments[:4])
         else:
             result = function(*arguments, **(options or {}))
-        tensors = [leaf for leaf in tree_leaves((arguments, options, result)) if isinstance(leaf, torch.Tensor)]
-        mixed = any(tensor.is_meta for tensor in tensors) and any(tensor.is_cpu and tensor.ndim for tensor in tensors)
+        tensors = [
+            leaf
+            for leaf in tree_leaves((arguments, options, result))
+            if isinstance(leaf, torch.Tensor)
+        ]
+        mixed = any(tensor.is_meta for tensor in tensors) and any(
+            tensor.is_cpu and tensor.ndim for tensor in tensors
+        )
         assert not mixed or (self.uploads and function is torch.ops.aten._to_copy.default), function
         return result
 
@@ -93,8 +106,13 @@ def test_a_batch_of_tiles_stays_on_the_device(name, small, monkeypatch):
     network = load_network(weights).requires_grad_(False).eval().to(META)
     ((down, across),) = tiles(32, 64, page.header.grid.block, 64, 0)
     count = 2 if network.batches else 1
-    planes = [Measurements.joined([plane] * count) for plane in sensor_for(weights).measurements(page, down, across)]
+    planes = [
+        Measurements.joined([plane] * count)
+        for plane in sensor_for(weights).measurements(page, down, across)
+    ]
     with torch.no_grad(), OneDevice(uploads=True, waits=not network.batches):
-        planes = [upload(replace(plane, operator=network.own(plane.operator)), META) for plane in planes]
+        planes = [
+            upload(replace(plane, operator=network.own(plane.operator)), META) for plane in planes
+        ]
         decoded = torch.stack(network.reconstruct(planes, False, False))
     assert decoded.is_meta and decoded.shape == (3, count, 32, 64)

@@ -8,7 +8,8 @@ from ccs_cli.training import trainer
 
 
 @pytest.mark.parametrize(
-    ("device", "has_nccl", "backend"), [("cuda", True, "nccl"), ("cuda", False, "gloo"), ("cpu", True, "gloo")]
+    ("device", "has_nccl", "backend"),
+    [("cuda", True, "nccl"), ("cuda", False, "gloo"), ("cpu", True, "gloo")],
 )
 def test_ranks_ask_only_for_a_backend_that_torch_has(monkeypatch, device, has_nccl, backend):
     """The GPU, and Windows' lack of NCCL, are mocked."""

@@ -12,7 +12,14 @@ from ccs_cli.errors import CcsError, OptionError
 from ccs_cli.training import data, loop
 
 CPU = torch.device("cpu")
-QUICK = {"model": "csnet", "recipe": "paper", "steps": 2, "crop": 32, "batch_size": 1, "device": "cpu"}
+QUICK = {
+    "model": "csnet",
+    "recipe": "paper",
+    "steps": 2,
+    "crop": 32,
+    "batch_size": 1,
+    "device": "cpu",
+}
 
 
 @pytest.fixture(autouse=True)
@@ -31,7 +38,9 @@ def flip_a_bit(path):
     path.write_bytes(changed)
 
 
-@pytest.mark.parametrize("change", [flip_a_bit, Path.unlink, lambda path: shutil.copy(path, "photos/d.bmp")])
+@pytest.mark.parametrize(
+    "change", [flip_a_bit, Path.unlink, lambda path: shutil.copy(path, "photos/d.bmp")]
+)
 def test_resume_refuses_changed_images_but_not_moved_ones(change):
     assert ccs_cli.train("photos", "w", **QUICK, observer=lambda *_: True) is None
     shutil.copytree("photos", "moved")
@@ -50,15 +59,22 @@ def test_a_cut_file_is_skipped_with_one_notice(cut, monkeypatch):
         path.write_bytes(path.read_bytes()[:3000])
     notices = []
     assert ccs_cli.train("photos", "w", **QUICK, notify=notices.append).exists()
-    assert [notice.split(":")[0] for notice in sorted(notices)] == [f"skipping {Path('photos', x)}.bmp" for x in cut]
+    assert [notice.split(":")[0] for notice in sorted(notices)] == [
+        f"skipping {Path('photos', x)}.bmp" for x in cut
+    ]
 
 
 def test_a_folder_with_nothing_readable_is_an_error():
-    with pytest.raises(CcsError, match="none of the training images"), pytest.warns(match="--max-pixels"):
+    with (
+        pytest.raises(CcsError, match="none of the training images"),
+        pytest.warns(match="--max-pixels"),
+    ):
         ccs_cli.train("photos", "w", **QUICK, max_pixels=10)
 
 
-@pytest.mark.parametrize(("dtype", "unit", "pool"), [("uint8", 51, 10**5), ("uint16", 900, 10**5), ("uint8", 51, 4000)])
+@pytest.mark.parametrize(
+    ("dtype", "unit", "pool"), [("uint8", 51, 10**5), ("uint16", 900, 10**5), ("uint8", 51, 4000)]
+)
 def test_every_page_of_a_stack_is_used_on_one_scale(monkeypatch, dtype, unit, pool):
     monkeypatch.setattr(data, "POOL_PIXELS", pool)
     pages = np.arange(6)[:, None, None] * np.full((40, 40), unit)

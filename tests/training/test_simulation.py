@@ -6,13 +6,13 @@ import torch
 
 import ccs_cli
 from ccs_cli.codec.models import find_weights, load_network
-from ccs_cli.decoders.mrb.multirate import FixedConditions
 from ccs_cli.entropy.predictor import STAGES
-from ccs_cli.sensing.operators.arrays import rows_first, rows_last
+from ccs_cli.operators.arrays import rows_first, rows_last
 from ccs_cli.sensing.selection import AtThreshold, round_by_policy, round_every_row
 from ccs_cli.sensing.steps import Scaled
 from ccs_cli.training.objectives.adaptive_sensing import Draw, Layers, simulate
 from ccs_cli.training.objectives.multirate import simulate_fixed
+from ccs_cli.zoo.multirate import FixedConditions
 
 
 @pytest.fixture
@@ -44,10 +44,15 @@ def test_adaptive_sensing_takes_and_rounds_about_the_same(plane, threshold, step
 
 
 def test_fixed_sensing_rounds_as_the_encoder_does(photo, plane):
-    (real,) = ccs_cli.encode(photo[:256, 150:406, 1], "1/8", step=6, model="multirate").measurements()
+    (real,) = ccs_cli.encode(
+        photo[:256, 150:406, 1], "1/8", step=6, model="multirate"
+    ).measurements()
     conditions = FixedConditions(*torch.tensor([32.0, 6, 0]).view(-1, 1, 1, 1, 1))
     simulated = simulate_fixed(
-        ccs_cli.operator("multirate"), torch.tensor(plane)[None], conditions, torch.tensor(False).view(1, 1, 1, 1)
+        ccs_cli.operator("multirate"),
+        torch.tensor(plane)[None],
+        conditions,
+        torch.tensor(False).view(1, 1, 1, 1),
     )
     assert not simulated.values[0, 32:].any()
     assert (np.abs(simulated.values[0, :32].numpy() - real) > 0.01).mean() < 0.001

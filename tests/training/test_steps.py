@@ -48,10 +48,14 @@ class NoCrops:
 
 def fourth_step(compile_blocks=False, notify=None):
     network = Toy().to(memory_format=torch.channels_last)
-    trainer = Trainer(SETTINGS, ToyObjective(network, ObjectiveOptions()), NoCrops(), compile_blocks, notify)
+    trainer = Trainer(
+        SETTINGS, ToyObjective(network, ObjectiveOptions()), NoCrops(), compile_blocks, notify
+    )
     stored = read_tensors(SAMPLE)
     trainer.restore(stored)
-    torch.testing.assert_close(trainer.state(), {name: stored[name] for name in stored if "next." not in name})
+    torch.testing.assert_close(
+        trainer.state(), {name: stored[name] for name in stored if "next." not in name}
+    )
     trainer.optimiser.schedule.fill_(1)
     trainer._step(1, SETTINGS.usual_side)
     for name, tensor in network.state_dict().items():
@@ -67,7 +71,10 @@ def test_a_version_1_checkpoint_goes_on_as_it_would_have():
 def test_a_resumed_run_keeps_its_model_whatever_the_default():
     stored = ModelConfig("csnet", 4, blocks=3)
     assert choose_model(None, None, None, {}, stored) == (stored, None)
-    assert Settings.from_record({"data": "photos", "model": {"architecture": "multirate"}, "steps": 4}) == SETTINGS
+    assert (
+        Settings.from_record({"data": "photos", "model": {"architecture": "multirate"}, "steps": 4})
+        == SETTINGS
+    )
 
 
 @pytest.mark.parametrize("when", ["asked", "forward"])
@@ -76,7 +83,11 @@ def test_training_goes_on_when_compiling_fails(monkeypatch, when):
         raise RuntimeError("no compiler\nand a long story")
 
     real = torch.compile
-    broken = no_compiler if when == "asked" else lambda function, **options: real(function, backend=no_compiler)
+    broken = (
+        no_compiler
+        if when == "asked"
+        else lambda function, **options: real(function, backend=no_compiler)
+    )
     monkeypatch.setattr(torch, "compile", broken)
     notices = []
     trainer = fourth_step(True, notices.append)

@@ -26,15 +26,25 @@ from ccs_cli.training.settings import Settings, choose_model
 from ccs_cli.training.trainer import Trainer
 
 CPU = torch.device("cpu")
-TINY = Settings("photos", ModelConfig("multirate", widths=(16, 16, 16), blocks=2), steps=6, batch_size=2, crop=32)
+TINY = Settings(
+    "photos",
+    ModelConfig("multirate", widths=(16, 16, 16), blocks=2),
+    steps=6,
+    batch_size=2,
+    crop=32,
+)
 
 
 @pytest.fixture
 def photos(tmp_path, photo, monkeypatch):
-    monkeypatch.setattr(loop, "plot_log", lambda log, target: None)  # slow, and the command's test draws one
+    monkeypatch.setattr(
+        loop, "plot_log", lambda log, target: None
+    )  # slow, and the command's test draws one
     monkeypatch.setattr(data, "_VALIDATION_SIDE", 32)
     (tmp_path / "photos").mkdir()
-    for index, image in enumerate([photo[:32, 100:148], photo[100:200, 200:300, 1], photo[200:, 300:], photo[:9, :20]]):
+    for index, image in enumerate(
+        [photo[:32, 100:148], photo[100:200, 200:300, 1], photo[200:, 300:], photo[:9, :20]]
+    ):
         Image.fromarray(image).save(tmp_path / f"photos/{index}.png")
     return sorted((tmp_path / "photos").iterdir())
 
@@ -59,7 +69,12 @@ def test_the_default_model_learns_in_a_few_steps(photos, monkeypatch):
     monkeypatch.setattr(trainer, "seed_device", lambda device, seed: torch.manual_seed(0))
     figures = []
     options = {"steps": 12, "batch_size": 2, "crop": 32, "rate": 1e-2, "device": "cpu"}
-    ccs_cli.train(photos[0].parent, photos[0].parent / "w", **options, observer=lambda _, *both: figures.append(both))
+    ccs_cli.train(
+        photos[0].parent,
+        photos[0].parent / "w",
+        **options,
+        observer=lambda _, *both: figures.append(both),
+    )
     (first_loss, first_psnr), (last_loss, last_psnr) = figures[0], figures[-1]
     assert last_loss < 0.8 * first_loss and last_psnr > first_psnr + 3
 
@@ -75,7 +90,9 @@ def test_a_published_network_learns_and_works_as_a_model(photos, small):
     network, output = run(replace(settings, steps=30), photos, "b")
     assert score(network) > before + 1
     encoded = ccs_cli.encode(small, "1/8", gray=True, model=output.weights)
-    assert encoded.ratio == 1 / 8 and ccs_cli.decode(encoded, output.weights).shape == small.shape[:2]
+    assert (
+        encoded.ratio == 1 / 8 and ccs_cli.decode(encoded, output.weights).shape == small.shape[:2]
+    )
 
 
 @pytest.mark.parametrize(
@@ -84,7 +101,9 @@ def test_a_published_network_learns_and_works_as_a_model(photos, small):
     ids=lambda model: model.architecture,
 )
 def test_a_resumed_run_equals_an_unbroken_one(photos, monkeypatch, model):
-    monkeypatch.setattr(data, "POOL_PIXELS", 330_000)  # too small for the set, so the pool is refilled on the way
+    monkeypatch.setattr(
+        data, "POOL_PIXELS", 330_000
+    )  # too small for the set, so the pool is refilled on the way
     monkeypatch.setattr(data, "_REFILL_STEPS", 2)
     settings = replace(TINY, model=model, steps=5)
     unbroken = run(settings, photos, "a")[1]
@@ -94,16 +113,26 @@ def test_a_resumed_run_equals_an_unbroken_one(photos, monkeypatch, model):
         run(replace(settings, seed=1), photos, "b", resume=True)
     run(settings, photos, "b", resume=True)
     np.testing.assert_equal(read_tensors(output.checkpoint), read_tensors(unbroken.checkpoint))
-    assert [json.loads(line)["step"] for line in output.log.read_text().splitlines()] == [1, 2, 3, 4, 5]
+    assert [json.loads(line)["step"] for line in output.log.read_text().splitlines()] == [
+        1,
+        2,
+        3,
+        4,
+        5,
+    ]
 
 
 def test_a_loss_that_is_not_finite_keeps_the_last_good_checkpoint(photos, monkeypatch):
     step = Trainer.__call__
     monkeypatch.setattr(loop, "_CHECKPOINT_SECONDS", 0)
-    monkeypatch.setattr(Trainer, "__call__", lambda self, n, done: [np.nan, 0] if n == 2 else step(self, n, done))
+    monkeypatch.setattr(
+        Trainer, "__call__", lambda self, n, done: [np.nan, 0] if n == 2 else step(self, n, done)
+    )
     with pytest.raises(ModelError, match="not finite"):
         run(TINY, photos, "a")
-    assert read_tensors(photos[0].parent.parent / "a.checkpoint.safetensors")["optimiser.steps"] == 2
+    assert (
+        read_tensors(photos[0].parent.parent / "a.checkpoint.safetensors")["optimiser.steps"] == 2
+    )
 
 
 RANK_SCRIPT = """
@@ -121,7 +150,9 @@ with process_group("cpu") as device:
 
 def test_two_ranks_stay_in_step_on_different_crops(photos, tmp_path, monkeypatch):
     (tmp_path / "rank.py").write_text(RANK_SCRIPT)
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, (ROOT, ROOT / "tests", Path(__file__).parent))))
+    monkeypatch.setenv(
+        "PYTHONPATH", os.pathsep.join(map(str, (ROOT, ROOT / "tests", Path(__file__).parent)))
+    )
     torchrun = [
         sys.executable,
         "-m",
@@ -137,11 +168,15 @@ def test_two_ranks_stay_in_step_on_different_crops(photos, tmp_path, monkeypatch
     assert (alone["decoder.head.weight"] - first["decoder.head.weight"]).abs().max() > 1e-5
 
 
-def test_the_command_survives_ctrl_c_and_frozen_sensing_keeps_the_digest(ccs_here, photos, small, monkeypatch):
+def test_the_command_survives_ctrl_c_and_frozen_sensing_keeps_the_digest(
+    ccs_here, photos, small, monkeypatch
+):
     monkeypatch.setattr(loop, "plot_log", plot_log)
     arguments = "train --data photos --out mine.safetensors --freeze-sensing --steps 8 --batch-size 1 --crop 32".split()
     arguments += ["--shard-size", "8M", "--attention"]
-    process = subprocess.Popen([sys.executable, "-m", "ccs_cli", *arguments, "--model", "multirate"])
+    process = subprocess.Popen(
+        [sys.executable, "-m", "ccs_cli", *arguments, "--model", "multirate"]
+    )
     log = Path("mine.log.jsonl")
     while process.poll() is None and not (log.exists() and log.read_text()):
         time.sleep(0.01)
@@ -150,23 +185,39 @@ def test_the_command_survives_ctrl_c_and_frozen_sensing_keeps_the_digest(ccs_her
     monkeypatch.setattr(signal, "signal", lambda number, handler: None)
     assert "--resume" in ccs_here(*arguments, status=1).err
     ccs_here(*arguments, "--resume")  # the model is the checkpoint's
-    assert max(path.stat().st_size for path in Path().glob("mine.*")) <= 8e6 and Image.open("mine.curve.png").width
+    assert (
+        max(path.stat().st_size for path in Path().glob("mine.*")) <= 8e6
+        and Image.open("mine.curve.png").width
+    )
     mine, default = Weights.open(Path("mine.safetensors")), find_weights("multirate")
     assert mine.operator == default.operator
     assert (mine.tensors()["decoder.head.weight"] != default.tensors()["decoder.head.weight"]).any()
-    assert psnr(ccs_cli.decode(ccs_cli.encode(small, model="multirate"), "mine.safetensors"), small) > 25
+    assert (
+        psnr(ccs_cli.decode(ccs_cli.encode(small, model="multirate"), "mine.safetensors"), small)
+        > 25
+    )
 
 
 def test_validation_images_are_held_back():
     for count in (1, 2, 30, 400):
         training, held = hold_back(range(count))
-        assert sorted(training + held) == list(range(count)) and training and bool(held) == (count > 1)
+        assert (
+            sorted(training + held) == list(range(count)) and training and bool(held) == (count > 1)
+        )
 
 
 def test_the_paper_recipe_is_the_papers():
-    settings = Settings("bsds400", choose_model("mrccsnet", "1/4", None, {})[0], "paper").with_length(400)
+    settings = Settings(
+        "bsds400", choose_model("mrccsnet", "1/4", None, {})[0], "paper"
+    ).with_length(400)
     assert (settings.steps, settings.batch_shape(7), settings.model.divisor) == (20000, (4, 96), 4)
-    assert [settings.schedule(0, epoch / 200) for epoch in (0, 59, 60, 95, 199)] == [1, 1, 0.25, 0.25**2, 0.25**5]
+    assert [settings.schedule(0, epoch / 200) for epoch in (0, 59, 60, 95, 199)] == [
+        1,
+        1,
+        0.25,
+        0.25**2,
+        0.25**5,
+    ]
 
 
 def test_a_test_set_is_refused_before_it_is_fetched(tmp_path, monkeypatch):
@@ -187,7 +238,11 @@ def test_shards_replace_their_predecessors_and_notice_damage(tmp_path):
 
 def test_eight_bit_storage_spares_the_operator(tmp_path):
     tensors = dict(
-        zip(("kernel", "decoder.w"), np.random.default_rng(0).standard_normal((2, 64, 500), np.float32), strict=True)
+        zip(
+            ("kernel", "decoder.w"),
+            np.random.default_rng(0).standard_normal((2, 64, 500), np.float32),
+            strict=True,
+        )
     )
     write_weights(tmp_path / "w", ModelConfig("multirate"), tensors, {}, "int8")
     stored = Weights.open(tmp_path / "w").tensors()

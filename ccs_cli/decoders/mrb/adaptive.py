@@ -11,9 +11,9 @@ from ccs_cli.decoders.mrb.driver import Conditioning, ErrorMap, MRBStack
 from ccs_cli.decoders.mrb.layers import CONDITION, Refinement, has_eight_bits, zeroed
 from ccs_cli.decoders.weights import ModelConfig
 from ccs_cli.entropy.predictor import GROUPS, ROWS, STAGES, UNITS, guide_rows, predictor_of
-from ccs_cli.sensing.operators.arrays import rows_first, rows_last
-from ccs_cli.sensing.operators.base import MOST_NOISE
-from ccs_cli.sensing.operators.lattice import Lattice, lattice_matrices
+from ccs_cli.operators.arrays import rows_first, rows_last
+from ccs_cli.operators.base import MOST_NOISE
+from ccs_cli.operators.lattice import Lattice, lattice_matrices
 from ccs_cli.sensing.sensor import Measurements
 
 MOST_STEP, MOST_THRESHOLD = 200.0, 90.0  # grey levels; the networks are told no more than they were trained for

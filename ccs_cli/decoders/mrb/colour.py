@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from ccs_cli.decoders.estimator import Network
 from ccs_cli.decoders.mrb.driver import EARLY_EXIT, MRBStack
 from ccs_cli.decoders.mrb.layers import Refinement, add_conv, bfloat16_if, embedding, to_depth, zeroed
-from ccs_cli.sensing.operators.arrays import rows_first, rows_last
-from ccs_cli.sensing.operators.base import GridOperator, Operator
+from ccs_cli.operators.arrays import rows_first, rows_last
+from ccs_cli.operators.base import GridOperator, Operator
 from ccs_cli.sensing.sensor import Measurements
 
 _WIDTH = 48

@@ -19,9 +19,9 @@ from ccs_cli.decoders.mrb.layers import (
     zeroed,
 )
 from ccs_cli.decoders.weights import ModelConfig
-from ccs_cli.sensing.operators.arrays import rows_first
-from ccs_cli.sensing.operators.base import Operator
-from ccs_cli.sensing.operators.lattice import CELL
+from ccs_cli.operators.arrays import rows_first
+from ccs_cli.operators.base import Operator
+from ccs_cli.operators.lattice import CELL
 
 EARLY_EXIT = 2  # blocks
 _ROWS = 256  # of an error map

@@ -16,10 +16,10 @@ from ccs_cli.decoders.mrb.layers import Refinement, has_eight_bits
 from ccs_cli.decoders.weights import ModelConfig
 from ccs_cli.errors import ModelError
 from ccs_cli.images.planes import Span
-from ccs_cli.sensing.operators.arrays import rows_first
-from ccs_cli.sensing.operators.base import MOST_NOISE, GridOperator, Operator
-from ccs_cli.sensing.operators.lattice import CELL, Lattice, lattice_matrices
-from ccs_cli.sensing.operators.mixing import Mixing, cells_of
+from ccs_cli.operators.arrays import rows_first
+from ccs_cli.operators.base import MOST_NOISE, GridOperator, Operator
+from ccs_cli.operators.lattice import CELL, Lattice, lattice_matrices
+from ccs_cli.operators.mixing import Mixing, cells_of
 from ccs_cli.sensing.sensor import Measurements
 
 _PROBED_CELLS = 64  # at least

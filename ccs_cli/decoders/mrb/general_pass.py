@@ -16,10 +16,10 @@ from ccs_cli.decoders.mrb.adaptive import Conditions, threshold_like
 from ccs_cli.decoders.mrb.driver import Conditioning, ErrorMap, MRBStack, ReuseBlock, State
 from ccs_cli.decoders.mrb.layers import CONDITION, bfloat16_if, in_float32, zeroed
 from ccs_cli.decoders.weights import ModelConfig
-from ccs_cli.sensing.operators.arrays import Array, rows_first, rows_last, times
-from ccs_cli.sensing.operators.base import Operator
-from ccs_cli.sensing.operators.lattice import CELL, Lattice, usual_spectrum
-from ccs_cli.sensing.operators.mixing import BANDS
+from ccs_cli.operators.arrays import Array, rows_first, rows_last, times
+from ccs_cli.operators.base import Operator
+from ccs_cli.operators.lattice import CELL, Lattice, usual_spectrum
+from ccs_cli.operators.mixing import BANDS
 
 TRAINED_PASSES = 4
 _LEAST_COVERAGE = 0.06  # a residual is amplified by at most the inverse of this

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ccs_cli.sensing.operators.arrays import passes_trial, times
+from ccs_cli.operators.arrays import passes_trial, times
 
 _MOST_WEIGHT = 63  # AVX2 adds pairs of products in 16 bits, which larger weights could overflow
 _LEVELS = 255

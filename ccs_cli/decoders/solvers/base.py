@@ -9,9 +9,9 @@ from torch import Tensor
 from ccs_cli.decoders.base import RunOptions
 from ccs_cli.decoders.estimator import Estimator, orthonormalised_on
 from ccs_cli.errors import OptionError
-from ccs_cli.sensing.operators.arrays import Array
-from ccs_cli.sensing.operators.base import Operator
-from ccs_cli.sensing.operators.cells import CellOperator
+from ccs_cli.operators.arrays import Array
+from ccs_cli.operators.base import Operator
+from ccs_cli.operators.cells import CellOperator
 from ccs_cli.sensing.sensor import Measurements
 
 

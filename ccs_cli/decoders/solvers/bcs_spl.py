@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ccs_cli.decoders.solvers.base import Solver, project, rms
-from ccs_cli.sensing.operators.base import Operator
-from ccs_cli.sensing.operators.dct import dct_rows
+from ccs_cli.operators.base import Operator
+from ccs_cli.operators.dct import dct_rows
 
 _PATCH, _SHIFT = 8, 4
 _LAMBDA, _DECAY, _STAGES = 14.0, 0.6, 5  # the threshold's factor falls each time the iteration settles

@@ -12,7 +12,7 @@ from torch import Tensor
 from ccs_cli.decoders.solvers.base import Solver, project
 from ccs_cli.decoders.solvers.tv import solve_tv
 from ccs_cli.errors import LimitError
-from ccs_cli.sensing.operators.base import Operator
+from ccs_cli.operators.base import Operator
 
 MOST_PIXELS = 1_100_000  # the dictionaries take 1 kB per pixel
 _PATCH, _STRIDE, _GROUP, _REACH = 8, 4, 60, 16

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ccs_cli.decoders.solvers.base import Solver, rms
-from ccs_cli.sensing.operators.base import Operator
+from ccs_cli.operators.base import Operator
 
 _BETA = 0.06  # penalty on Du - w, per grey level
 _MU = 0.5  # penalty on Au - y

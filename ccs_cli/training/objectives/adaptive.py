@@ -7,7 +7,7 @@ from ccs_cli.decoders.mrb.adaptive import AdaptiveNetwork, Conditions, Stages
 from ccs_cli.decoders.mrb.driver import EARLY_EXIT
 from ccs_cli.entropy.predictor import ROWS
 from ccs_cli.images.planes import MID_GREY, to_ycbcr
-from ccs_cli.sensing.operators.arrays import rows_first, rows_last
+from ccs_cli.operators.arrays import rows_first, rows_last
 from ccs_cli.sensing.selection import GROUP_THRESHOLDS
 from ccs_cli.sensing.sensor import Measurements
 from ccs_cli.training.objectives.adaptive_sensing import Draw, Layers, random_draw, simulate

@@ -18,10 +18,10 @@ from ccs_cli.decoders.mrb.general import GeneralNetwork
 from ccs_cli.decoders.mrb.general_pass import TRAINED_PASSES, Problem, Project
 from ccs_cli.errors import OptionError
 from ccs_cli.images.planes import MID_GREY, to_ycbcr
+from ccs_cli.operators.base import MOST_NOISE
+from ccs_cli.operators.matrix import read_matrix
+from ccs_cli.operators.mixing import Mixing
 from ccs_cli.sensing.mixed import LUMA_STEEPNESS, band_shares
-from ccs_cli.sensing.operators.base import MOST_NOISE
-from ccs_cli.sensing.operators.matrix import read_matrix
-from ccs_cli.sensing.operators.mixing import Mixing
 from ccs_cli.training.objectives.base import Objective, ObjectiveOptions, Recipe, mean_psnr, whole_blocks
 from ccs_cli.training.objectives.random_sensors import (
     RandomSensor,

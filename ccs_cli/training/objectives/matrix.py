@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 
 from ccs_cli.decoders.estimator import Network
-from ccs_cli.decoders.mrb.matrix import MatrixNetwork
 from ccs_cli.errors import OptionError
 from ccs_cli.images.planes import MID_GREY, to_ycbcr
 from ccs_cli.sensing.sensor import Measurements
 from ccs_cli.training.objectives.base import Objective, ObjectiveOptions, Recipe, mean_psnr, rmse, whole_blocks
+from ccs_cli.zoo.matrix_mrb import MatrixNetwork
 
 # Shares of the crops. The rest are sensed exactly.
 _ROUNDED, _NOISY = 0.3, 0.15

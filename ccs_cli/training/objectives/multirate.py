@@ -5,11 +5,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ccs_cli.decoders.mrb.driver import EARLY_EXIT
-from ccs_cli.decoders.mrb.multirate import FixedConditions, Multirate
 from ccs_cli.images.planes import MID_GREY, to_ycbcr
-from ccs_cli.sensing.operators.lapped import ROWS, LappedOperator
+from ccs_cli.operators.lapped import ROWS, LappedOperator
 from ccs_cli.sensing.sensor import ROUND_UP_FROM, Measurements
 from ccs_cli.training.objectives.base import Objective, Recipe, mean_psnr, rmse
+from ccs_cli.zoo.multirate import FixedConditions, Multirate
 
 _SCORED_ROWS = 16
 _EARLY_WEIGHT, _INITIAL_WEIGHT, _FRAME_WEIGHT = 0.1, 0.02, 10

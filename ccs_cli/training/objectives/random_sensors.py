@@ -11,11 +11,11 @@ from torch import Tensor
 
 from ccs_cli.decoders.mrb.general_pass import TRAINED_PASSES
 from ccs_cli.images.planes import MID_GREY, to_ycbcr
-from ccs_cli.sensing.operators.arrays import Array, from_cells, rows_first, rows_last, to_cells
-from ccs_cli.sensing.operators.base import Operator
-from ccs_cli.sensing.operators.block import BlockOperator
-from ccs_cli.sensing.operators.dct import dct_matrix
-from ccs_cli.sensing.operators.lattice import CELL, Lattice, lattice_matrices
+from ccs_cli.operators.arrays import Array, from_cells, rows_first, rows_last, to_cells
+from ccs_cli.operators.base import Operator
+from ccs_cli.operators.block import BlockOperator
+from ccs_cli.operators.dct import dct_matrix
+from ccs_cli.operators.lattice import CELL, Lattice, lattice_matrices
 
 _BLOCKS = 16, 21, 25, 31, 32, 32, 32
 _GAUSSIAN_BASES = 3

@@ -4,12 +4,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ccs_cli.decoders.custom import CustomNetwork
 from ccs_cli.decoders.mrb.layers import zeroed
-from ccs_cli.decoders.published import WIDTH, PaperNet
 from ccs_cli.errors import OptionError
 from ccs_cli.images.planes import studio_luma, to_ycbcr
 from ccs_cli.training.objectives.base import CropSource, Objective, Recipe, mean_psnr, rmse
+from ccs_cli.zoo.custom import CustomNetwork
+from ccs_cli.zoo.mrccsnet import WIDTH, PaperNet
 
 LINEAR_STEPS = 1200
 

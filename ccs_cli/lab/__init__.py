@@ -1,0 +1,1 @@
+"""A laboratory's readings: importing, checking and exporting them, and acquiring them live."""

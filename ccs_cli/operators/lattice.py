@@ -1,0 +1,80 @@
+"""An orthonormal GSM: two strided linear layers on 16×16 cells, the first on a grid shifted by half a cell."""
+
+from functools import cache
+from importlib.resources import files
+
+import numpy as np
+import safetensors.numpy
+
+from ccs_cli.container.header import Grid
+from ccs_cli.images.planes import Span
+from ccs_cli.operators.arrays import Array, from_cells, mirror, rows_first, rows_last, times, to_cells
+from ccs_cli.operators.base import GridOperator
+
+CELL = 16
+_HALF = CELL // 2
+LATTICE_FILE = files(__package__) / "lattice.safetensors"
+
+
+def _across_edges(framed: Array, matrix: Array) -> Array:
+    """Applies `matrix` to the shifted cells of a plane that has half a cell around it, and cuts that off.
+
+    The matrix commutes with flips, so a mirrored border stays mirrored, and cutting it off loses nothing.
+    """
+    return from_cells(times(to_cells(framed, CELL), matrix), CELL)[..., _HALF:-_HALF, _HALF:-_HALF]
+
+
+class Lattice(GridOperator):
+    """`overlap` is an orthogonal 256×256 matrix, and `matrix` holds rows of another.
+
+    A measurement sees 32×32 pixels, and a flat image excites row 0 alone. With all rows, the adjoint is the inverse.
+    """
+
+    grid, margin, orthonormal = Grid(), CELL, True
+
+    def __init__(self, overlap: Array, matrix: Array) -> None:
+        self.overlap, self.matrix, self.rows = overlap, matrix, len(matrix)
+
+    def first(self, rows: int) -> "Lattice":
+        return Lattice(self.overlap, self.matrix[:rows])
+
+    @property
+    def kernel(self) -> np.ndarray:
+        """The same operator as a (rows, 48, 48) kernel at stride 16."""
+        return self.patterns()
+
+    def sense(self, x: Array) -> Array:
+        self.check_plane(x)
+        cells = to_cells(_across_edges(mirror(x, _HALF), self.overlap.T), CELL)
+        return rows_first(times(cells, self.matrix.T))
+
+    def sense_core(self, window: np.ndarray, down: Span, across: Span) -> np.ndarray:
+        cores = down.core_in_window, across.core_in_window
+        framed = window[tuple(slice(max(core.start - _HALF, 0), core.stop + _HALF) for core in cores)]
+        lacking = np.array([down.at_edges, across.at_edges])
+        if lacking.any():
+            framed = np.pad(framed, _HALF * lacking, "symmetric")
+        return self.sense_framed(framed)
+
+    def sense_framed(self, framed: np.ndarray) -> np.ndarray:
+        """(..., H + 16, W + 16), with half a cell around the plane, to (rows, ..., h, w)."""
+        cells = to_cells(_across_edges(framed, self.overlap.T), CELL)
+        return (self.matrix @ cells.reshape(-1, CELL**2).T).reshape(-1, *cells.shape[:-1])
+
+    def adjoint(self, y: Array) -> Array:
+        """Last rows that `y` lacks count as zero."""
+        cells = times(rows_last(y), self.matrix[: y.shape[-3]])
+        return _across_edges(mirror(from_cells(cells, CELL), _HALF), self.overlap)
+
+
+@cache
+def lattice_matrices() -> tuple[np.ndarray, np.ndarray]:
+    """The two matrices that are part of the format."""
+    stored = safetensors.numpy.load(LATTICE_FILE.read_bytes())
+    return stored["overlap"], stored["rows"]
+
+
+@cache
+def usual_spectrum() -> np.ndarray:
+    """The variance of each row in grey levels²: its geometric mean over training photos."""
+    return safetensors.numpy.load((files(__package__) / "spectrum.safetensors").read_bytes())["variance"]

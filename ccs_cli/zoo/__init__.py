@@ -1,0 +1,1 @@
+"""Other networks: the published ones, users' own, and our earlier ones."""
