@@ -153,6 +153,14 @@ class Outline(NamedTuple):
     appearance: Appearance
 
 
+def needs_alpha(alpha: np.ndarray | None, appearance: Appearance) -> bool:
+    """Whether a picture would lose something without this alpha channel."""
+    if alpha is None or appearance.extra_channel:
+        return alpha is not None
+    opaque = 1 if alpha.dtype.kind == "f" else appearance.white or np.iinfo(alpha.dtype).max
+    return bool((alpha != opaque).any())
+
+
 def space_of(icc: bytes) -> bytes:
     """The colour space that a profile describes: b"RGB ", b"GRAY", b"CMYK", b"Lab " and so on."""
     return icc[16:20]

@@ -35,14 +35,15 @@ class Format(NamedTuple):
     longest_side: int = MAX_SIDE
     tagged_dtypes: Sequence[str] = ()  # the types that it holds together with HDR or wide-gamut tags
     longest_metadata: int = MAX_METADATA  # in bytes, of EXIF and of XMP
+    default_quality: int | None = None  # from 1 to 100; None if the format is lossless
 
 
 FORMATS = {
     "png": Format((".png",), ("uint8", "uint16"), alpha=True, tagged_dtypes=("uint8", "uint16")),
     "tiff": Format((".tif", ".tiff"), SAMPLE_TYPES, alpha=True, pages=True),
-    "jpeg": Format((".jpg", ".jpeg"), longest_side=65500, longest_metadata=65400),
-    "webp": Format((".webp",), alpha=True, longest_side=16383),
-    "avif": Format((".avif",), alpha=True, longest_side=16384, tagged_dtypes=("uint8", "uint16")),
+    "jpeg": Format((".jpg", ".jpeg"), longest_side=65500, longest_metadata=65400, default_quality=85),
+    "webp": Format((".webp",), alpha=True, longest_side=16383, default_quality=85),
+    "avif": Format((".avif",), alpha=True, longest_side=16384, tagged_dtypes=("uint8", "uint16"), default_quality=75),
     "bmp": Format((".bmp",), longest_metadata=0),
     "pnm": Format((".pnm", ".pgm", ".ppm"), ("uint8", "uint16"), longest_metadata=0),
 }
@@ -117,14 +118,28 @@ def fit_metadata(picture: Picture, name: str) -> Picture:
     table = np.frombuffer(dict(picture.appearance.tiff_tags).get(COLOUR_TABLE_TAG, b""), "<u2")
     if name != "tiff" and table.size == 3 * 256 and picture.pixels.dtype == np.uint8 and picture.pixels.ndim == 2:
         picture = replace(picture, pixels=palette_colours(picture.pixels, table.reshape(3, -1)))
+    if not FORMATS[name].alpha:  # `choose_format` has checked that it is opaque
+        picture = replace(picture, alpha=None)
     appearance = replace(picture.appearance, icc=profile_for(picture.pixels, picture.appearance.icc))
     if name in ("png", "bmp") and appearance.dpi and max(appearance.dpi) > _MOST_METRIC_DPI:
         appearance = replace(appearance, dpi=None)
     return replace(picture, appearance=appearance).with_metadata(_held_metadata(appearance, name))
 
 
-def write_pictures(pictures: Sequence[Picture], name: str) -> bytes:
-    """`name` comes from `choose_format`."""
+def check_quality(quality: int | None, name: str) -> None:
+    """Refuses a quality that is out of range, or that the format `name` has no use for."""
+    if quality is None:
+        return
+    if not 1 <= quality <= 100:
+        raise OptionError(f"--quality must be from 1 to 100, not {quality}")
+    if FORMATS[name].default_quality is None:
+        raise OptionError(f"--quality is for JPEG, WebP and AVIF output; {name.upper()} is lossless")
+
+
+def write_pictures(pictures: Sequence[Picture], name: str, quality: int | None = None) -> bytes:
+    """`name` comes from `choose_format`. `quality` replaces a lossy format's default."""
+    check_quality(quality, name)
+    quality = quality or FORMATS[name].default_quality or 100
     tags = _needed_tags(pictures[0].appearance)
     pictures = [fit_metadata(picture, name) for picture in pictures]
     if name == "tiff":
@@ -134,5 +149,5 @@ def write_pictures(pictures: Sequence[Picture], name: str) -> bytes:
     if name == "avif" and tags:
         from ccs_cli.images.formats.heif import write_tagged_avif
 
-        return write_tagged_avif(pictures[0], tags)
-    return _WRITERS[name](pictures[0]) if name in _WRITERS else write_with_pillow(pictures[0], name)
+        return write_tagged_avif(pictures[0], tags, quality)
+    return _WRITERS[name](pictures[0]) if name in _WRITERS else write_with_pillow(pictures[0], name, quality)

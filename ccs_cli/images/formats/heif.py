@@ -138,7 +138,7 @@ def list_avif(stream: IO[bytes], most: int) -> Listing:
     return list_frames(AvifImageFile(BytesIO(data)), length, most, partial(_read_avif, data))
 
 
-def write_tagged_avif(picture: Picture, tags: Cicp) -> bytes:
+def write_tagged_avif(picture: Picture, tags: Cicp, quality: int) -> bytes:
     """Pillow writes neither tags nor more than 8 bits."""
     import imagecodecs
 
@@ -148,4 +148,4 @@ def write_tagged_avif(picture: Picture, tags: Cicp) -> bytes:
     matrix = _BT_2020_MATRIX if tags.primaries == _BT_2020_PRIMARIES else _BT_601_MATRIX
     options = {"bitspersample": bits, "speed": _AVIF_SPEED, "pixelformat": "yuv444", "matrix": matrix}
     # At quality 100 imagecodecs would replace the matrix.
-    return bytes(imagecodecs.avif_encode(np.ascontiguousarray(samples), 99, **options, **tags._asdict()))  # type: ignore[arg-type]
+    return bytes(imagecodecs.avif_encode(np.ascontiguousarray(samples), min(quality, 99), **options, **tags._asdict()))  # type: ignore[arg-type]

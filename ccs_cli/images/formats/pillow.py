@@ -31,12 +31,7 @@ from ccs_cli.limits import check_profile_size
 UNITS_PER_INCH = {2: 1, 3: 2.54}  # by the value of the resolution unit's tag
 _MOST_JFIF_DPI = 65535
 _GIF_HEADER, _GIF_FRAME_HEADER = 13, 10
-_SAVE_OPTIONS: dict[str, dict[str, Any]] = {
-    "jpeg": {"quality": 95, "subsampling": 0},
-    "webp": {"lossless": True, "exact": True},
-    "avif": {"quality": 100, "subsampling": "4:4:4"},
-    "bmp": {},
-}
+_FULL_CHROMA_QUALITY = 90  # from here on chroma is not subsampled, as in ImageMagick and libvips
 
 
 def to_srgb(image: Image.Image, icc: bytes) -> Image.Image:
@@ -188,12 +183,18 @@ def _metadata_options(picture: Picture, name: str) -> dict[str, Any]:
     return {key: value for key, value in options.items() if value}
 
 
-def write_with_pillow(picture: Picture, name: str) -> bytes:
+def _quality_options(name: str, quality: int) -> dict[str, Any]:
+    if name == "webp":
+        return {"lossless": True, "exact": True} if quality == 100 else {"quality": quality}
+    return {"quality": quality, "subsampling": "4:4:4" if quality >= _FULL_CHROMA_QUALITY else "4:2:0"}
+
+
+def write_with_pillow(picture: Picture, name: str, quality: int) -> bytes:
     """A JPEG, WebP, AVIF or BMP file."""
     samples, icc = picture.with_alpha(), picture.appearance.icc
     if icc and picture.pixels.ndim == 2 and name in ("webp", "avif"):  # these come back as RGB
         rgb = np.asarray(to_srgb(Image.fromarray(picture.pixels), icc))
         samples, icc = replace(picture, pixels=rgb).with_alpha(), b""
-    options = _SAVE_OPTIONS[name] | _metadata_options(picture, name)
+    options = _quality_options(name, quality) | _metadata_options(picture, name)
     Image.fromarray(samples).save(stream := BytesIO(), name, icc_profile=icc, **options)
     return stream.getvalue()
