@@ -28,10 +28,33 @@ def _scaled(batch: Array, factors: Array) -> Array:
     return batch * factors.reshape(-1, *[1] * (batch.ndim - 1))
 
 
+class LatticeForm(NamedTuple):
+    """An orthonormal operator as it acts on the lattice's coefficients, (n, 256, h, w)."""
+
+    coverage: np.ndarray  # (256,): the share of each of the lattice's rows that is measured
+    regions: list[tuple[slice, slice]]  # cells, down and across, that are sensed apart from others
+    coefficients: Callable[[Array], Array]  # those of Φᵀy, for the whole plane, from y
+    project: Callable[[Array], Array]  # ΦᵀΦ on the coefficients of one region
+
+
 class Operator(ABC):
     """A linear map y = Φx, for float numpy arrays and torch tensors alike. Gradients pass through it."""
 
     orthonormal = False  # whether ΦΦᵀ is the identity
+    rows = 0  # measurements in each cell; 0 if the operator does not say
+    on_grid = False  # whether y's last two axes are cells, so that a residual has a place in the plane
+    senses_cells_apart = False  # whether each measurement sees its own cell and nothing else
+    has_low_rows = False  # whether the first rows hold a coarse picture, in cells of 16 pixels
+    shares: tuple[int, ...] = ()  # for a file's header: how much of each band is kept, if it has bands
+    kernel: Array = None  # the operator as one (rows, 48, 48) kernel at stride 16, if it is one
+    lattice_form: LatticeForm | None = None  # None unless it senses the lattice's coefficients
+
+    def variances(self, slope: float) -> np.ndarray | None:
+        """Each row's variance, up to a factor, for scenes whose power falls as frequency^-slope.
+
+        None if the operator has no formula for it.
+        """
+        return None
 
     @abstractmethod
     def sense(self, x: Array) -> Array:
@@ -110,7 +133,7 @@ class GridOperator(Operator):
 
     grid: Grid
     margin: int  # how many pixels around its block a measurement sees, in whole blocks
-    rows: int  # measurements per cell
+    on_grid = True
 
     def first(self, rows: int) -> "GridOperator":
         """The operator of a lower ratio. Only one with ordered rows has any."""

@@ -57,6 +57,7 @@ def _equalised(lengths: np.ndarray, noise: float, weighted: bool) -> tuple[np.nd
 
 class CellOperator(GridOperator):
     margin = 0
+    senses_cells_apart = True
 
     def __init__(self, rows: int, shape: Sides, grid: Grid) -> None:
         self.rows, self.shape, self.grid = rows, shape, grid

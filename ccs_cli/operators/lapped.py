@@ -19,6 +19,7 @@ class LappedOperator(GridOperator):
     """Seen block by block, the kernel is a 3×3 convolution: torch's own, or in numpy one product and nine sums."""
 
     grid, margin = Grid(), BLOCK
+    has_low_rows = True
 
     def __init__(self, kernel: Array) -> None:
         self.kernel, self.rows = kernel, len(kernel)

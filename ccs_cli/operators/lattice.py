@@ -1,6 +1,6 @@
 """An orthonormal GSM: two strided linear layers on 16×16 cells, the first on a grid shifted by half a cell."""
 
-from functools import cache
+from functools import cache, cached_property
 from importlib.resources import files
 
 import numpy as np
@@ -31,6 +31,7 @@ class Lattice(GridOperator):
     """
 
     grid, margin, orthonormal = Grid(), CELL, True
+    has_low_rows = True
 
     def __init__(self, overlap: Array, matrix: Array) -> None:
         self.overlap, self.matrix, self.rows = overlap, matrix, len(matrix)
@@ -38,7 +39,7 @@ class Lattice(GridOperator):
     def first(self, rows: int) -> "Lattice":
         return Lattice(self.overlap, self.matrix[:rows])
 
-    @property
+    @cached_property
     def kernel(self) -> np.ndarray:
         """The same operator as a (rows, 48, 48) kernel at stride 16."""
         return self.patterns()

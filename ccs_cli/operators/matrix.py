@@ -85,6 +85,10 @@ class Matrix:
             raise LimitError(f"patterns of {spell(self.shape)} are over the limit of {_LONGEST_SIDE} pixels a side")
         return BlockOperator(self.values / self.lengths[:, None].astype(np.float32), self.shape)
 
+    def reaches(self, ratio: Fraction) -> bool:
+        """Whether it has the rows for a ratio. It may lack one, as papers round either way."""
+        return measurements_at(ratio, self.values.shape[1]) <= self.rows + 1
+
     def first(self, rows: int) -> "Matrix":
         """The matrix of the first rows."""
         return self if rows >= self.rows else replace(self, values=self.values[:rows])

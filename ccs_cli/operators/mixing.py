@@ -19,8 +19,9 @@ from ccs_cli.errors import OptionError
 from ccs_cli.images.planes import Span, in_cells, tiles
 from ccs_cli.limits import spell
 from ccs_cli.operators.arrays import Array, library, rows_first, zeros_as
-from ccs_cli.operators.base import Operator
-from ccs_cli.operators.lattice import CELL, Lattice, lattice_matrices
+from ccs_cli.operators.base import LatticeForm, Operator
+from ccs_cli.operators.lattice import CELL, Lattice, lattice_matrices, usual_spectrum
+from ccs_cli.operators.prior import PHOTO_SLOPE
 
 BANDS = [slice(*edges) for edges in pairwise((0, 1, 3, 6, 11, 19, 30, 43, 60, 81, 106, 135, 170, 211, 256))]
 WHOLE = 1 << 15  # the share of a band that is kept entirely
@@ -117,6 +118,13 @@ class Mixing(Operator):
         areas = [math.prod(span.stop - span.start for span in cells_of(patch)) for patch in self.patches]
         self.counts = np.array(list(map(self._counts, areas)))  # by patch and band
         self.rows = int(self.counts.sum())
+        regions = [cells_of(patch) for patch in self.patches]
+        self.lattice_form = LatticeForm(self.coverage, regions, self.coefficients, self.project)
+
+    def variances(self, slope: float) -> np.ndarray:
+        of_photos = np.array([usual_spectrum()[band].mean() for band in BANDS], np.float64)
+        by_band = of_photos ** (slope / PHOTO_SLOPE)
+        return np.repeat(np.tile(by_band, len(self.counts)), self.counts.ravel())
 
     def _counts(self, cells: int) -> list[int]:
         return [

@@ -22,12 +22,19 @@ LARGEST_SCENE = 1024  # its side
 SIGNED, ON_OFF, PAIRS = 0, 1, 2  # how Walsh patterns are shown; for Fourier's, 3 or 4 is the number of phase steps
 
 
+def _hadamard(size: int) -> np.ndarray:
+    index = np.arange(size)
+    return np.where(np.bitwise_count(index[:, None] & index) % 2, -1, 1)
+
+
+def _sign_changes(size: int) -> np.ndarray:
+    return np.count_nonzero(np.diff(_hadamard(size)), axis=1)
+
+
 @lru_cache(4)
 def _walsh(size: int) -> np.ndarray:
     """Orthonormal and symmetric. Row k changes its sign k times."""
-    index = np.arange(size)
-    natural = np.where(np.bitwise_count(index[:, None] & index) % 2, -1, 1)
-    return (natural[np.count_nonzero(np.diff(natural), axis=1).argsort()] / size**0.5).astype(np.float32)
+    return (_hadamard(size)[_sign_changes(size).argsort()] / size**0.5).astype(np.float32)
 
 
 @lru_cache(4)
@@ -37,6 +44,11 @@ def _walsh_order(shape: Sides, ordering: str) -> np.ndarray:
     if ordering == "zigzag":
         diagonal = down + across
         return np.lexsort((np.where(diagonal % 2, down, across), diagonal))
+    if ordering == "diagonal":
+        return np.lexsort((down, down + across))
+    if ordering == "natural":
+        down_places, across_places = (_sign_changes(side).argsort() for side in shape)
+        return np.lexsort((across_places[across], down_places[down]))
     # Read line after line, a pattern also changes its sign from the end of a line to the start of the next.
     sequency = across * shape[0] + np.where(across % 2, shape[0] - 1 - down, down)
     return np.argsort(sequency) if ordering == "sequency" else np.lexsort((sequency, (down + 1) * (across + 1)))
@@ -105,6 +117,11 @@ class Patterns:
     shown: int
     block: int | None = None
     ratio: Fraction | None = None
+    values = None  # unlike a Matrix, they are never held as an array
+
+    def reaches(self, ratio: Fraction) -> bool:
+        """Whether there are enough patterns for a ratio. There always are."""
+        return True
 
     @property
     def digest(self) -> str:
