@@ -1,4 +1,4 @@
-"""The contract of a decoder, and the linear one. Nothing here imports torch."""
+"""The contract of a decoder, and the linear decoder. Nothing here imports torch."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -13,43 +13,61 @@ from ccs_cli.sensing.sensor import Measurements
 
 
 class RunOptions(NamedTuple):
-    """Where and how to decode. docs/api.md has their meanings."""
+    """Where and how a decoder runs."""
 
-    device: str = "auto"
-    device_index: int = 0
-    fast: bool = False
-    bfloat16: bool = True
-    passes: int | None = None
+    device: str = "auto"  # or cpu, cuda or mps
+    device_index: int = 0  # which of the usable GPUs
+    fast: bool = False  # whether a network stops at its early exit
+    bfloat16: bool = True  # whether a network may use bfloat16, where the hardware has it
+    passes: int | None = None  # of the general decoder; None for its default
 
 
-# A decoder whose one tile takes long calls this with the share of it that is done.
-tile_progress: ContextVar[Callable[[float], None]] = ContextVar("tile_progress", default=lambda done: None)
+# Holds the function to which a slow decoder reports how much of its tile is done, from 0 to 1.
+tile_progress: ContextVar[Callable[[float], None]] = ContextVar(
+    "tile_progress", default=lambda done: None
+)
 
 
 class TooLargeError(Exception):
-    """The device ran out of memory; smaller tiles may fit."""
+    """The device ran out of memory. Smaller tiles may fit."""
 
 
 class Reconstructor(ABC):
-    """Turns the measurements of tiles into grey levels. All but the linear one derive from `Estimator`."""
+    """Turns the measurements of tiles into grey levels.
 
-    tile = 512  # the longest side of a tile
-    margin = 32  # pixels around a tile that make it agree with the whole image
-    batches = False  # whether small tiles are best run together
-    mixes_files = False  # whether even those of different files are. A batch can change the last bits of a picture
+    All reconstructors but the linear one derive from `Estimator`.
+    """
+
+    is_linear = False  # whether it gives only the initial reconstruction, which takes little time
+    tile = 512  # pixels: the longest side of a tile
+    margin = 32  # pixels decoded around a tile, so that it comes out as in the whole image
+    batches = False  # whether small tiles are quicker when they run as one batch
+    # Whether a batch may hold tiles of different files. That can change a picture's last bits.
+    mixes_files = False
 
     def accepts(self, operator: Operator) -> bool:
-        """Whether it can decode that operator's measurements."""
+        """Says whether it can decode the measurements of `operator`."""
         return True
 
     @abstractmethod
-    def levels(self, planes: Sequence[Measurements], eight_bit: bool, consistent: bool) -> np.ndarray:
-        """(n, height, width, 1 or 3): uint8 if `eight_bit`, else float32 that is neither clipped nor rounded."""
+    def levels(
+        self, planes: Sequence[Measurements], eight_bit: bool, consistent: bool
+    ) -> np.ndarray:
+        """Decodes n tiles from their Y, or their Y, Cb and Cr, to (n, height, width, 1 or 3).
+
+        The result is uint8 if `eight_bit`, and else float32 that is neither clipped nor rounded.
+        With `consistent`, the guarantee holds it to the measurements.
+        """
 
 
 class Linear(Reconstructor):
     """The initial reconstruction, which invents nothing."""
 
-    def levels(self, planes: Sequence[Measurements], eight_bit: bool, consistent: bool) -> np.ndarray:
-        levels = np.stack(to_channels(*(plane.operator.initial(plane.values) for plane in planes)), 3)
+    is_linear = True
+
+    def levels(
+        self, planes: Sequence[Measurements], eight_bit: bool, consistent: bool
+    ) -> np.ndarray:
+        initial = [plane.operator.initial(plane.values) for plane in planes]
+        levels = np.stack(to_channels(*initial), 3)
         return to_eight_bit(levels) if eight_bit else levels

@@ -1,141 +1,187 @@
 """The guarantee: a decoder may invent what was not measured, but never contradict what was.
 
-docs/codec.md states it, with its limits. The constants were chosen on synthetic patterns and on training photos.
+It takes two steps, and docs/codec.md states its limits.
+
+1. Each cell gets a *failure score*. Above 1, the linear image is likely to be better there than
+   the decoder's estimate, and the cell fades into it.
+2. The least change to the plane brings every measurement back into its interval.
+
+The *excess* is the part of a residual that lies outside those intervals.
 """
 
 from collections.abc import Sequence
 from functools import cache, reduce
 from itertools import chain, pairwise
+from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ccs_cli.operators.arrays import rows_first, rows_last, times
-from ccs_cli.operators.base import GridOperator
 from ccs_cli.operators.lattice import CELL, Lattice, lattice_matrices
 from ccs_cli.sensing.sensor import Measurements
 
-_BANDS = 6, 11, 19, 30, 43, 60, 81, 106, 135, 170, 211, 256  # the edges of bands of ordered rows
-_MOST_RISE = 2.5  # of a band's power over that of all rows before it. In a photo it falls; networks ruin the rest
-_MOST_INVENTED = 0.5  # of the energy that is put into what was not taken, over that of the linear image's error
-# Chroma whose power hardly falls is no photo's. It may take this much from luma, by the same measure.
-_FLAT_SPECTRUM, _MOST_BORROWED = 0.6, 0.03
-_FINE_BANDS = slice(3, None)  # in the coarser ones, the chroma of photos is often flat too
-_MOST_EXCESS = 0.04  # of a cell's energy outside the intervals, likewise
-_MOST_OVER_CONTRAST = 0.5  # the same over the cell's own energy, where that error is not known
-_LEAST_POWER, _USUAL_CONTRAST = 0.3, 100.0  # grey levels²
+# The edges of the lattice's bands whose power is watched. The rows before them are too coarse.
+_BAND_EDGES = 6, 11, 19, 30, 43, 60, 81, 106, 135, 170, 211, 256
+# Those of the bands that are watched in chroma. In coarser ones, even photos have a flat spectrum.
+_CHROMA_BANDS = slice(3, None)
 
-
-def _around(cells: Tensor) -> Tensor:
-    """The mean of each cell and its eight neighbours."""
-    return F.avg_pool2d(cells, 3, 1, 1, count_include_pad=False)
+# A failure score is a quantity divided by its limit. The limits and the two floors were chosen on
+# synthetic patterns and on training photos.
+# A band's power over that of all rows before it. In photos power falls, and networks rely on that.
+_MAX_RISE = 2.5
+# The same for chroma, which counts as a pattern even if its power merely fails to fall.
+_MAX_CHROMA_RISE = 0.6
+# The energy of the excess, over that of the linear image's expected error.
+_MAX_EXCESS = 0.04
+# The energy that a decoder puts into rows that were not taken, over the same.
+_MAX_INVENTED = 0.5
+# The energy that a pattern's chroma borrows from luma, over the same.
+_MAX_BORROWED = 0.03
+# Where the linear image's error is not known: the power of the excess, over the cell's variance.
+_MAX_EXCESS_OVER_CONTRAST = 0.5
+_POWER_FLOOR = 0.3  # grey levels², added to powers so that a flat cell does not fail
+_CONTRAST_FLOOR = 100.0  # grey levels², added to a cell's variance for the same reason
 
 
 @cache
-def _band_means(rows: int) -> np.ndarray:
-    """(rows, 2 × bands): the weights of each band's mean, then those of the mean of all before it but row 0."""
-    row = np.arange(rows)
-    edges = [(first, last) for first, last in pairwise(_BANDS) if first < rows]
-    members = [(row >= first) & (row < last) for first, last in edges]
-    members += [(row >= 1) & (row < first) for first, _ in edges]
-    return np.stack([member / member.sum() for member in members], 1).astype(np.float32)
+@torch.inference_mode(False)
+def _lattice_on(device: torch.device) -> Lattice:
+    """The lattice, whose matrices are uploaded once for each device."""
+    return Lattice(*(torch.tensor(matrix, device=device) for matrix in lattice_matrices()))
 
 
-def _rises(rows: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
-    """Around each cell: how far the power of ordered rows rises in each band, and the power of the last band."""
-    powers = rows_first(times(rows_last(rows).square(), _band_means(rows.shape[1])))
-    band, before = _around(powers).chunk(2, 1)
-    return band / (before + variance / 4 + _LEAST_POWER), band[:, -1:]
+@cache
+@torch.inference_mode(False)
+def _band_averages(rows: int, device: torch.device) -> Tensor:
+    """A matrix (rows, 2 × bands) that averages each band, and then the rows before each band.
+
+    Row 0 is a cell's brightness, and is left out.
+    """
+    row = torch.arange(rows)
+    bands = [(start, stop) for start, stop in pairwise(_BAND_EDGES) if start < rows]
+    within = [(row >= start) & (row < stop) for start, stop in bands]
+    before = [(row >= 1) & (row < start) for start, _ in bands]
+    members = torch.stack(within + before, 1)
+    return (members / members.sum(0)).to(device)
 
 
-def _steepest(rises: Tensor) -> Tensor:
-    return rises.amax(1, keepdim=True)
+def _local_mean(cells: Tensor) -> Tensor:
+    """Averages each cell with its eight neighbours."""
+    return F.avg_pool2d(cells, 3, 1, 1, count_include_pad=False)
 
 
-def _energy(measurements: Tensor) -> Tensor:
-    """Of each cell, averaged with its neighbours."""
-    return _around(torch.linalg.vector_norm(measurements, dim=1, keepdim=True).square())
+def _local_energy(measurements: Tensor) -> Tensor:
+    """The sum of squares in each cell, averaged with its neighbours: (n, 1, h, w)."""
+    return _local_mean(torch.linalg.vector_norm(measurements, dim=1, keepdim=True).square())
 
 
-def _linear_spectrum(measured: Measurements) -> Tensor:
-    """The linear image in ordered rows, for an operator whose own have no order."""
+def _band_rises(coefficients: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns each band's power over that of the rows before it, and the last band's power.
+
+    `coefficients` go from coarse to fine, and have errors of that `variance`.
+    """
+    averages = _band_averages(coefficients.shape[1], coefficients.device)
+    powers = rows_first(times(rows_last(coefficients).square(), averages))
+    in_band, before_band = _local_mean(powers).chunk(2, 1)
+    return in_band / (before_band + variance / 4 + _POWER_FLOOR), in_band[:, -1:]
+
+
+def _ordered_scores(residual: Tensor, measured: Measurements, is_chroma: bool) -> Tensor:
+    """The failure scores, (n, 1, h, w), for an operator whose rows go from coarse to fine."""
+    variance = (measured.step * measured.cell_factors) ** 2 / 12 + measured.noise**2
+    rises, last_band = _band_rises(measured.values, variance)
+    unmeasured_power = torch.where(measured.fixed_rows > 0, last_band, measured.threshold**2)
+    linear_error = CELL**2 * (variance + unmeasured_power + _POWER_FLOOR)
+    contradiction = _local_energy(measured.excess(residual)) / (_MAX_EXCESS * linear_error)
+    if is_chroma:
+        borrowing = _local_energy(residual) / (_MAX_BORROWED * linear_error)
+        pattern = rises[:, _CHROMA_BANDS].amax(1, keepdim=True) / _MAX_CHROMA_RISE
+        return contradiction.maximum(torch.minimum(borrowing, pattern))
+    scores = contradiction.maximum(rises.amax(1, keepdim=True) / _MAX_RISE)
+    if not measured.threshold.any():
+        return scores
+    # Adaptive sensing left rows out because it expected them to be small.
+    invention = _local_energy(residual * ~measured.taken) / (_MAX_INVENTED * linear_error)
+    return scores.maximum(invention)
+
+
+def _unordered_scores(excess: Tensor, measured: Measurements, find_patterns: bool) -> list[Tensor]:
+    """Maps of failure scores for any other operator with cells. They may differ in size.
+
+    Its rows show no spectrum, so the lattice's coefficients of the linear image stand in.
+    """
+    excess_energy = _local_energy(excess)
+    limit = _MAX_EXCESS_OVER_CONTRAST * excess.shape[1]
+    if not find_patterns and (excess_energy < limit * _CONTRAST_FLOOR).all():
+        return []
     linear = measured.operator.initial(measured.values)
     below, beside = (-side % CELL for side in linear.shape[1:])
-    return Lattice(*lattice_matrices()).sense(F.pad(linear, (0, beside, 0, below), mode="replicate"))
+    padded = F.pad(linear, (0, beside, 0, below), mode="replicate")
+    coefficients = _lattice_on(linear.device).sense(padded)
+    contrast = F.interpolate(_local_energy(coefficients[:, 1:]) / CELL**2, excess.shape[2:])
+    contradiction = excess_energy / (limit * (contrast + _CONTRAST_FLOOR + measured.sigma**2))
+    if not find_patterns:
+        return [contradiction]
+    rises, _ = _band_rises(coefficients, measured.sigma**2)
+    return [contradiction, rises.amax(1, keepdim=True) / _MAX_RISE]
 
 
-def _failures_of_ordered(residual: Tensor, measured: Measurements, is_chroma: bool) -> Tensor:
-    """(n, 1, h, w): above 1 where the linear image is likely to be the better one."""
-    variance = (measured.step * measured.cell_factors) ** 2 / 12 + measured.noise**2
-    rises, last_band = _rises(measured.values, variance)
-    unmeasured = torch.where(measured.fixed_rows > 0, last_band, measured.threshold**2)
-    linear_error = CELL**2 * (variance + unmeasured + _LEAST_POWER)
-    misfit = _energy(measured.excess(residual)) / (_MOST_EXCESS * linear_error)
-    if is_chroma:
-        borrowed = _energy(residual) / (_MOST_BORROWED * linear_error)
-        return misfit.maximum(torch.minimum(borrowed, _steepest(rises[:, _FINE_BANDS]) / _FLAT_SPECTRUM))
-    failure = misfit.maximum(_steepest(rises) / _MOST_RISE)
-    if not measured.threshold.any():
-        return failure
-    return failure.maximum(_energy(residual * ~measured.taken) / (_MOST_INVENTED * linear_error))
-
-
-def _failures_of_unordered(excess: Tensor, measured: Measurements, spoils_patterns: bool) -> list[Tensor]:
-    """Likewise, with the linear image's spectrum in place of the rows. The maps may differ in size."""
-    outside, allowed = _energy(excess), _MOST_OVER_CONTRAST * excess.shape[1]
-    if not spoils_patterns and (outside < allowed * _USUAL_CONTRAST).all():
+def _failure_scores(
+    residual: Tensor, measured: Measurements, is_chroma: bool, spoils_patterns: bool
+) -> list[Tensor]:
+    """Maps of one plane's failure scores, each (n, 1, h, w). There may be none."""
+    operator: Any = measured.operator
+    if not operator.on_grid:  # a measurement of the whole scene has no place in the plane
         return []
-    spectrum, variance = _linear_spectrum(measured), measured.sigma**2
-    contrast = F.interpolate(_energy(spectrum[:, 1:]) / CELL**2, outside.shape[2:])
-    misfit = outside / (allowed * (contrast + _USUAL_CONTRAST + variance))
-    return [misfit, _steepest(_rises(spectrum, variance)[0]) / _MOST_RISE] if spoils_patterns else [misfit]
-
-
-def _linear_share(failure: Tensor, size: torch.Size) -> Tensor:
-    """For each pixel, (n, H, W). From 1 to 2 a cell fades into the linear image, and from 2 to 3 its neighbours do."""
-    share = torch.maximum(failure - 1, F.max_pool2d(failure, 3, 1, 1) - 2).clamp(0, 1)
-    return F.interpolate(share, size, mode="bilinear")[:, 0]
-
-
-def _failures(residual: Tensor, measured: Measurements, is_chroma: bool, spoils_patterns: bool) -> list[Tensor]:
-    operator = measured.operator
-    if not isinstance(operator, GridOperator):  # its misfit has no place in the plane
-        return []
-    if is_chroma and (measured.fixed_rows + measured.threshold).any():  # with rows missing, luma is the better judge
+    lacks_rows = measured.fixed_rows + measured.threshold
+    if is_chroma and lacks_rows.any():  # then luma is the better judge
         return []
     is_ordered = operator.grid.ordered
-    if spoils_patterns and is_ordered and operator.rows > _BANDS[0]:
-        return [_failures_of_ordered(residual, measured, is_chroma)]
-    return _failures_of_unordered(measured.excess(residual), measured, spoils_patterns and not is_ordered)
+    if spoils_patterns and is_ordered and operator.rows > _BAND_EDGES[0]:
+        return [_ordered_scores(residual, measured, is_chroma)]
+    find_patterns = spoils_patterns and not is_ordered
+    return _unordered_scores(measured.excess(residual), measured, find_patterns)
+
+
+def _linear_share(scores: Tensor, size: torch.Size) -> Tensor:
+    """The weight of the linear image in each pixel, (n, H, W).
+
+    As a cell's score goes from 1 to 2 the cell fades into it, and from 2 to 3 its neighbours do.
+    """
+    worst_neighbour = F.max_pool2d(scores, 3, 1, 1)
+    share = torch.maximum(scores - 1, worst_neighbour - 2).clamp(0, 1)
+    return F.interpolate(share, size, mode="bilinear")[:, 0]
 
 
 def _residual(estimate: Tensor, measured: Measurements) -> Tensor:
     return measured.values - measured.operator.sense(estimate)
 
 
-def _corrected(estimate: Tensor, residual: Tensor, measured: Measurements) -> Tensor:
-    is_outside = measured.excess(residual).any()
-    return estimate + measured.operator.correction(residual, measured.excess) if is_outside else estimate
+def make_consistent(
+    estimates: Sequence[Tensor], planes: Sequence[Measurements], spoils_patterns: bool
+) -> list[Tensor]:
+    """Changes the estimates of Y, or of Y, Cb and Cr, each (n, H, W), to agree with `planes`.
 
-
-def make_consistent(estimates: Sequence[Tensor], planes: Sequence[Measurements], spoils_patterns: bool) -> list[Tensor]:
-    """Planes (n, H, W) whose measurements lie within their tolerance.
-
-    Where luma failed, all planes become linear, as chroma follows it. Where a chroma plane failed, both do.
+    Where luma failed, all planes become linear, because networks derive chroma from luma. Where
+    a chroma plane failed, both chroma planes do.
     """
-    residuals, size = list(map(_residual, estimates, planes)), estimates[0].shape[1:]
+    size = estimates[0].shape[1:]
+    residuals = list(map(_residual, estimates, planes))
     shares = []
     for index, (residual, plane) in enumerate(zip(residuals, planes, strict=True)):
-        failures = _failures(residual, plane, index > 0, spoils_patterns)
-        shares.append([_linear_share(each, size) for each in failures if (each > 1).any()])
+        maps = _failure_scores(residual, plane, index > 0, spoils_patterns)
+        shares.append([_linear_share(scores, size) for scores in maps if (scores > 1).any()])
 
     consistent = []
-    for index, (estimate, residual, plane) in enumerate(zip(estimates, residuals, planes, strict=True)):
-        own_shares = list(chain(*shares)) if index > 0 else shares[0]
-        if own_shares:
-            estimate = torch.lerp(estimate, plane.operator.initial(plane.values), reduce(torch.maximum, own_shares))
+    for index, plane in enumerate(planes):
+        estimate, residual = estimates[index], residuals[index]
+        if own_shares := (list(chain(*shares)) if index > 0 else shares[0]):
+            linear = plane.operator.initial(plane.values)
+            estimate = torch.lerp(estimate, linear, reduce(torch.maximum, own_shares))
             residual = _residual(estimate, plane)
-        consistent.append(_corrected(estimate, residual, plane))
+        if plane.excess(residual).any():
+            estimate = estimate + plane.operator.correction(residual, plane.excess)
+        consistent.append(estimate)
     return consistent

@@ -1,10 +1,12 @@
-"""Decoders that estimate what was not measured. They run in torch, and each is held to its measurements."""
+"""Decoders that estimate what was not measured: solvers and networks.
+
+They run in torch, and the guarantee holds each of them to its measurements.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +14,7 @@ from torch import Tensor, nn
 
 from ccs_cli.decoders.base import Reconstructor, RunOptions, TooLargeError
 from ccs_cli.decoders.consistency import make_consistent
-from ccs_cli.decoders.device import cudnn_settings, has_bfloat16, pick_device
+from ccs_cli.decoders.device import exact_float32, has_bfloat16, pick_device
 from ccs_cli.decoders.tensors import Tensors
 from ccs_cli.errors import ModelError
 from ccs_cli.images.planes import to_channels
@@ -20,120 +22,142 @@ from ccs_cli.operators.arrays import rows_first
 from ccs_cli.operators.base import GridOperator, Operator, Orthonormalised
 from ccs_cli.sensing.sensor import Measurements
 
-_GPU_TILES = 256, 4096  # the least and the most side
-_MEMORY_SHARE = 0.5  # of what is free on the GPU
+# On a GPU, the side of a tile follows the free memory, within limits that we picked.
+_GPU_MEMORY_SHARE = 0.5  # of the free memory
+_MIN_GPU_TILE = 256  # pixels
+_MAX_GPU_TILE = 4096  # pixels
 
 
 def upload(plane: Measurements, device: torch.device) -> Measurements:
-    """As tensors on the device, with all the operator's rows, and in channels-last memory."""
+    """Turns a plane's numpy arrays into tensors on `device`.
+
+    The values get channels-last memory, and zeros for any last rows that were left out.
+    """
     tensors = {}
     for name, array in plane.arrays.items():
         tensor = torch.from_numpy(np.require(array, requirements=["C", "W"]))
-        tensors[name] = (
-            tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
-        )
-    count, stored, height, width = plane.values.shape
-    rows = max(stored, getattr(plane.operator, "rows", 0))
+        is_pinned = device.type == "cuda"  # a copy from pinned memory need not wait for the GPU
+        source = tensor.pin_memory() if is_pinned else tensor
+        tensors[name] = source.to(device, non_blocking=is_pinned)
+    count, stored_rows, height, width = plane.values.shape
+    rows = max(stored_rows, plane.operator.rows)
     values = rows_first(torch.zeros(count, height, width, rows, device=device))
-    values[:, :stored] = tensors["values"]
+    values[:, :stored_rows] = tensors["values"]
     return plane.with_arrays(tensors | {"values": values})
 
 
-@lru_cache(3)
+@lru_cache(3)  # one for each plane of a colour image
 def orthonormalised_on(
     device: torch.device, operator: Operator, noise: float, weighted: bool = False
 ) -> Orthonormalised:
-    """Kept, because a large matrix takes long to factorise and to upload."""
+    """`operator.orthonormalised`, on a device. It is cached, as a large matrix takes long."""
     found = operator.orthonormalised(noise, weighted)
     return found._replace(operator=found.operator.to(device))
 
 
 class Estimator(Reconstructor):
-    """A new decoder writes `reconstruct`. Tiles, devices and consistency are taken care of."""
+    """A decoder in torch. A subclass writes `reconstruct`, and gets devices and the guarantee."""
 
-    spoils_patterns = False  # whether the linear image is better in cells that are unlike a photograph
+    # Whether it ruins fine patterns that are unlike photographs, such as dithering. If so, the
+    # guarantee puts the linear image in their place.
+    spoils_patterns = False
 
     def __init__(self, options: RunOptions) -> None:
         self.device = pick_device(options.device, options.device_index)
-        self.fast, self.low_precision = options.fast, options.bfloat16 and has_bfloat16(self.device)
+        self.fast = options.fast
+        self.low_precision = options.bfloat16 and has_bfloat16(self.device)
 
     @abstractmethod
     def reconstruct(self, planes: Sequence[Measurements]) -> Sequence[Tensor]:
-        """For each plane (n, H, W), in centred grey levels."""
+        """Estimates each plane, as (n, H, W) in centred grey levels."""
 
     def prepare(self, plane: Measurements) -> Measurements:
-        """The measurements as `reconstruct` gets them."""
+        """Brings a plane's measurements into the form that `reconstruct` takes."""
         return upload(plane, self.device)
 
     @torch.inference_mode()
-    def levels(self, planes: Sequence[Measurements], eight_bit: bool, consistent: bool) -> np.ndarray:
+    def levels(
+        self, planes: Sequence[Measurements], eight_bit: bool, consistent: bool
+    ) -> np.ndarray:
         try:
-            # TF32 would keep only 10 bits of the initial image.
-            with cudnn_settings(self.device, tf32=False):
+            with exact_float32(self.device):
                 planes = [self.prepare(plane) for plane in planes]
                 estimates = self.reconstruct(planes)
                 if consistent:
                     estimates = make_consistent(estimates, planes, self.spoils_patterns)
             channels = to_channels(*estimates)
-            levels = torch.stack([each.round_().clamp_(0, 255).byte() if eight_bit else each for each in channels], 3)
+            if eight_bit:
+                channels = [channel.round_().clamp_(0, 255).byte() for channel in channels]
+            levels = torch.stack(channels, 3)
         except torch.OutOfMemoryError as error:
             raise TooLargeError from error
-        if levels.is_cuda:
+        if levels.is_cuda:  # the download is quicker into pinned memory
             levels = torch.empty(levels.shape, dtype=levels.dtype, pin_memory=True).copy_(levels)
         return levels.cpu().numpy()
 
 
 class Network(nn.Module, ABC):
-    """The contract of a network with weights."""
+    """The contract of a network with weights. `NetworkEstimator` makes a decoder of it."""
 
-    sensing: nn.Module  # what --freeze-sensing freezes
-    tuned = True  # whether it takes channels-last memory, Muon and CUDA graphs; a user's may not
-    spoils_patterns = True  # as for an Estimator
-    cpu_tile = 512  # the side at which it is fastest on a CPU
+    sensing: nn.Module  # the layers of its operator, which --freeze-sensing freezes
+    # Whether it is known to work with channels-last memory, the Muon optimiser and CUDA graphs.
+    tuned = True
+    spoils_patterns = True  # see `Estimator`
+    cpu_tile = 512  # pixels: the side of the tiles that a CPU decodes fastest
     bytes_per_pixel = 2500  # of device memory while it decodes
-    margin = 64  # pixels around a tile that make it agree with the whole image
-    fast_margin: int | None = None  # the same for the early exit; None if there is none
-    passes: int | None = None  # how often it runs; None if it cannot be repeated
+    margin = 64  # pixels decoded around a tile, so that it comes out as in the whole image
+    fast_margin: int | None = None  # the same at its early exit; None if it has no early exit
+    passes: int | None = None  # how often it runs on a plane; None if it cannot be repeated
     batches = True  # whether it takes several tiles at once
 
     @property
     def operator(self) -> GridOperator:
-        """The operator that it was trained for, on its device."""
+        """The operator that it was trained for, on the network's device."""
         raise NotImplementedError
 
-    def own(self, operator: Any) -> Operator:
-        """A file's operator, as the network prefers it."""
+    def own(self, operator: Operator) -> Operator:
+        """Returns the network's copy of a file's operator, which is on the device already."""
         return self.operator.first(operator.rows)
 
     @abstractmethod
-    def reconstruct(self, planes: Sequence[Measurements], fast: bool, low_precision: bool) -> Sequence[Tensor]:
-        """For each plane (n, H, W), in centred grey levels."""
+    def reconstruct(
+        self, planes: Sequence[Measurements], fast: bool, low_precision: bool
+    ) -> Sequence[Tensor]:
+        """Estimates each plane, as (n, H, W) in centred grey levels.
+
+        `fast` asks for the early exit, and `low_precision` allows bfloat16.
+        """
 
     def rehearse(self, rows: int, side: int) -> int:
-        """Decodes a blank grey plane on the `meta` device, so that its work can be counted. Returns its pixels."""
-        operator, one = self.operator.first(rows), torch.ones(1, 1, 1, 1, device="meta")
+        """Decodes one square plane on torch's `meta` device, so that its work can be counted.
+
+        The plane has `rows` measurements in each cell. Returns its number of pixels.
+        """
+        operator = self.operator.first(rows)
         side -= side % operator.grid.block
+        one = torch.ones(1, 1, 1, 1, device="meta")
         y = one.new_empty(1, rows, *operator.grid.cells(side, side))
-        self.reconstruct([Measurements(operator, y, one.bool(), one, one, one, one, one.bool())], False, False)
+        blank = Measurements(operator, y, one.bool(), one, one, one, one, one.bool())
+        self.reconstruct([blank], fast=False, low_precision=False)
         return side**2
 
     def tune_for_cpu(self) -> None:
-        """Called once before it decodes on a CPU, for what would be wrong in training or on a GPU."""
+        """Switches to forms of its layers that only decode, and only on a CPU."""
 
     def compilable(self) -> Iterable[nn.Module]:
-        """The parts that repay compiling in training."""
+        """Returns the parts that are worth `torch.compile` in training."""
         return []
 
     def export(self) -> Tensors:
-        """The tensors to store."""
+        """Returns the tensors that a weights file stores."""
         return {name: tensor.detach().cpu().numpy() for name, tensor in self.state_dict().items()}
 
 
 class NetworkEstimator(Estimator):
+    """Decodes with a network, in tiles that suit the device."""
+
     def __init__(self, network: Network, options: RunOptions) -> None:
         super().__init__(options)
-        self.network = network.requires_grad_(False).eval().to(self.device)
-        self.spoils_patterns = network.spoils_patterns
         margin = network.fast_margin if options.fast else network.margin
         if margin is None:
             raise ModelError("this network has no early exit, so it takes no --fast")
@@ -141,13 +165,18 @@ class NetworkEstimator(Estimator):
             if not network.passes:
                 raise ModelError("only the general decoder takes --passes")
             network.passes = options.passes
-        self.tile, self.margin, self.batches = network.cpu_tile, margin, network.batches
+        self.network = network.requires_grad_(False).eval().to(self.device)
+        self.spoils_patterns = network.spoils_patterns
+        self.tile = network.cpu_tile
+        self.margin = margin
+        self.batches = network.batches
         if self.device.type == "cpu":
             network.tune_for_cpu()
         if self.device.type == "cuda":
             self.mixes_files = self.batches
-            pixels = torch.cuda.mem_get_info(self.device)[0] * _MEMORY_SHARE / network.bytes_per_pixel
-            self.tile = int(np.clip(pixels**0.5, *_GPU_TILES))
+            free_bytes, _ = torch.cuda.mem_get_info(self.device)
+            pixels = _GPU_MEMORY_SHARE * free_bytes / network.bytes_per_pixel
+            self.tile = int(np.clip(pixels**0.5, _MIN_GPU_TILE, _MAX_GPU_TILE))
 
     def prepare(self, plane: Measurements) -> Measurements:
         return super().prepare(replace(plane, operator=self.network.own(plane.operator)))

@@ -84,7 +84,7 @@ class _ZeroWeights(nn.Module):
         self.weigh = zeroed(nn.Linear(CONDITION, ROWS))
 
     def forward(self, residual: Tensor, conditioning: Conditioning) -> Tensor:
-        (is_zero,) = conditioning.kinds
+        (is_zero,) = conditioning.hints
         weight = self.weigh(conditioning.condition)[:, : residual.shape[1], None, None].float().tanh()
         return residual * (1 + weight * is_zero)
 

@@ -133,7 +133,7 @@ class _ResidualWeights(nn.Module):
         self.weigh = zeroed(nn.Linear(CONDITION, 7))
 
     def forward(self, residual: Tensor, conditioning: Conditioning) -> Tensor:
-        taken, is_zero, size, interval = conditioning.kinds
+        taken, is_zero, size, interval = conditioning.hints
 
         def by_kind(if_measured: Tensor, if_zero: Tensor, if_untaken: Tensor) -> Tensor:
             weight = torch.addcmul(if_untaken, taken, if_measured - if_untaken)

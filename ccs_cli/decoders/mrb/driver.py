@@ -46,7 +46,7 @@ class Conditioning(NamedTuple):
     operator: Operator  # between updates of the image and the residual
     condition: Tensor  # (n, CONDITION): how the planes were measured
     scale: Tensor  # the error to expect in the image
-    kinds: tuple[Tensor, ...] = ()  # whatever the residual weights need to know of each measurement
+    hints: tuple[Tensor, ...] = ()  # whatever the residual weights need to know of each measurement
     mask: Tensor | float = 1.0  # 0 for measurements that have no residual
 
 

@@ -1,9 +1,17 @@
-"""The general decoder: it poses any operator's measurements as a problem, and runs passes over that, patch by patch."""
+"""The general decoder, which takes the measurements of any linear operator.
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+It restates them in the lattice's coefficients, as a `Problem`, and runs several passes over that.
+general_pass.py has the pass, and explains P. Unless they are called planes, tensors are
+coefficients, (n, 256, h, w), in grey levels.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+from itertools import count
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -12,27 +20,31 @@ from ccs_cli.decoders.base import tile_progress
 from ccs_cli.decoders.estimator import Network, orthonormalised_on
 from ccs_cli.decoders.mrb.adaptive import AdaptiveChroma
 from ccs_cli.decoders.mrb.general_pass import Pass, Problem, Project
-from ccs_cli.decoders.mrb.layers import Refinement, has_eight_bits
+from ccs_cli.decoders.mrb.layers import switch_to_eight_bits
 from ccs_cli.decoders.weights import ModelConfig
 from ccs_cli.errors import ModelError
 from ccs_cli.images.planes import Span
 from ccs_cli.operators.arrays import rows_first
-from ccs_cli.operators.base import MOST_NOISE, GridOperator, Operator
+from ccs_cli.operators.base import MOST_NOISE, Operator
 from ccs_cli.operators.lattice import CELL, Lattice, lattice_matrices
-from ccs_cli.operators.mixing import Mixing, cells_of
 from ccs_cli.sensing.sensor import Measurements
 
-_PROBED_CELLS = 64  # at least
-_MARGIN = 2  # cells around a patch
-_WELL_COVERED = 0.3  # a pass finds a row of chroma better than luma can, if this share of it is measured
-_FLAT = 0.004  # grey levels; above the rounding noise of float32 sensing
-_MOST_ENERGY = 1.5  # of an estimate, over that which mixed measurements imply
-_FAINT = 1.0  # grey levels² that an estimate may have on top of that
-_FAIR_SAMPLE = 100  # the fewest measurements that tell that energy
-_MOST_ASYMMETRY = 1e-3  # between <Φx, y> and <x, Φᵀy>, relative to their usual size
-_NAME = b"ccs global 1"  # weights files hold it in place of the operator, which is part of the format
+# The limits below are ones that we picked.
+_PROBED_CELLS = 64  # an unknown coverage is estimated from at least this many cells of random signs
+_REGION_MARGIN = 2  # cells around a region that the network is shown
+_WELL_COVERED = 0.3  # from this coverage on, a pass finds a row of chroma better than luma tells it
+_FLAT_TOLERANCE = 0.004  # grey levels: just above the rounding error of sensing in float32
+_MAX_ASYMMETRY = 1e-3  # between <Φx, y> and <x, Φᵀy>, relative to |Φx||y|
 
-_Cells = tuple[slice, slice]
+# A pass has diverged if its estimate has far more energy than the measurements imply.
+_MAX_ENERGY_RATIO = 1.5
+_SPARE_POWER = 1.0  # grey levels² for each coefficient, allowed on top of that
+_MIN_MEASUREMENTS = 100  # fewer do not tell the energy well enough
+
+# Part of the format: weights files hold these bytes in place of an operator's tensors.
+_OPERATOR_NAME = b"ccs global 1"
+
+_Cells = tuple[slice, slice]  # down and across
 
 
 class Region(NamedTuple):
@@ -42,16 +54,20 @@ class Region(NamedTuple):
     project: Project
 
 
-class Posed(NamedTuple):
+class PlaneProblem(NamedTuple):
+    """The problem of a whole plane, which is solved region by region."""
+
     problem: Problem
     regions: list[Region]
-    size: tuple[int, int]  # of the plane that was sensed
+    size: tuple[int, int]  # the plane's height and width in pixels
 
 
 class _Sensing(nn.Module):
+    """Holds the lattice's matrices, so that they move to the network's device."""
+
     overlap: Tensor
     matrix: Tensor
-    values: Tensor
+    values: Tensor  # only in a `MatrixGeneralNetwork`: the matrix that it was trained for
 
     def __init__(self) -> None:
         super().__init__()
@@ -60,46 +76,69 @@ class _Sensing(nn.Module):
 
 
 def _seeded_signs(shape: Sequence[int], like: Tensor) -> Tensor:
-    """The same each time, so that a file always gives the same picture."""
-    return (2 * torch.randint(2, shape, generator=torch.Generator().manual_seed(0)) - 1).to(like)
+    """Random signs that are the same each time, so that a file always gives the same picture."""
+    bits = torch.randint(2, shape, generator=torch.Generator().manual_seed(0))
+    return (2 * bits - 1).to(like)
 
 
-def _check_transpose(operator: Operator, y: Tensor, size: Sequence[int]) -> None:
-    x = _seeded_signs([1, *size], y)
+def _check_adjoint(operator: Operator, y: Tensor) -> None:
+    """The dot-product test, which raises unless <Φx, z> = <x, Φᵀz> for a random x and z."""
+    x = _seeded_signs([1, *operator.adjoint(y).shape[1:]], y)
     sensed = operator.sense(x)
-    probe = sensed + sensed.std(correction=0) * _seeded_signs(sensed.shape, y)
-    forth, back = (sensed * probe).sum(), (x * operator.adjoint(probe)).sum()
-    if not (forth - back).abs() <= _MOST_ASYMMETRY * sensed.norm() * probe.norm():
+    z = sensed + sensed.std(correction=0) * _seeded_signs(sensed.shape, y)
+    asymmetry = (sensed * z).sum() - (x * operator.adjoint(z)).sum()
+    if not asymmetry.abs() <= _MAX_ASYMMETRY * sensed.norm() * z.norm():
         raise ModelError("the operator's adjoint is not the transpose of its sensing")
 
 
-def _with_margin(cells: _Cells, whole: torch.Size) -> tuple[_Cells, _Cells]:
-    """A region's window in the whole, and the region in its window."""
-    down, across = (Span(span, slice(max(span.start - _MARGIN, 0), span.stop + _MARGIN)) for span in cells)
+def _first_problem(
+    back_projection: Tensor, estimate: Tensor, coverage: Tensor, noise: float
+) -> Problem:
+    """The problem before any pass, for planes that share their `coverage` and their `noise`."""
+    ones = estimate.new_ones(len(estimate), 1, 1, 1)
+    memory = torch.zeros_like(back_projection)
+    return Problem(back_projection, estimate, memory, coverage * ones, noise * ones, 0 * ones)
+
+
+def _with_margin(cells: _Cells) -> tuple[_Cells, _Cells]:
+    """Returns a window around the cells of a region, and where those lie in that window."""
+    down, across = (
+        Span(span, slice(max(span.start - _REGION_MARGIN, 0), span.stop + _REGION_MARGIN))
+        for span in cells
+    )
     return (down.window, across.window), (down.core_in_window, across.core_in_window)
 
 
-def _within(core: _Cells, project: Project, coefficients: Tensor) -> Tensor:
-    """P on a window. Nothing is seen of its margin, which only shows the network what lies around."""
-    seen = torch.zeros_like(coefficients)
-    seen[..., *core] = project(coefficients[..., *core])
-    return seen
+def _on_core(core: _Cells, function: Project, window: Tensor) -> Tensor:
+    """Applies `function` to the core of a window, and gives zeros in its margin."""
+    result = torch.zeros_like(window)
+    result[..., *core] = function(window[..., *core])
+    return result
 
 
-def _has_diverged(estimate: Tensor, seen: Tensor, coverage: Tensor) -> bool:
-    """For mixed measurements. A pass can run away on strong fine patterns, such as dithering or binary noise."""
-    if coverage.sum() * seen[0, 0].numel() < _FAIR_SAMPLE:
+def _has_diverged(estimate: Tensor, back_projection: Tensor, coverage: Tensor) -> bool:
+    """Says whether a pass ran away, as it can on dithering, binary noise and the like.
+
+    It needs an operator that mixes each row across cells: then the back-projection holds the
+    share `coverage` of that row's true energy.
+    """
+    if coverage.sum() * back_projection[0, 0].numel() < _MIN_MEASUREMENTS:
         return False
-    is_detail = (coverage > 0) & (torch.arange(CELL**2, device=coverage.device)[:, None, None] > 0)
-    found, shown = (torch.linalg.vector_norm(x, dim=(2, 3), keepdim=True).square() for x in (estimate, seen))
-    implied = (shown / coverage)[is_detail].sum()
-    return not found[is_detail].sum() <= _MOST_ENERGY * implied + seen.numel() * _FAINT
+    row = torch.arange(CELL**2, device=coverage.device)[:, None, None]
+    is_measured_detail = (coverage > 0) & (row > 0)
+    norm = partial(torch.linalg.vector_norm, dim=(2, 3), keepdim=True)
+    found = norm(estimate).square()[is_measured_detail].sum()
+    implied = (norm(back_projection).square() / coverage)[is_measured_detail].sum()
+    return not found <= _MAX_ENERGY_RATIO * implied + back_projection.numel() * _SPARE_POWER
 
 
 class GeneralNetwork(Network):
+    """The passes, and a chroma network that is used with the global GSM."""
+
     sensing: _Sensing
-    cpu_tile, bytes_per_pixel = 1088, 500
-    margin, fast_margin = 32, 32
+    cpu_tile = 1088
+    bytes_per_pixel = 500
+    margin = fast_margin = 32
     passes = 3
     batches = False
     spoils_patterns = False
@@ -113,7 +152,8 @@ class GeneralNetwork(Network):
 
     def name_operator(self) -> None:
         """Adds the tensor whose digest names the operator in a weights file."""
-        self.sensing.register_buffer("name", torch.tensor(list(_NAME), dtype=torch.float32))
+        name = torch.tensor(list(_OPERATOR_NAME), dtype=torch.float32)
+        self.sensing.register_buffer("name", name)
 
     @property
     def operator(self) -> Lattice:
@@ -123,144 +163,211 @@ class GeneralNetwork(Network):
     def own(self, operator: Operator) -> Operator:
         return operator
 
-    def _analysed(self, plane: Tensor) -> Tensor:
-        return self.operator.sense(F.pad(plane, (0, -plane.shape[2] % CELL, 0, -plane.shape[1] % CELL)))
+    def _coefficients(self, plane: Tensor) -> Tensor:
+        """The coefficients of planes (n, H, W), which are padded with zeros to whole cells."""
+        below, beside = (-side % CELL for side in plane.shape[1:])
+        return self.operator.sense(F.pad(plane, (0, beside, 0, below)))
 
-    def pose_mixed(self, seen: Tensor, operator: Mixing, noise: float) -> Problem:
-        """Bands are narrow, so Φᵀy is the best linear estimate already."""
-        each = seen.new_ones(len(seen), 1, 1, 1)
-        coverage = each * torch.tensor(operator.coverage[:, None, None], device=seen.device)
-        return Problem(seen, seen.clone(), torch.zeros_like(seen), coverage, noise * each, 0 * each)
+    def problem_from_back_projection(
+        self, back_projection: Tensor, coverage: np.ndarray, noise: float
+    ) -> Problem:
+        """States the problem for an operator that mixes narrow bands, of a known coverage (256,).
 
-    def pose_any(self, y: Tensor, operator: Operator, noise: float, mask: Tensor | bool = True) -> Posed:
-        """The operator's rows are orthogonal, and no longer than 1. `mask` is false for missing measurements."""
-        back = operator.adjoint(y * mask)
-        height, width = back.shape[1:]
+        The rows of a band are alike in variance, so Φᵀy is the best linear estimate already.
+        """
+        by_row = torch.tensor(coverage[:, None, None], device=back_projection.device)
+        return _first_problem(back_projection, back_projection.clone(), by_row, noise)
+
+    def problem_from_measurements(
+        self, y: Tensor, operator: Operator, noise: float, mask: Tensor | bool = True
+    ) -> PlaneProblem:
+        """States the problem for any operator whose rows are orthogonal and no longer than 1.
+
+        `mask` is false where a measurement is missing.
+        """
+        as_plane = operator.adjoint(y * mask)
+        height, width = as_plane.shape[1:]
 
         def project(coefficients: Tensor) -> Tensor:
             plane = self.operator.adjoint(coefficients)[:, :height, :width]
-            return self._analysed(operator.adjoint(operator.sense(plane) * mask))
+            return self._coefficients(operator.adjoint(operator.sense(plane) * mask))
 
-        seen = self._analysed(back)
-        _, rows, down, across = seen.shape
-        probes = rows_first(_seeded_signs([-(-_PROBED_CELLS // (down * across)), down, across, rows], seen))
-        coverage = project(probes).square().mean((0, 2, 3), keepdim=True).clamp(_FLAT**2, 1)
-        estimate, each = self.decoder.linear_estimate(seen, project, noise), seen.new_ones(len(seen), 1, 1, 1)
-        problem = Problem(seen, estimate, torch.zeros_like(seen), coverage * each, noise * each, 0 * each)
-        return Posed(problem, [Region((slice(0, down), slice(0, across)), project)], (height, width))
+        back_projection = self._coefficients(as_plane)
+        _, rows, down, across = back_projection.shape
+        # A row's coverage is the share of white noise's power that P leaves in it.
+        probe_shape = math.ceil(_PROBED_CELLS / (down * across)), down, across, rows
+        probes = rows_first(_seeded_signs(probe_shape, back_projection))
+        coverage = project(probes).square().mean((0, 2, 3), keepdim=True)
+        estimate = self.decoder.linear_estimate(back_projection, project, noise)
+        coverage = coverage.clamp(_FLAT_TOLERANCE**2, 1)
+        problem = _first_problem(back_projection, estimate, coverage, noise)
+        all_cells = slice(0, down), slice(0, across)
+        return PlaneProblem(problem, [Region(all_cells, project)], (height, width))
 
-    def _pose(self, measured: Measurements) -> Posed:
-        operator, y, noise = measured.operator, measured.values, measured.sigma.mean().item()
-        if isinstance(operator, Mixing):
-            problem = self.pose_mixed(operator.coefficients(y), operator, min(noise, MOST_NOISE))
-            regions = [Region(cells_of(patch), operator.project) for patch in operator.patches]
-            return Posed(problem, regions, (CELL * operator.cells[0], CELL * operator.cells[1]))
-        _check_transpose(operator, y, operator.adjoint(y).shape[1:])
+    def plane_problem(self, measured: Measurements) -> PlaneProblem:
+        """States the problem for one plane of a file."""
+        operator, y = measured.operator, measured.values
+        noise = measured.sigma.mean().item()
+        if form := operator.lattice_form:
+            coefficients = form.coefficients(y)
+            noise = min(noise, MOST_NOISE)
+            problem = self.problem_from_back_projection(coefficients, form.coverage, noise)
+            regions = [Region(cells, form.project) for cells in form.regions]
+            down, across = coefficients.shape[2:]
+            return PlaneProblem(problem, regions, (CELL * down, CELL * across))
+        _check_adjoint(operator, y)
+        orthogonal, combine, noise = orthonormalised_on(y.device, operator, noise, True)
+        # Making rows orthogonal combines the measurements of each cell. A mask of whole cells
+        # still fits after that, but a mask of single measurements does not.
         mask = measured.taken & measured.whole
-        rows, combine, noise = orthonormalised_on(y.device, operator, noise, True)
-        # The rows of a block are combined within its cell, so a mask of cells still fits. Other masks do not.
-        fits = operator.orthonormal or (isinstance(rows, GridOperator) and mask.shape[1] == 1)
-        return self.pose_any(combine(y), rows, min(noise, MOST_NOISE), mask if fits else True)
+        mask_fits = operator.orthonormal or (orthogonal.on_grid and mask.shape[1] == 1)
+        return self.problem_from_measurements(
+            combine(y), orthogonal, min(noise, MOST_NOISE), mask if mask_fits else True
+        )
 
-    def _run_pass(self, posed: Posed, diverged: list[_Cells] | None, low_precision: bool) -> Iterator[None]:
-        """Visits the regions in turn, each with a margin from the current estimate. Yields after each.
+    def _pass_on_region(
+        self, whole: Problem, region: Region, checks_energy: bool, low_precision: bool
+    ) -> bool:
+        """Runs a pass on one region of `whole`, in place, and says whether it diverged.
 
-        A region that has once `diverged` keeps its linear estimate. That is None if it cannot be told.
+        If so, the region gets its linear estimate back. The margin around the region only shows
+        the network the current estimate there, and counts as not measured.
         """
-        whole = posed.problem
-        for cells, project in posed.regions:
-            if diverged and cells in diverged:
-                yield
-                continue
-            window, core = _with_margin(cells, whole.seen.shape[2:])
-            estimate = whole.estimate[..., *window].contiguous(memory_format=torch.channels_last)
-            seen, memory = (_within(core, lambda part: part, x[..., *window]) for x in (whole.seen, whole.memory))
-            part = whole._replace(seen=seen, estimate=estimate, memory=memory)
-            part = self.decoder(part, partial(_within, core, project), self.operator, low_precision)
-            estimate = part.estimate
-            if diverged is not None and _has_diverged(estimate[..., *core], seen, whole.coverage):
-                diverged.append(cells)
-                estimate = seen
-            whole.estimate[..., *cells], whole.memory[..., *cells] = estimate[..., *core], part.memory[..., *core]
-            yield
-        whole.passes.add_(1)
+        window, core = _with_margin(region.cells)
+        core_only = partial(_on_core, core, lambda coefficients: coefficients)
+        part = whole._replace(
+            back_projection=core_only(whole.back_projection[..., *window]),
+            estimate=whole.estimate[..., *window].contiguous(memory_format=torch.channels_last),
+            memory=core_only(whole.memory[..., *window]),
+        )
+        project = partial(_on_core, core, region.project)
+        part = self.decoder(part, project, self.operator, low_precision)
+        estimate, linear = part.estimate[..., *core], part.back_projection
+        diverged = checks_energy and _has_diverged(estimate, linear, part.coverage)
+        whole.estimate[..., *region.cells] = linear[..., *core] if diverged else estimate
+        whole.memory[..., *region.cells] = part.memory[..., *core]
+        return diverged
 
-    def guided(self, known: Tensor, rows: int, noise: Tensor, luma: Tensor, low_precision: bool) -> Tensor:
-        """Cb and Cr of each image in turn, (2n, H, W), from their first `rows` and the detail of `luma`, (n, H, W)."""
-        zero = 0 * noise
-        taken = (torch.arange(CELL**2, device=noise.device)[:, None, None] < rows).expand(len(known), -1, -1, -1)
+    def _solve(
+        self,
+        measured: Measurements,
+        passes: int,
+        low_precision: bool,
+        after_region: Callable[[int], None],
+    ) -> PlaneProblem:
+        """Runs the passes on one plane. `after_region` is told how many regions the plane has."""
+        plane = self.plane_problem(measured)
+        problem, regions, _ = plane
+        checks_energy = measured.operator.lattice_form is not None
+        diverged = [False] * len(regions)  # a region that has diverged gets no further pass
+        for _ in range(0 if self._is_flat(plane) else passes):
+            for i, region in enumerate(regions):
+                if not diverged[i]:
+                    diverged[i] = self._pass_on_region(
+                        problem, region, checks_energy, low_precision
+                    )
+                after_region(len(regions))
+            problem.passes.add_(1)
+        # Only passes need the memory, which is as large as the plane.
+        return plane._replace(problem=problem._replace(memory=problem.memory.new_empty(0)))
+
+    def _is_flat(self, plane: PlaneProblem) -> bool:
+        """Says whether a plane has one level, as neutral chroma has. Then it needs no network."""
+        brightness, detail = plane.problem.estimate.split([1, CELL**2 - 1], 1)
+        return bool(max(detail.abs().max(), brightness.max() - brightness.min()) < _FLAT_TOLERANCE)
+
+    def chroma_from_luma(
+        self, known: Tensor, rows: int, noise: Tensor, luma: Tensor, low_precision: bool
+    ) -> Tensor:
+        """Estimates the planes Cb and Cr of each image in turn, (2n, H, W).
+
+        It uses the first `rows` of their `known` coefficients, whose errors have the sigma `noise`,
+        and takes finer detail from the planes `luma`, (n, H, W).
+        """
+        row = torch.arange(CELL**2, device=noise.device)[:, None, None]
+        taken = (row < rows).expand(len(known), -1, -1, -1)
+        zero = torch.zeros_like(noise)
         measured = Measurements(self.operator, known * taken, taken, zero, noise, zero, zero + rows)
         return self.chroma(measured, luma[:, None], low_precision).flatten(0, 1)
 
-    def _guide(self, luma: Tensor, chroma: Sequence[Posed], low_precision: bool) -> None:
-        """Gives Cb and Cr the detail of the luma's coefficients, beyond the rows that they know well themselves."""
-        coverage = torch.minimum(*(posed.problem.coverage for posed in chroma))
-        exact = int((coverage == 1).sum())
-        rows = int((coverage > _WELL_COVERED).sum()) if all(posed.problem.passes.all() for posed in chroma) else exact
-        noise = torch.cat([posed.problem.noise for posed in chroma])
-        for cells, _ in chroma[0].regions:
-            window, core = _with_margin(cells, luma.shape[2:])
-            known = torch.cat([posed.problem.estimate[..., *window] for posed in chroma])
-            planes = self.guided(known, rows, noise, self.operator.adjoint(luma[..., *window]), low_precision)
-            for posed, guess in zip(chroma, self.operator.sense(planes)[..., *core].split(1), strict=True):
-                residual = posed.problem.seen[..., *cells] - posed.regions[0].project(guess)
-                residual[:, :exact] = 0  # the network has weighed those against their noise
-                posed.problem.estimate[..., *cells] = guess + residual
+    def _add_luma_detail(
+        self, luma: Tensor, chroma: Sequence[PlaneProblem], low_precision: bool
+    ) -> None:
+        """Fills in the rows that Cb and Cr do not know well from those of `luma`, in place."""
+        problems = [plane.problem for plane in chroma]
+        coverage = torch.minimum(*(problem.coverage for problem in problems))
+        whole_rows = int((coverage == 1).sum())
+        had_a_pass = all(problem.passes.all() for problem in problems)
+        known_rows = int((coverage > _WELL_COVERED).sum()) if had_a_pass else whole_rows
+        noise = torch.cat([problem.noise for problem in problems])
+        for index, (cells, _) in enumerate(chroma[0].regions):
+            window, core = _with_margin(cells)
+            known = torch.cat([problem.estimate[..., *window] for problem in problems])
+            guide = self.operator.adjoint(luma[..., *window])
+            planes = self.chroma_from_luma(known, known_rows, noise, guide, low_precision)
+            guesses = self.operator.sense(planes)[..., *core].split(1)
+            for (problem, regions, _), guess in zip(chroma, guesses, strict=True):
+                residual = problem.back_projection[..., *cells] - regions[index].project(guess)
+                residual[:, :whole_rows] = 0  # the network has weighed those against their noise
+                problem.estimate[..., *cells] = guess + residual
 
-    def _is_flat(self, posed: Posed) -> bool:
-        """Then the linear estimate is right already, as for neutral chroma."""
-        estimate = posed.problem.estimate
-        return bool(max(estimate[:, 1:].abs().max(), estimate[:, 0].max() - estimate[:, 0].min()) < _FLAT)
+    def _estimates(
+        self, planes: Sequence[Measurements], luma_passes: int, low_precision: bool
+    ) -> tuple[list[Tensor], tuple[int, int]]:
+        """Returns the estimated coefficients of each plane, and the size of the planes."""
+        # The global GSM measures the first rows of chroma wholly. Luma then tells more about the
+        # other rows than further passes would.
+        borrows_from_luma = planes[0].operator.lattice_form is not None
+        chroma_passes = min(luma_passes - 1, 1) if borrows_from_luma else luma_passes
+        total_passes = luma_passes + chroma_passes * (len(planes) - 1)
+        visits, report = count(1), tile_progress.get()
 
-    def reconstruct(self, planes: Sequence[Measurements], fast: bool, low_precision: bool) -> Sequence[Tensor]:
-        # The global GSM takes the first rows of chroma whole. Luma then tells more of the rest than further passes.
-        is_guided = isinstance(planes[0].operator, Mixing)
-        luma_passes = 1 if fast else self.passes
-        chroma_passes = min(luma_passes - 1, 1) if is_guided else luma_passes
-        total, done, report = luma_passes + chroma_passes * (len(planes) - 1), 0, tile_progress.get()
+        def after_region(regions: int) -> None:
+            report(next(visits) / regions / total_passes)
 
-        def solved(plane: Measurements, passes: int) -> Posed:
-            nonlocal done
-            posed = self._pose(plane)
-            diverged: list[_Cells] | None = [] if isinstance(plane.operator, Mixing) else None
-            for _ in range(0 if self._is_flat(posed) else passes):
-                for _ in self._run_pass(posed, diverged, low_precision):
-                    done += 1
-                    report(done / len(posed.regions) / total)
-            return posed._replace(problem=posed.problem._replace(memory=posed.problem.noise))  # frees what is large
+        luma = self._solve(planes[0], luma_passes, low_precision, after_region)
+        chroma = [self._solve(y, chroma_passes, low_precision, after_region) for y in planes[1:]]
+        if borrows_from_luma and not all(map(self._is_flat, chroma)):
+            self._add_luma_detail(luma.problem.estimate, chroma, low_precision)
+        return [plane.problem.estimate for plane in (luma, *chroma)], luma.size
 
-        luma = solved(planes[0], luma_passes)
-        chroma = [solved(plane, chroma_passes) for plane in planes[1:]]
-        if is_guided and not all(map(self._is_flat, chroma)):
-            self._guide(luma.problem.estimate, chroma, low_precision)
-        height, width = luma.size
-        estimates = [posed.problem.estimate for posed in (luma, *chroma)]
-        del luma, chroma  # each array is as large as a plane, so they go before the planes come
+    def reconstruct(
+        self, planes: Sequence[Measurements], fast: bool, low_precision: bool
+    ) -> Sequence[Tensor]:
+        passes = 1 if fast else self.passes
+        estimates, (height, width) = self._estimates(planes, passes, low_precision)
+        # Popping frees each array of coefficients as soon as its plane exists.
         return [self.operator.adjoint(estimates.pop(0))[:, :height, :width] for _ in planes]
 
     def rehearse(self, rows: int, side: int) -> int:
-        blank, one = (
-            torch.empty(1, *shape, device="meta") for shape in ((CELL**2, side // CELL, side // CELL), (1, 1, 1))
-        )
+        blank = torch.empty(1, CELL**2, side // CELL, side // CELL, device="meta")
+        problem = _first_problem(blank, blank, blank[..., :1, :1], 0.0)
         for _ in range(self.passes):
-            self.decoder(Problem(blank, blank, blank, blank[..., :1, :1], one, one), torch.clone, self.operator, False)
+            self.decoder(problem, torch.clone, self.operator, False)
         return side**2
 
     def tune_for_cpu(self) -> None:
-        for part in self.modules():
-            if isinstance(part, Refinement) and has_eight_bits():
-                part.use_eight_bits()
+        switch_to_eight_bits(self)
 
     def compilable(self) -> Iterable[nn.Module]:
         return self.decoder.blocks
 
+    pose_any, guided = problem_from_measurements, chroma_from_luma
+
+    def pose_mixed(self, seen: Tensor, operator: Any, noise: float) -> Problem:
+        return self.problem_from_back_projection(seen, operator.coverage, noise)
+
 
 class MatrixGeneralNetwork(GeneralNetwork):
-    """The same, fine-tuned for one matrix, which it holds."""
+    """The general decoder, fine-tuned for one matrix. Its weights file holds that matrix."""
 
     def name_operator(self) -> None:
         self.sensing.register_buffer("values", torch.empty(0))
 
-    def load_state_dict(self, state_dict: Mapping[str, Any], *arguments: Any, **options: Any) -> Any:
-        self.sensing.values = torch.empty_like(state_dict["sensing.values"], device=self.sensing.overlap.device)
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], *arguments: Any, **options: Any
+    ) -> Any:
+        """Makes room for the matrix, whose shape is not known before, and loads as torch does."""
+        device = self.sensing.overlap.device
+        self.sensing.values = torch.empty_like(state_dict["sensing.values"], device=device)
         return super().load_state_dict(state_dict, *arguments, **options)

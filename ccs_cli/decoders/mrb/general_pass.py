@@ -1,7 +1,11 @@
-"""One pass of the general decoder, which takes any linear operator.
+"""One pass of the general decoder: a stack of MRBs that takes any linear operator.
 
-It knows an operator only as P = ΦᵀΦ, for orthonormal rows, and the measurements only as Φᵀy. Passes
-repeat with the same weights. Unless they are called planes, tensors are lattice coefficients, (n, 256, h, w).
+The operator's rows are made orthonormal first. Then P = ΦᵀΦ is a projection, which keeps the
+measured part of a scene. A pass knows the operator only as P, and the measurements only as their
+back-projection Φᵀy. All passes have the same weights.
+
+Unless they are called planes, tensors are the lattice's coefficients, (n, 256, h, w), in grey
+levels. The weights were trained with the constants here, so changing one needs new training.
 """
 
 from collections.abc import Callable
@@ -18,31 +22,55 @@ from ccs_cli.decoders.mrb.layers import CONDITION, bfloat16_if, in_float32, zero
 from ccs_cli.decoders.weights import ModelConfig
 from ccs_cli.operators.arrays import Array, rows_first, rows_last, times
 from ccs_cli.operators.base import Operator
+from ccs_cli.operators.conjugate_gradient import conjugate_gradient
 from ccs_cli.operators.lattice import CELL, Lattice, usual_spectrum
 from ccs_cli.operators.mixing import BANDS
 
-TRAINED_PASSES = 4
-_LEAST_COVERAGE = 0.06  # a residual is amplified by at most the inverse of this
-_LEAST_POWER = 0.05  # grey levels²
-_LINEAR_STEPS, _SETTLED = 24, 1e-2
-_ROW_NEARNESS, _NEIGHBOUR_SHARE = 1.3, 0.4  # how the local spectrum is smoothed along rows, and across cells
+TRAINED_PASSES = 4  # the network is told which pass it runs; later ones count as the last of these
+_ROWS = CELL**2  # of the lattice
+_MIN_COVERAGE = 0.06  # a residual is divided by its row's coverage, but by no less than this
+_POWER_FLOOR = 0.05  # grey levels², added to a power before its logarithm is taken
 
-Project = Callable[[Tensor], Tensor]
+# The gate that amplifies a residual is sigmoid(offset + gain × log SNR). The network learns
+# corrections to these starting values.
+_GATE_OFFSET = -2
+_GATE_GAIN = 0.7
+_MEMORY_LOGIT = -0.5  # likewise for the share of the memory that each block keeps
+
+# A coefficient's likely power is smoothed from the estimate so far.
+_ROW_SMOOTHING = 1.3  # rows i and j are averaged with the weight exp(-(√i - √j)² / this)
+_BRIGHTNESS_FACTOR = 4  # row 0 says nothing of detail, so it takes this times the energy of row 1
+_NEIGHBOUR_SHARE = 0.4  # the weight of the mean of 3×3 cells, against that of the cell itself
+_ACTIVITY_SHARE = 0.1  # of a cell's mean energy, added to each of its rows
+_ERROR_SCALE = 0.7  # the error to expect, over the root of the power that was not measured
+
+_NOISE_WEIGHT = 4  # of noise against the network's own error in the last step, before training
+
+# The linear estimate, from which the first pass starts.
+_LINEAR_ITERATIONS = 24  # at most
+_LINEAR_TOLERANCE = 1e-2  # the mean square of the normal equations' residual at which it stops
+_FLAT_PRIOR_ROW = 3  # coarser rows get no more variance than this one, which speeds convergence
+
+Project = Callable[[Tensor], Tensor]  # applies P to coefficients
 
 
 class Problem(NamedTuple):
-    """What lives from pass to pass. The last three are (n, 256, 1, 1) or (n, 1, 1, 1)."""
+    """What one pass hands to the next, for a batch of n planes."""
 
-    seen: Tensor  # Φᵀy: all that is known of the scene
+    back_projection: Tensor  # Φᵀy, which is all that is known of the scene
     estimate: Tensor
     memory: Tensor  # a running sum of residuals, as in approximate message passing
-    coverage: Tensor  # the share of each row that the operator sees
-    noise: Tensor
-    passes: Tensor  # that are done
+    coverage: Tensor  # (n, 256, 1, 1)
+    noise: Tensor  # (n, 1, 1, 1): the sigma of the measurements
+    passes: Tensor  # (n, 1, 1, 1): how many are done
+
+    @property
+    def seen(self) -> Tensor:
+        return self.back_projection
 
 
 class _SelfAdjoint(torch.autograd.Function):
-    """P is its own transpose, so an operator needs no gradient of its own."""
+    """Applies P. As P is its own transpose, training needs no gradients from the operator."""
 
     @staticmethod
     def forward(context: Any, coefficients: Tensor, project: Project) -> Tensor:
@@ -54,124 +82,182 @@ class _SelfAdjoint(torch.autograd.Function):
         return context.project(gradient), None
 
 
-class _Feedback(Operator):
-    """What the MRBs take for an operator: from an update to what P shows of it, and from coefficients to a plane."""
+class _ProjectedLattice(Operator):
+    """The operator that the MRBs get: the lattice, and then P.
+
+    `adjoint` leaves P out, because the MRBs also pass it coefficients that were not measured.
+    """
 
     def __init__(self, lattice: Lattice, project: Project) -> None:
-        self.lattice, self.project = lattice, project
+        self.lattice = lattice
+        self.project = project
 
-    def _seen(self, coefficients: Tensor) -> Tensor:
+    def _project(self, coefficients: Tensor) -> Tensor:
         with in_float32(coefficients):
             return _SelfAdjoint.apply(coefficients.float(), self.project)
 
     def sense(self, x: Array) -> Array:
-        # As a decorator, `disable` would import the compiler, which takes longer than a small decode.
-        seen = torch.compiler.disable(self._seen) if torch.compiler.is_compiling() else self._seen
-        return seen(self.lattice.sense(x))
+        # P differs from call to call, so it is not compiled. As a decorator, `disable` would
+        # import the compiler, which takes longer than a small decode.
+        is_compiling = torch.compiler.is_compiling()
+        project = torch.compiler.disable(self._project) if is_compiling else self._project
+        return project(self.lattice.sense(x))
 
     def adjoint(self, y: Array) -> Array:
         return self.lattice.adjoint(y)
 
 
-class _Amplification(nn.Module):
-    """Adds the memory to the residual, amplified where the signal is likely to stand out of the aliasing."""
+class _Amplifier(nn.Module):
+    """Makes up for what P removes from a residual.
+
+    P keeps only the share `coverage` of a coefficient's error, and spreads aliasing over its
+    row. Dividing by the coverage restores the error, but amplifies the aliasing too. So a gate
+    allows it only where the signal is likely to stand out.
+    """
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.gate = zeroed(nn.Conv2d(width, CELL**2, 2, stride=2, bias=False))
+        self.gate = zeroed(nn.Conv2d(width, _ROWS, 2, stride=2, bias=False))
         self.mixing = zeroed(nn.Linear(CONDITION, 4))
 
     def forward(self, state: State, conditioning: Conditioning) -> tuple[Tensor, Tensor]:
-        coverage, log_signal = conditioning.kinds
-        keep, slope, bias, fresh = self.mixing(conditioning.condition).float().T[:, :, None, None, None]
-        memory = torch.addcmul(state.residual, torch.sigmoid(2 * keep - 0.5), state.memory)
-        log_aliasing = (memory.detach().square().mean((2, 3), keepdim=True) / coverage**2 + _LEAST_POWER).log()
-        logit = torch.addcmul(2 * bias - 2 - (0.7 + slope) * log_aliasing, 0.7 + slope, log_signal)
-        stands_out = torch.sigmoid(logit.add(self.gate(state.at8), alpha=0.5))
-        return torch.addcmul(state.residual * (1 + fresh), stands_out, memory * (1 / coverage - 1)), memory
+        """Returns the amplified residual, and the next memory."""
+        coverage, log_signal = conditioning.hints
+        learned = self.mixing(conditioning.condition).float().T[:, :, None, None, None]
+        more_memory, more_gain, more_offset, more_residual = learned
+        kept_share = torch.sigmoid(2 * more_memory + _MEMORY_LOGIT)
+        memory = torch.addcmul(state.residual, kept_share, state.memory)
+
+        memory_power = memory.detach().square().mean((2, 3), keepdim=True)
+        log_aliasing = (memory_power / coverage**2 + _POWER_FLOOR).log()
+        offset = _GATE_OFFSET + 2 * more_offset
+        gain = _GATE_GAIN + more_gain
+        # offset + gain × (log_signal - log_aliasing), where only log_signal is a large array.
+        logit = torch.addcmul(offset - gain * log_aliasing, gain, log_signal)
+        gate = torch.sigmoid(logit.add(self.gate(state.at8), alpha=0.5))
+
+        removed_by_projection = memory * (1 / coverage - 1)
+        residual = state.residual * (1 + more_residual)
+        return torch.addcmul(residual, gate, removed_by_projection), memory
 
 
-class _Block(ReuseBlock):
+class _AmplifyingBlock(ReuseBlock):
+    """An MRB whose residual goes through an `_Amplifier`."""
+
     def weigh(self, state: State, conditioning: Conditioning) -> tuple[Tensor, Tensor]:
         return self.doubt(state, conditioning)
 
 
+def _row_smoothing() -> Tensor:
+    """A matrix (256, 256) that averages each of the lattice's rows with those of like frequency."""
+    frequency = torch.arange(_ROWS).sqrt()
+    weights = torch.exp(-(frequency[:, None] - frequency).square() / _ROW_SMOOTHING)
+    of_detail = F.normalize(weights, p=1, dim=1)[1:, 1:]
+    return F.pad(torch.cat([_BRIGHTNESS_FACTOR * of_detail[:1], of_detail]), (1, 0))
+
+
 class Pass(MRBStack):
-    block = _Block
-    spectrum: Tensor
-    band_means: Tensor
-    near_rows: Tensor
+    """Improves the estimate of a `Problem`."""
+
+    block = _AmplifyingBlock
+    spectrum: Tensor  # (256, 1, 1): each row's usual variance in photos
+    band_means: Tensor  # (bands, 256): averages the rows of each band
+    row_smoothing: Tensor
 
     def __init__(self, config: ModelConfig) -> None:
-        super().__init__(config, 4, partial(_Amplification, config.widths[2]), reads_errors=True)
+        super().__init__(config, 4, partial(_Amplifier, config.widths[2]), reads_errors=True)
+        inputs = len(BANDS) + 3 + TRAINED_PASSES  # as `_describe` makes them
         self.describe = nn.Sequential(
-            nn.Linear(len(BANDS) + 3 + TRAINED_PASSES, CONDITION), nn.SiLU(), zeroed(nn.Linear(CONDITION, CONDITION))
+            nn.Linear(inputs, CONDITION), nn.SiLU(), zeroed(nn.Linear(CONDITION, CONDITION))
         )
-        rows = torch.arange(CELL**2)
+        rows = torch.arange(_ROWS)
         in_band = torch.stack([(rows >= band.start) & (rows < band.stop) for band in BANDS])
-        distances = rows.sqrt()[:, None] - rows.sqrt()
-        near_rows = F.normalize(torch.exp(-distances.square() / _ROW_NEARNESS), 1, 1)[1:, 1:]
-        self.register_buffer("spectrum", torch.tensor(usual_spectrum())[:, None, None], persistent=False)
+        spectrum = torch.tensor(usual_spectrum())[:, None, None]
+        self.register_buffer("spectrum", spectrum, persistent=False)
         self.register_buffer("band_means", F.normalize(in_band.float(), 1, 1), persistent=False)
-        # Row 0 is the brightness, and no guide to detail: it takes four times the energy of row 1 in its place.
-        self.register_buffer("near_rows", F.pad(torch.cat([4 * near_rows[:1], near_rows]), (1, 0)), persistent=False)
+        self.register_buffer("row_smoothing", _row_smoothing(), persistent=False)
 
     def add_last_step(self, config: ModelConfig, residual_weights: Callable[[], nn.Module]) -> None:
         self.trust = zeroed(nn.Linear(CONDITION, 1))
 
-    def _condition(self, problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
-        """The operator in a few numbers; the error to expect; and how many first rows it is worth."""
+    def _describe(self, problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
+        """Sums up how the planes were measured.
+
+        Returns the condition of the MRBs, the RMS error to expect, and how many of the lattice's
+        first rows would be worth as much as the operator.
+        """
         coverage, noise = problem.coverage, problem.noise
-        ratio = coverage.mean(1, keepdim=True).clamp(1 / CELL**2, 1)
-        mixedness = (coverage * (1 - coverage)).mean(1, keepdim=True) / (ratio * (1 - ratio) + 1e-3)
-        rows = CELL**2 * ratio * (1 - 0.5 * mixedness**2)
-        conditions = Conditions(threshold_like(rows), 0 * noise, noise * ratio.sqrt(), torch.ones_like(noise))
-        levels = torch.cat([1 + ratio.log() / 2, 2 * mixedness - 1, torch.log1p(noise / 2)], 1).flatten(1)
-        passes = problem.passes.flatten(1).clamp(max=TRAINED_PASSES - 1) == torch.arange(
-            TRAINED_PASSES, device=noise.device
-        )
-        described = torch.cat([2 * coverage.flatten(1) @ self.band_means.T - 1, levels, passes], 1)
-        return self.embed(conditions.levels()) + self.describe(described), conditions.typical_error(), rows
+        ratio = coverage.mean(1, keepdim=True).clamp(1 / _ROWS, 1)
+        # 0 if each row is measured wholly or not at all, and 1 if all rows are covered alike.
+        partly_covered = (coverage * (1 - coverage)).mean(1, keepdim=True)
+        evenness = partly_covered / (ratio * (1 - ratio) + 1e-3)
+        rows = _ROWS * ratio * (1 - 0.5 * evenness**2)
+        step, is_fixed = torch.zeros_like(noise), torch.ones_like(noise)
+        conditions = Conditions(threshold_like(rows), step, noise * ratio.sqrt(), is_fixed)
+
+        # Each input is scaled to about -1 to 1.
+        by_band = 2 * coverage.flatten(1) @ self.band_means.T - 1
+        overall = torch.cat([1 + ratio.log() / 2, 2 * evenness - 1, torch.log1p(noise / 2)], 1)
+        number = problem.passes.flatten(1).clamp(max=TRAINED_PASSES - 1)
+        which_pass = number == torch.arange(TRAINED_PASSES, device=noise.device)
+        inputs = torch.cat([by_band, overall.flatten(1), which_pass], 1)
+        condition = self.embed(conditions.levels()) + self.describe(inputs)
+        return condition, conditions.typical_error(), rows
 
     def _local_spectrum(self, problem: Problem, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """From the estimate so far: the logarithm of each coefficient's likely power, and the error to expect in it."""
-        coverage, spectrum = problem.coverage, self.spectrum
-        energy = rows_first(times(rows_last(problem.estimate.square() / spectrum), self.near_rows.T))
-        energy = torch.lerp(energy, F.avg_pool2d(energy, 3, 1, 1, count_include_pad=False), _NEIGHBOUR_SHARE)
-        activity = (energy * coverage).sum(1, keepdim=True) / coverage.sum(1, keepdim=True)
-        log_signal = (energy.add(activity, alpha=0.1) * spectrum + _LEAST_POWER).log()
-        unseen = torch.minimum(spectrum, spectrum.take(rows.long().clamp(1, CELL**2 - 1))) * (1 - coverage)
-        error = rows_last(problem.noise**2 * coverage).addcmul(rows_last(activity), rows_last(unseen))
-        return log_signal, 0.7 * rows_first(error).sqrt()
+        """Returns the logarithm of each coefficient's likely power, and the error to expect in it.
 
-    def forward(self, problem: Problem, project: Project, lattice: Lattice, low_precision: bool) -> Problem:
-        condition, typical, rows = self._condition(problem)
+        Both are judged from the estimate so far. `rows` is as `_describe` gives it.
+        """
+        coverage, spectrum = problem.coverage, self.spectrum
+        whitened = problem.estimate.square() / spectrum
+        energy = rows_first(times(rows_last(whitened), self.row_smoothing.T))
+        of_neighbours = F.avg_pool2d(energy, 3, 1, 1, count_include_pad=False)
+        energy = torch.lerp(energy, of_neighbours, _NEIGHBOUR_SHARE)
+        # How busy each cell is, relative to the usual spectrum.
+        activity = (energy * coverage).sum(1, keepdim=True) / coverage.sum(1, keepdim=True)
+        signal = energy.add(activity, alpha=_ACTIVITY_SHARE) * spectrum + _POWER_FLOOR
+
+        first_lacking = spectrum.take(rows.long().clamp(1, _ROWS - 1))
+        unmeasured = torch.minimum(spectrum, first_lacking) * (1 - coverage)
+        from_noise = rows_last(problem.noise**2 * coverage)
+        variance = from_noise.addcmul(rows_last(activity), rows_last(unmeasured))
+        return signal.log(), _ERROR_SCALE * rows_first(variance).sqrt()
+
+    def forward(
+        self, problem: Problem, project: Project, lattice: Lattice, low_precision: bool
+    ) -> Problem:
+        """Returns the problem after one more pass. `low_precision` allows bfloat16."""
+        condition, typical_error, rows = self._describe(problem)
         log_signal, error = self._local_spectrum(problem, rows)
-        errors = ErrorMap.of(error / typical)
-        kinds = problem.coverage.clamp(min=_LEAST_COVERAGE), log_signal
-        conditioning = Conditioning(_Feedback(lattice, project), condition, typical * errors.by_pixel.sqrt(), kinds)
-        start, residual = lattice.adjoint(problem.estimate)[:, None], problem.seen - project(problem.estimate)
-        with bfloat16_if(low_precision, start):
-            state = self.first_state(start, residual, errors, problem.memory.detach())
+        errors = ErrorMap.of(error / typical_error)
+        scale = typical_error * errors.by_pixel.sqrt()
+        hints = problem.coverage.clamp(min=_MIN_COVERAGE), log_signal
+        conditioning = Conditioning(_ProjectedLattice(lattice, project), condition, scale, hints)
+
+        plane = lattice.adjoint(problem.estimate)[:, None]
+        residual = problem.back_projection - project(problem.estimate)
+        with bfloat16_if(low_precision, plane):
+            state = self.first_state(plane, residual, errors, problem.memory.detach())
             ((_, state),) = self.states(state, conditioning, [len(self.blocks)])
-        # Without noise, the result agrees with the measurements.
-        trust = 1 / (1 + 4 * (problem.noise / typical) ** 2 * (4 * self.trust(condition))[:, :, None, None].exp())
-        estimate = problem.estimate + lattice.sense(state.correction[:, 0]) + trust * state.residual
+
+        # A Wiener gain on the last residual. Without noise it is 1, and the result is consistent.
+        learned = (4 * self.trust(condition))[:, :, None, None].exp()
+        gain = 1 / (1 + _NOISE_WEIGHT * (problem.noise / typical_error) ** 2 * learned)
+        estimate = problem.estimate + lattice.sense(state.correction[:, 0]) + gain * state.residual
         return problem._replace(estimate=estimate, memory=state.memory, passes=problem.passes + 1)
 
-    def linear_estimate(self, seen: Tensor, project: Project, noise: float) -> Tensor:
-        """The best for the usual spectrum, by conjugate gradients."""
-        spread = self.spectrum.clamp(max=self.spectrum[3]).sqrt()
-        spread[0] *= 2
-        solution = torch.zeros_like(seen)
-        direction = residual = spread * seen
-        energy = residual.square().sum()
-        for _ in range(_LINEAR_STEPS):
-            if energy < _SETTLED * seen.numel():
-                break
-            bent = spread * project(spread * direction) + noise**2 * direction
-            length = energy / (direction * bent).sum()
-            solution, residual = solution + length * direction, residual - length * bent
-            previous, energy = energy, residual.square().sum()
-            direction = residual + energy / previous * direction
-        return spread * solution
+    def linear_estimate(self, back_projection: Tensor, project: Project, noise: float) -> Tensor:
+        """The linear estimate with the least squared error, for scenes of the usual spectrum.
+
+        With S the standard deviations of the rows, it is Sz, where (SPS + noise²)z = SΦᵀy.
+        """
+        deviations = self.spectrum.clamp(max=self.spectrum[_FLAT_PRIOR_ROW]).sqrt()
+        deviations[0] *= 2  # brightness varies more than any detail
+        solution = conjugate_gradient(
+            lambda z: deviations * project(deviations * z) + noise**2 * z,
+            deviations * back_projection,
+            _LINEAR_ITERATIONS,
+            has_converged=lambda residual: residual.square().mean() < _LINEAR_TOLERANCE,
+        )
+        return deviations * solution.x

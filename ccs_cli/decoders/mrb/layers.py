@@ -206,3 +206,9 @@ class Refinement(nn.Module):
             first, second = self.eight_bit
             return second.add_to(features, first.modulated_silu(features, 1 + gain[0], bias[0]))
         return add_conv(features, self.conv2, modulated_silu(self.conv1, features, 1 + gain, bias))
+
+
+def switch_to_eight_bits(network: nn.Module) -> None:
+    for part in network.modules():
+        if isinstance(part, Refinement) and has_eight_bits():
+            part.use_eight_bits()
