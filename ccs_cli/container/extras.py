@@ -1,4 +1,4 @@
-"""What a page stores beside its measurements and alpha: samples set aside, and the picture's metadata."""
+"""What a file stores beside measurements and alpha: exact samples, and the pictures' metadata."""
 
 import json
 import math
@@ -18,49 +18,61 @@ from ccs_cli.container.page import Page
 from ccs_cli.errors import CcsError, FormatError
 from ccs_cli.images.exif import EXIF_TAG, XMP_TAG
 from ccs_cli.images.formats.png import check_colour_chunks
-from ccs_cli.images.picture import COLOUR_TABLE_TAG, MAX_DPI, Appearance, Metadata, Stack, Tags, is_tag
+from ccs_cli.images.picture import (
+    COLOUR_TABLE_TAG,
+    MAX_DPI,
+    Appearance,
+    Metadata,
+    Stack,
+    Tags,
+    is_tag,
+)
 from ccs_cli.images.ranges import Aside, clean_marker_text
 from ccs_cli.limits import MAX_METADATA, MAX_TAGS, check_metadata_size, check_tags_size, inflate
 
-_LONGEST_TEXT = 4096
-_TAG_RECORD = struct.Struct("<HHI")  # the page from which it holds, the tag's code, and the length of its values
+_LONGEST_TEXT = 4096  # characters in an attribute; the format's limit
+# What precedes a tag's values: the page from which it holds, its code, and their length in bytes.
+_TAG_RECORD = struct.Struct("<HHI")
 _METADATA_TAGS = EXIF_TAG, XMP_TAG
+_RUN_COUNT = np.dtype("<u8")  # the type of a run's gap and of its length
+_WHITES = range(256, 65535)  # of 16-bit samples that use more than 8 bits, but not all 16
 
 
-def sample_count(header: Header) -> int:
-    """A colour pixel is three samples."""
+def _sample_count(header: Header) -> int:
+    """The number of samples in the page's image. A colour pixel is three."""
     return header.height * header.width * len(header.rows)
 
 
 def checked_aside(aside: Aside, header: Header) -> Aside:
-    """Runs from a file, if they lie within the page."""
+    """Runs of samples from a file in their usual types. Raises unless they lie within the page."""
     gaps, lengths, values = aside
     counts = np.concatenate([gaps, lengths], dtype=np.float64)
-    if not (len(values) and counts.min() >= 0 and counts.sum() <= sample_count(header)):
+    if not (len(values) and counts.min() >= 0 and counts.sum() <= _sample_count(header)):
         raise FormatError("damaged: the samples stored aside do not fit the page")
     return Aside(gaps.astype(np.int64), lengths.astype(np.int64), values.astype(header.dtype))
 
 
 def pack_aside(aside: Aside) -> bytes:
-    """Gaps, lengths and values, each as planes of bytes: high bytes are alike, and compress well together."""
-    counts = (np.asarray(array, "<u8") for array in (aside.gaps, aside.lengths))
+    """Deflates byte 0 of every run, then byte 1, and so on, since their high bytes are alike."""
+    counts = (np.asarray(array, _RUN_COUNT) for array in (aside.gaps, aside.lengths))
     arrays = (*counts, aside.values.astype(aside.values.dtype.newbyteorder("<")))
-    return zlib.compress(b"".join(array.view(np.uint8).reshape(len(array), -1).T.tobytes() for array in arrays))
+    by_byte = (array.view(np.uint8).reshape(len(array), -1).T for array in arrays)
+    return zlib.compress(b"".join(part.tobytes() for part in by_byte))
 
 
 def unpack_aside(data: bytes, header: Header) -> Aside:
     """The inverse of `pack_aside`."""
-    dtypes = [np.dtype("<u8"), np.dtype("<u8"), np.dtype(header.dtype).newbyteorder("<")]
-    run_size = sum(dtype.itemsize for dtype in dtypes)
-    data = inflate(data, run_size * sample_count(header))
-    if len(data) % run_size or not data:
+    sample = np.dtype(header.dtype).newbyteorder("<")
+    run = np.dtype([("gap", _RUN_COUNT), ("length", _RUN_COUNT), ("value", sample)])
+    data = inflate(data, run.itemsize * _sample_count(header))
+    if len(data) % run.itemsize or not data:
         raise FormatError("damaged: the samples stored aside have the wrong size")
-    planes = np.split(np.frombuffer(data, np.uint8).reshape(run_size, -1), [8, 16])
-    gaps, lengths, values = (each.T.copy().view(dtype)[:, 0] for each, dtype in zip(planes, dtypes, strict=True))
-    return checked_aside(Aside(gaps, lengths, values), header)
+    runs = np.frombuffer(data, np.uint8).reshape(run.itemsize, -1).T.copy().view(run)[:, 0]
+    return checked_aside(Aside(runs["gap"], runs["length"], runs["value"]), header)
 
 
 def _write_text(node: hdf5.Node, name: str, text: str) -> None:
+    """Stores text as its ASCII codes, since an HDF5 string would add 4 kB to the file."""
     node.attrs[name] = np.frombuffer(text.encode("ascii"), np.uint8)
 
 
@@ -72,7 +84,7 @@ def _read_text(node: hdf5.Node, name: str) -> str:
 
 
 def write_appearance(node: hdf5.Node, appearance: Appearance) -> None:
-    """The attributes of one page. Its profile and colour chunks are in its layout."""
+    """Stores a page's appearance, but for its profile and colour chunks, which its layout holds."""
     if appearance.dpi:
         node.attrs["dpi"] = np.array(appearance.dpi, "<f4")
     if appearance.white:
@@ -85,8 +97,10 @@ def write_appearance(node: hdf5.Node, appearance: Appearance) -> None:
         _write_text(node, "no_data", appearance.no_data)
 
 
-def read_appearance(node: hdf5.Node, page: Page, stack: Stack | None, tags: Tags, metadata: Metadata) -> Appearance:
-    """The page's appearance so far, with what its attributes add."""
+def read_appearance(
+    node: hdf5.Node, page: Page, stack: Stack | None, tags: Tags, metadata: Metadata
+) -> Appearance:
+    """Completes the page's appearance from its attributes. An absurd dpi or white is dropped."""
     header = page.header
     check_colour_chunks(page.appearance.png_colour)
     across, down = hdf5.numbers(node, "dpi", (2,), [0, 0])
@@ -94,10 +108,11 @@ def read_appearance(node: hdf5.Node, page: Page, stack: Stack | None, tags: Tags
     no_data = _read_text(node, "no_data")
     if clean_marker_text(no_data) != no_data:
         raise FormatError("the attribute 'no_data' is not a number")
+    is_white = white in _WHITES and header.dtype == "uint16" and white >= header.value_range[1]
     return replace(
         page.appearance,
         dpi=(across, down) if 0 < min(across, down) <= max(across, down) < MAX_DPI else None,
-        white=white if header.dtype == "uint16" and max(header.value_range[1], 256) <= white < 65535 else 0,
+        white=white if is_white else 0,
         min_is_white=any(hdf5.numbers(node, "min_is_white", (1,), [0])),
         extra_channel=any(hdf5.numbers(node, "extra_channel", (1,), [0])),
         no_data=no_data,
@@ -122,7 +137,8 @@ def read_stack(first: hdf5.Node, page_count: int) -> Stack | None:
         return None
     try:
         record = json.loads(text)
-        stack = Stack(record["style"], record["axes"], tuple(record["shape"]), tuple(sorted(record["scale"].items())))
+        scale = tuple(sorted(record["scale"].items()))
+        stack = Stack(record["style"], record["axes"], tuple(record["shape"]), scale)
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise FormatError("the attribute 'stack' is unreadable") from error
     if not stack.is_valid() or math.prod(stack.shape) != page_count:
@@ -131,62 +147,84 @@ def read_stack(first: hdf5.Node, page_count: int) -> Stack | None:
 
 
 def _write_records(
-    file: hdf5.Node, name: str, by_page: Iterable[dict[int, bytes]], check_size: Callable[[int], None]
+    file: hdf5.Node,
+    name: str,
+    by_page: Iterable[dict[int, bytes]],
+    check_size: Callable[[int], None],
 ) -> None:
-    """Stores each tag at the pages where it changes, since a stack repeats its colour table on every one."""
-    records, before = bytearray(), dict[int, bytes]()
+    """Stores the tags of all pages in the dataset `name`, each only at the pages where it changes.
+
+    A stack would otherwise repeat its colour table on every page. An empty value removes a tag.
+    """
+    records = bytearray()
+    before: dict[int, bytes] = {}
     for index, tags in enumerate(by_page):
-        for code, values in sorted((dict.fromkeys(before, b"") | tags).items() - before.items()):
-            if code == COLOUR_TABLE_TAG:  # a ramp deflates only as differences
-                values = np.diff(np.frombuffer(values, "<u2"), prepend=np.uint16(0)).astype("<u2").tobytes()
+        with_removals = dict.fromkeys(before, b"") | tags
+        for code, values in sorted(with_removals.items() - before.items()):
+            if code == COLOUR_TABLE_TAG:  # a ramp of colours deflates well only as differences
+                differences = np.diff(np.frombuffer(values, "<u2"), prepend=np.uint16(0))
+                values = differences.astype("<u2").tobytes()
             records += _TAG_RECORD.pack(index, code, len(values)) + values
             check_size(len(records))
         before = tags
     if records:
-        hdf5.create_array(file, name, np.frombuffer(zlib.compress(records, 9), np.uint8))
+        deflated = zlib.compress(records, zlib.Z_BEST_COMPRESSION)
+        hdf5.create_array(file, name, np.frombuffer(deflated, np.uint8))
 
 
 def _inflated(file: hdf5.Node, name: str, limit: int) -> bytes:
+    """The contents of a deflated dataset, or no bytes if the file has none of that name."""
     if (node := hdf5.child(file, name)) is None:
         return b""
     hdf5.check_array(node, "u")
     return inflate(node[()].tobytes(), limit)
 
 
-def _read_records(data: bytes, page_count: int, is_valid: Callable[[int, bytes], bool]) -> Iterator[dict[int, bytes]]:
-    """The tags of each page. One that was removed is empty."""
+def _read_records(
+    data: bytes, page_count: int, is_valid: Callable[[int, bytes], bool]
+) -> Iterator[dict[int, bytes]]:
+    """The tags of each page, from what `_write_records` stored. A removed tag has no bytes."""
     changes: list[dict[int, bytes]] = [{} for _ in range(page_count)]
-    records, last = BytesIO(data), (-1, 0)
+    records = BytesIO(data)
+    last = -1, 0  # the page and the code of the record before; they must rise
     while head := records.read(_TAG_RECORD.size):
+        # A record that is cut short is filled up so that its length is impossible.
         index, code, length = _TAG_RECORD.unpack(head.ljust(_TAG_RECORD.size, b"\xff"))
         values = records.read(length)
-        if not (last < (index, code) and index < page_count and len(values) == length and is_valid(code, values)):
+        is_in_order = last < (index, code) and index < page_count
+        if not (is_in_order and len(values) == length and is_valid(code, values)):
             raise FormatError("damaged: the TIFF tags are unreadable")
         if code == COLOUR_TABLE_TAG:
             values = np.frombuffer(values, "<u2").cumsum().astype("<u2").tobytes()
-        changes[index][code], last = values, (index, code)
+        changes[index][code] = values
+        last = index, code
     return accumulate(changes, or_)
 
 
 def write_tags(file: hdf5.Node, pages: Sequence[Page]) -> None:
-    _write_records(file, "tags", (dict(page.appearance.tiff_tags) for page in pages), check_tags_size)
+    """Stores the TIFF tags of each page."""
+    by_page = (dict(page.appearance.tiff_tags) for page in pages)
+    _write_records(file, "tags", by_page, check_tags_size)
 
 
 def read_tags(file: hdf5.Node, page_count: int) -> list[Tags]:
     """The TIFF tags of each page."""
     data = _inflated(file, "tags", MAX_TAGS)
     check_tags_size(len(data))
-    return [tuple(sorted(tag for tag in tags.items() if tag[1])) for tags in _read_records(data, page_count, is_tag)]
+    by_page = _read_records(data, page_count, is_tag)
+    return [tuple((code, tags[code]) for code in sorted(tags) if tags[code]) for tags in by_page]
 
 
 def write_metadata(file: hdf5.Node, pages: Sequence[Page]) -> None:
-    by_page = ({EXIF_TAG: page.appearance.metadata.exif, XMP_TAG: page.appearance.metadata.xmp} for page in pages)
+    """Stores the EXIF and XMP of each page."""
+    metadata = (page.appearance.metadata for page in pages)
+    by_page = ({EXIF_TAG: each.exif, XMP_TAG: each.xmp} for each in metadata)
     present = ({code: data for code, data in tags.items() if data} for tags in by_page)
     _write_records(file, "metadata", present, check_metadata_size)
 
 
 def read_metadata(file: hdf5.Node, page_count: int) -> list[Metadata]:
-    """The EXIF and XMP of each page. They lie apart from all else, so that damage to them costs no picture."""
+    """The EXIF and XMP of each page. If they are damaged, the pictures decode without them."""
     try:
         data = _inflated(file, "metadata", MAX_METADATA)
         check_metadata_size(len(data))

@@ -5,8 +5,8 @@ from dataclasses import replace
 from io import BytesIO
 from typing import IO
 
-from ccs_cli.container import extras, hdf5, packed, plain
-from ccs_cli.container.header import Header, by_picture, read_header, read_page_count, read_version, write_header
+from ccs_cli.container import attributes, extras, hdf5, packed, plain
+from ccs_cli.container.header import Header, by_picture
 from ccs_cli.container.page import Page
 from ccs_cli.errors import FormatError
 from ccs_cli.images.picture import Metadata, Stack, Tags
@@ -14,11 +14,13 @@ from ccs_cli.limits import MAX_PIXELS, check_page_count, check_sizes, pick_page
 
 
 def serialise(pages: Sequence[Page]) -> bytes:
+    """The bytes of a file that holds these pages."""
     stream = BytesIO()
+    version = max(page.header.version for page in pages)
     with hdf5.writing(stream) as file:
         for index, page in enumerate(pages):
             node = (plain if page.header.plain else packed).write(file, f"page{index}", page)
-            write_header(node, page.header, page.values.coder, len(pages))
+            attributes.write_header(node, page.header, page.values.coder, len(pages), version)
             extras.write_appearance(node, page.appearance)
         pictures = [page for page in pages if page.header.begins_picture]
         extras.write_stack(file["page0"], pictures)
@@ -28,47 +30,51 @@ def serialise(pages: Sequence[Page]) -> bytes:
 
 
 def _open_pages(file: hdf5.Node, max_pixels: int) -> list[tuple[hdf5.Node, Header]]:
-    count = read_page_count(hdf5.child(file, "page0"))
-    check_page_count(count // 3)  # a picture may take three; check_sizes has the exact limit
+    """The node and the header of every page, checked against the limits."""
+    count = attributes.read_page_count(hdf5.child(file, "page0"))
+    check_page_count(count // 3)  # a picture may be three pages; check_sizes is exact
     nodes = [hdf5.child(file, f"page{index}") for index in range(count)]
     if any(node is None for node in nodes) or f"page{count}" in file:
         raise FormatError(f"the file does not hold the {count} pages that it declares")
-    headers = [read_header(node) for node in nodes]
-    check_sizes([(header.height, header.width) for header in headers if header.begins_picture], max_pixels)
+    headers = [attributes.read_header(node) for node in nodes]
+    sizes = [(header.height, header.width) for header in headers if header.begins_picture]
+    check_sizes(sizes, max_pixels)
     if len({(header.operator, header.grid) for header in headers}) > 1:
         raise FormatError("the pages name different sensing operators")
     return list(zip(nodes, headers, strict=True))
 
 
-def _read_page(node: hdf5.Node, header: Header, stack: Stack | None, tags: Tags, metadata: Metadata) -> Page:
+def _read_page(
+    node: hdf5.Node, header: Header, stack: Stack | None, tags: Tags, metadata: Metadata
+) -> Page:
     page = (plain if hdf5.is_group(node) else packed).read(node, header)
     return replace(page, appearance=extras.read_appearance(node, page, stack, tags, metadata))
 
 
 def parse(stream: IO[bytes], max_pixels: int = MAX_PIXELS, page: int | None = None) -> list[Page]:
-    """Every page of a file, or only those of the picture `page`, counted from 1. Every checksum is verified."""
+    """Reads all pages, or only those of picture number `page` (from 1), and verifies checksums."""
     with hdf5.reading(stream) as file:
         pages = _open_pages(file, max_pixels)
         pictures = by_picture([header for _, header in pages])
         stack = extras.read_stack(file["page0"], len(pictures))
         tags = extras.read_tags(file, len(pictures))
         metadata = extras.read_metadata(file, len(pictures))
-        chosen = pick_page(len(pictures), page)
         return [
-            _read_page(*each, stack, tags[index], metadata[index])
-            for index in chosen
-            for each in pages[pictures[index]]
+            _read_page(node, header, stack, tags[index], metadata[index])
+            for index in pick_page(len(pictures), page)
+            for node, header in pages[pictures[index]]
         ]
 
 
 def is_ccs(stream: IO[bytes]) -> bool:
-    """Whether an HDF5 file is one of ours."""
+    """Whether an HDF5 file is a .ccs file."""
     with hdf5.reading(stream) as file:
         first = hdf5.child(file, "page0")
         return first is not None and "ccs" in first.attrs
 
 
 def read_headers(stream: IO[bytes]) -> list[Header]:
+    """The header of every page. No measurements are read."""
     with hdf5.reading(stream) as file:
         return [header for _, header in _open_pages(file, MAX_PIXELS)]
 
@@ -76,10 +82,10 @@ def read_headers(stream: IO[bytes]) -> list[Header]:
 def stored_version(stream: IO[bytes]) -> int:
     """The format version that a file declares."""
     with hdf5.reading(stream) as file:
-        return read_version(hdf5.child(file, "page0"))
+        return attributes.read_version(hdf5.child(file, "page0"))
 
 
 def payload_size(stream: IO[bytes]) -> int:
-    """The bytes of a packed file that are not HDF5's own."""
+    """The size of a packed file's pages in bytes, without HDF5's structure and the headers."""
     with hdf5.reading(stream) as file:
         return sum(node.nbytes for node, _ in _open_pages(file, MAX_PIXELS))

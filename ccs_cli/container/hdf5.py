@@ -1,4 +1,4 @@
-"""Careful access to HDF5 files that may be damaged or hostile."""
+"""Reading and writing HDF5, with the checks that a damaged or hostile file calls for."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -14,18 +14,28 @@ from ccs_cli.images.formats.streams import find, read_at, size_of
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
 Node = Any  # an h5py group or dataset; h5py has no type annotations
-DAMAGE = OSError, KeyError, RuntimeError, ValueError, TypeError, OverflowError  # what h5py raises about it
-_NOT_PADDING = re.compile(rb"[^\0\s]")
+# The exceptions that h5py raises about a damaged file.
+DAMAGE = OSError, KeyError, RuntimeError, ValueError, TypeError, OverflowError
+_NOT_PADDING = re.compile(rb"[^\0\s]")  # only zeros and white space may follow a file
+_SHORTEST_SUPERBLOCK = 48  # bytes, in HDF5's specification
+# HDF5 moves an object's attributes to a heap of 2 kB once it has more than this. Its default is 8.
+_MOST_COMPACT_ATTRIBUTES = 16
 
 
 def _check_end(stream: IO[bytes]) -> None:
-    """HDF5 ignores whatever follows the end that its superblock gives, such as a second file."""
+    """Refuses data after the file's end, such as a second file, which HDF5 itself would ignore.
+
+    The end is the third address in the superblock. The offsets are those of HDF5's specification.
+    """
     head = read_at(stream, 0, 16)
     version = head[8]
-    address_size, addresses = (head[13], 24 + 4 * version) if version < 2 else (head[9], 12)
-    end = int.from_bytes(read_at(stream, addresses + 2 * address_size, address_size), "little")
+    address_size = head[13] if version < 2 else head[9]
+    first_address = 24 + 4 * version if version < 2 else 12
+    end = int.from_bytes(read_at(stream, first_address + 2 * address_size, address_size), "little")
     if find(stream, _NOT_PADDING, end) < size_of(stream):
-        raise FormatError(f"more data follows the .ccs file, from byte {end:,} on; give ccs one file at a time")
+        raise FormatError(
+            f"more data follows the .ccs file, from byte {end:,} on; give ccs one file at a time"
+        )
 
 
 @contextmanager
@@ -43,42 +53,57 @@ def reading(stream: IO[bytes]) -> Iterator[Node]:
     except CcsError:
         raise
     except DAMAGE as error:
-        cut = "truncated" in str(error) or length < 48
-        raise FormatError("the file is cut short" if cut else "damaged: its HDF5 structure is unreadable") from error
+        if "truncated" in str(error) or length < _SHORTEST_SUPERBLOCK:
+            raise FormatError("the file is cut short") from error
+        raise FormatError("damaged: its HDF5 structure is unreadable") from error
 
 
 def writing(stream: IO[bytes]) -> Node:
-    """The 1.8 layout is the smallest, checksums all metadata, and opens in every later HDF5."""
+    """Opens a new file in the layout of HDF5 1.8, which is the smallest and checksums metadata."""
     return h5py.File(stream, "w", libver=("v108", "v108"))
 
 
 def create_array(parent: Node, name: str, array: np.ndarray) -> Node:
+    """Adds a dataset. It has no time stamp, so that equal contents give equal bytes."""
     properties = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
-    properties.set_attr_phase_change(16, 16)  # a ninth attribute would otherwise cost 2 kB
+    properties.set_attr_phase_change(_MOST_COMPACT_ATTRIBUTES, _MOST_COMPACT_ATTRIBUTES)
     return parent.create_dataset(name, data=array, dcpl=properties, track_times=False)
 
 
 def is_group(node: Node) -> bool:
+    """Whether the node is a group, and not a dataset."""
     return isinstance(node, h5py.Group)
 
 
 def child(parent: Node, name: str) -> Node:
-    """None if there is none."""
+    """The group or dataset of that name, or None. Links to other places or files are refused."""
     link = parent.get(name, getlink=True)
     if link is not None and not isinstance(link, h5py.HardLink):
         raise FormatError(f"{name} is a link to other data, which ccs does not follow")
     return None if link is None else parent[name]
 
 
-def numbers(node: Node, name: str, lengths: Sequence[int], default: list[float] | None = None) -> list[float]:
-    """A numeric attribute. Its type is checked first, because reading a damaged string can hang."""
+def impossible(name: str) -> FormatError:
+    """The error for an attribute whose value the format does not allow."""
+    return FormatError(f"the attribute '{name}' has an impossible value")
+
+
+def numbers(
+    node: Node, name: str, lengths: Sequence[int], default: list[float] | None = None
+) -> list[float]:
+    """The finite numbers in an attribute, whose count must be one of `lengths`.
+
+    The attribute's type is checked before it is read, because reading a damaged string can hang.
+    """
     if name not in node.attrs:
         if default is None:
             raise FormatError(f"the attribute '{name}' is missing")
         return default
     attribute = node.attrs.get_id(name)
-    if attribute.dtype.kind not in "uif" or attribute.get_space().get_simple_extent_npoints() not in lengths:
-        count = " or ".join(map(str, lengths)) if len(lengths) <= 2 else f"{lengths[0]} to {lengths[-1]}"
+    length = attribute.get_space().get_simple_extent_npoints()
+    if attribute.dtype.kind not in "uif" or length not in lengths:
+        is_range = len(lengths) > 2
+        count = f"{lengths[0]} to {lengths[-1]}" if is_range else " or ".join(map(str, lengths))
         raise FormatError(f"the attribute '{name}' must hold {count} numbers")
     values = np.ravel(node.attrs[name])
     if not np.isfinite(values).all():
@@ -87,7 +112,10 @@ def numbers(node: Node, name: str, lengths: Sequence[int], default: list[float] 
 
 
 def check_array(node: Node, kinds: str) -> None:
-    """Passes only numbers that lie in this very file, so that reading costs no more than the file's size."""
+    """Refuses all but an array of one of numpy's `kinds` that lies uncompressed in this file.
+
+    Reading such an array can take no more memory than the file's own size.
+    """
     if not isinstance(node, h5py.Dataset) or node.dtype.kind not in kinds:
         raise FormatError(f"{node.name} is not an array of the right type")
     properties = node.id.get_create_plist()

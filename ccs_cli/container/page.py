@@ -16,22 +16,29 @@ from ccs_cli.errors import FormatError
 from ccs_cli.images.picture import Appearance
 from ccs_cli.images.ranges import Aside
 
-_ALL = np.ones((1, 1, 1), bool)
-_EVERYWHERE = slice(0, np.iinfo(np.intp).max)
-# For each plane: float32 measurements (rows, h, w) in grey levels, and a mask of those taken that broadcasts to them.
+_ALL_TAKEN = np.ones((1, 1, 1), bool)  # a mask that broadcasts to any measurements
+_EVERYWHERE = slice(0, np.iinfo(np.intp).max)  # all cells, down or across
+# The measurements of a rectangle of cells. For each plane, it holds a float32 array (rows, h, w) in
+# grey levels, and a mask of those that were taken, which broadcasts to that array.
 Window = list[tuple[np.ndarray, np.ndarray]]
 
 
 def _within(header: Header, down: slice, across: slice) -> list[slice]:
-    return [slice(*span.indices(size)) for span, size in zip((down, across), header.cells, strict=True)]
+    """The spans of cells, cut to the page and with explicit ends."""
+    height, width = header.cells
+    return [slice(*down.indices(height)), slice(*across.indices(width))]
 
 
 def _shape(header: Header, down: slice, across: slice) -> list[int]:
+    """The number of the page's cells in each span."""
     return [span.stop - span.start for span in _within(header, down, across)]
 
 
 class Values(ABC):
-    """The measurements of a page, as it stores them. Those that were read coded stay so until they are needed."""
+    """The measurements of a page, in the form in which it stores them.
+
+    Coded measurements are decoded only when needed. `down` and `across` are spans of cells.
+    """
 
     coder = 0  # the number by which a file names their entropy coder; 0 for none
 
@@ -40,13 +47,15 @@ class Values(ABC):
 
     @abstractmethod
     def window(self, header: Header, down: slice, across: slice) -> Window:
-        """The measurements of some cells."""
+        """The measurements of a rectangle of cells."""
 
     def prepare(self, header: Header, down: slice, across: slice) -> None:  # noqa: B027
-        """Told of all the cells that windows will ask for, so that cores can share their decoding."""
+        """Decodes ahead all the cells that windows will ask for, so that cores share the work."""
 
-    def step_factors(self, header: Header, down: slice, across: slice) -> tuple[np.ndarray, np.ndarray]:
-        """Of a page with every row, what multiplies its step: by row and plane, (256, 3), and by cell, (h, w)."""
+    def step_factors(
+        self, header: Header, down: slice, across: slice
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The factors of the page's step: by row and plane, (256, 3), and by cell, (h, w)."""
         return by_network.row_factors(b""), np.ones(_shape(header, down, across), np.float32)
 
     def first_rows(self, count: int) -> "Values":
@@ -54,54 +63,61 @@ class Values(ABC):
         return self
 
     def pack(self, header: Header) -> bytes:
-        """Their entropy-coded bytes."""
+        """The entropy-coded bytes of the measurements."""
         assert self.coded is not None
         return self.coded
 
 
 class Plain(Values):
-    """A float32 array for each plane, and if the measurements were chosen, a mask for each."""
+    """Measurements that are not rounded: a float32 array for each plane, and masks if adaptive."""
 
     def __init__(self, planes: Sequence[np.ndarray], masks: Sequence[np.ndarray] = ()) -> None:
-        self.planes, self.masks = planes, masks
+        self.planes = planes
+        self.masks = masks
 
     def window(self, header: Header, down: slice, across: slice) -> Window:
-        masks = [mask[:, down, across] for mask in self.masks] or [_ALL] * len(self.planes)
-        return [(plane[:, down, across].copy(), mask) for plane, mask in zip(self.planes, masks, strict=True)]
+        masks = [mask[:, down, across] for mask in self.masks] or [_ALL_TAKEN] * len(self.planes)
+        ys = [plane[:, down, across].copy() for plane in self.planes]
+        return list(zip(ys, masks, strict=True))
 
 
 class ByRows(Values):
-    """An int32 array for each plane, in steps."""
+    """Fixed sensing, cell by cell: an int32 array (rows, h, w) for each plane, in steps."""
 
     coder = 1
 
     def __init__(self, coded: bytes | None = None, planes: Sequence[np.ndarray] = ()) -> None:
-        self.coded, self._planes = coded, planes
+        self.coded = coded
+        self._planes = planes
 
     def planes(self, header: Header) -> Sequence[np.ndarray]:
+        """The measurements in steps. They are decoded on the first call."""
         if not self._planes:
-            self._planes = by_rows.decode(self.pack(header), header.rows, header.cells, header.grid.ordered)
+            coded = self.pack(header)
+            self._planes = by_rows.decode(coded, header.rows, header.cells, header.grid.ordered)
         return self._planes
 
     def window(self, header: Header, down: slice, across: slice) -> Window:
-        planes = zip(self.planes(header), header.steps, strict=True)
-        return [(np.multiply(plane[:, down, across], step, dtype=np.float32), _ALL) for plane, step in planes]
+        return [
+            (np.multiply(plane[:, down, across], step, dtype=np.float32), _ALL_TAKEN)
+            for plane, step in zip(self.planes(header), header.steps, strict=True)
+        ]
 
     def pack(self, header: Header) -> bytes:
         if self.coded is None:
-            ordered = header.grid.ordered
-            self.coded = by_rows.encode(by_rows.analyse(self._planes, ordered), ordered, by_rows.QUICK)
+            analysis = by_rows.analyse(self._planes, header.grid.ordered)
+            self.coded = by_rows.encode(analysis, header.grid.ordered, by_rows.QUICK)
         return self.coded
 
 
 class BySegments(ByRows):
-    """The same for a whole scene, whose measurements are one long vector."""
+    """Fixed sensing of a whole scene, whose measurements are one long vector for each plane."""
 
     coder = 3
 
     def planes(self, header: Header) -> Sequence[np.ndarray]:
         if not self._planes:
-            if header.grid.stride:
+            if not header.grid.covers_scene:
                 raise FormatError("the header's grid does not fit its entropy coder")
             vectors = by_segments.decode(self.pack(header), header.rows)
             self._planes = [vector[:, None, None] for vector in vectors]
@@ -109,33 +125,37 @@ class BySegments(ByRows):
 
     def pack(self, header: Header) -> bytes:
         if self.coded is None:
-            self.coded = by_segments.encode(by_segments.analyse([plane.ravel() for plane in self._planes]))
+            vectors = [plane.ravel() for plane in self._planes]
+            self.coded = by_segments.encode(by_segments.analyse(vectors))
         return self.coded
 
 
 def _overlap(first: slice, second: slice) -> tuple[slice, slice] | None:
-    """What two spans share, as a part of each."""
+    """What two spans share, counted from the start of each; or None if they share nothing."""
     start, stop = max(first.start, second.start), min(first.stop, second.stop)
     if start >= stop:
         return None
-    return slice(start - first.start, stop - first.start), slice(start - second.start, stop - second.start)
+    in_first = slice(start - first.start, stop - first.start)
+    return in_first, slice(start - second.start, stop - second.start)
 
 
 class ByStages(Values):
-    """Patches that are coded apart, each with the measurements that were chosen in it."""
+    """Adaptive sensing: patches that are coded apart, each with the measurements chosen in it."""
 
     coder = 2
 
     def __init__(self, coded: bytes | None = None, most_rows: int = ROWS) -> None:
-        self.coded, self._most_rows = coded, most_rows
+        self.coded = coded
+        self._most_rows = most_rows
         self._patches: dict[int, by_stages.DecodedPatch] = {}
 
     def decoded(
         self, header: Header, down: slice = _EVERYWHERE, across: slice = _EVERYWHERE
     ) -> Sequence[tuple[Patch, by_stages.DecodedPatch]]:
-        """The patches that hold some cells. No other is decoded, and none twice."""
+        """The place and contents of each patch that holds any of the cells. Each decodes once."""
         places = patches(*header.cells)
-        wanted = [index for index, place in enumerate(places) if all(map(_overlap, place, (down, across)))]
+        spans = down, across
+        wanted = [index for index, place in enumerate(places) if all(map(_overlap, place, spans))]
         if missing := [index for index in wanted if index not in self._patches]:
             self._decode(header, places, missing)
         return [(places[index], self._patches[index]) for index in wanted]
@@ -144,12 +164,16 @@ class ByStages(Values):
         self.decoded(header, down, across)
 
     def _sections(self, header: Header, count: int) -> list[bytes]:
+        """The coded bytes of each of the page's `count` patches."""
         return sections.split(self.pack(header), count)
 
-    def _decode_patch(self, data: bytes, header: Header, cells: tuple[int, int]) -> by_stages.DecodedPatch:
+    def _decode_patch(
+        self, data: bytes, header: Header, cells: tuple[int, int]
+    ) -> by_stages.DecodedPatch:
         return by_stages.decode(data, len(header.rows), cells, header.every_row, self._most_rows)
 
     def _decode(self, header: Header, places: Sequence[Patch], missing: Sequence[int]) -> None:
+        """Decodes and keeps the patches whose indices are `missing`, on all cores."""
         coded = self._sections(header, len(places))
 
         def decode_one(index: int) -> by_stages.DecodedPatch:
@@ -159,23 +183,26 @@ class ByStages(Values):
 
         fresh = dict(zip(missing, map_on_cores(decode_one, missing), strict=True))
         decoded = (self._patches | fresh).values()
-        counted = (
-            header.every_row or len(decoded) < len(places) or sum(patch.taken for patch in decoded) == header.taken
-        )
+        can_count = len(decoded) == len(places) and not header.every_row
+        miscounted = can_count and sum(patch.taken for patch in decoded) != header.taken
         most_rows = header.rows[0], min(header.rows[-2:])  # of luma and of chroma
         overfull = any(
-            len(group) >= most for patch in decoded for group, most in zip(patch.values, most_rows, strict=False)
+            len(group) >= most
+            for patch in decoded
+            for group, most in zip(patch.values, most_rows, strict=False)
         )
-        if overfull or not counted:
+        if overfull or miscounted:
             raise FormatError("damaged: the coded measurements do not fit the header")
         self._patches.update(fresh)
 
     def first_rows(self, count: int) -> "ByStages":
-        """A stage that ends after `count` is left out whole."""
+        """Values that decode only the stages that end within the first `count` rows."""
         return type(self)(self.coded, count)
 
-    def _parts(self, header: Header, down: slice, across: slice) -> Iterator[tuple[by_stages.DecodedPatch, Any, Any]]:
-        """Each patch that holds some of the cells, with their index in the window and in the patch."""
+    def _parts(
+        self, header: Header, down: slice, across: slice
+    ) -> Iterator[tuple[by_stages.DecodedPatch, Any, Any]]:
+        """Each patch that overlaps a window, with the overlap's index in the window and in it."""
         down, across = _within(header, down, across)
         for (patch_down, patch_across), patch in self.decoded(header, down, across):
             lines, columns = _overlap(down, patch_down), _overlap(across, patch_across)
@@ -184,30 +211,35 @@ class ByStages(Values):
 
     def window(self, header: Header, down: slice, across: slice) -> Window:
         ys = [np.zeros((rows, *_shape(header, down, across)), np.float32) for rows in header.rows]
-        masks = [_ALL if header.every_row else np.zeros(y.shape, bool) for y in ys]
+        masks = [_ALL_TAKEN if header.every_row else np.zeros(y.shape, bool) for y in ys]
         by_row, by_cell = self.step_factors(header, down, across)
         steps = np.float32(header.steps[0]) * by_row.T
-        for patch, here, there in self._parts(header, down, across):
-            planes = [values for group in patch.values for values in group[there].swapaxes(0, 1)]
-            for y, mask, step, means, values in zip(ys, masks, steps, patch.means, planes, strict=False):
+        for patch, in_window, in_patch in self._parts(header, down, across):
+            planes = [values for group in patch.values for values in group[in_patch].swapaxes(0, 1)]
+            by_plane = zip(ys, masks, steps, patch.means, planes, strict=False)
+            for y, mask, step, means, values in by_plane:
+                # Row 0 holds the cells' means, which are coded apart and have a step of their own.
                 rows = slice(1, 1 + len(values))
-                y[0][here] = means[there] * by_stages.mean_step(float(step[0]))
+                y[0][in_window] = means[in_patch] * by_stages.mean_step(float(step[0]))
                 if not header.every_row:
-                    mask[0][here], mask[rows][here] = True, values != np.iinfo(values.dtype).min
-                    values = values * mask[rows][here]
-                np.multiply(values, step[rows, None, None], out=y[rows][here])
+                    mask[0][in_window] = True
+                    # The lowest integer marks a measurement that was not taken.
+                    mask[rows][in_window] = values != np.iinfo(values.dtype).min
+                    values = values * mask[rows][in_window]
+                np.multiply(values, step[rows, None, None], out=y[rows][in_window])
                 if patch.levels is not None:
-                    y[rows][here] *= by_cell[here]
+                    y[rows][in_window] *= by_cell[in_window]
         return list(zip(ys, masks, strict=True))
 
 
 class ByNetwork(ByStages):
-    """The same, after a section with the steps of the rows. A patch may have a map of steps by cell."""
+    """Adaptive sensing whose patches are coded by a network. Steps may differ by row and cell."""
 
     coder = 4
 
     @cached_property
     def tilt(self) -> bytes:
+        """The first section, which gives each row's factor of the step. Empty if all are 1."""
         assert self.coded is not None
         return sections.split(self.coded, 1, rest=True)[0]
 
@@ -216,40 +248,61 @@ class ByNetwork(ByStages):
             raise FormatError("damaged: only a page with every row has a step for each")
         return super()._sections(header, 1 + count)[1:]
 
-    def _decode_patch(self, data: bytes, header: Header, cells: tuple[int, int]) -> by_stages.DecodedPatch:
-        return by_network.decode(data, len(header.rows), cells, header.every_row, self._most_rows, bool(self.tilt))
+    def _decode_patch(
+        self, data: bytes, header: Header, cells: tuple[int, int]
+    ) -> by_stages.DecodedPatch:
+        planes = len(header.rows)
+        has_tilt = bool(self.tilt)
+        return by_network.decode(data, planes, cells, header.every_row, self._most_rows, has_tilt)
 
-    def step_factors(self, header: Header, down: slice, across: slice) -> tuple[np.ndarray, np.ndarray]:
+    def step_factors(
+        self, header: Header, down: slice, across: slice
+    ) -> tuple[np.ndarray, np.ndarray]:
         by_cell = super().step_factors(header, down, across)[1]
-        for patch, here, there in self._parts(header, down, across):
+        for patch, in_window, in_patch in self._parts(header, down, across):
             if patch.levels is not None:
-                by_cell[here] = by_network.cell_factors(patch.levels[there])
+                by_cell[in_window] = by_network.cell_factors(patch.levels[in_patch])
         return by_network.row_factors(self.tilt), by_cell
 
 
-CODERS: dict[int, type[Values]] = {kind.coder: kind for kind in (ByRows, ByStages, BySegments, ByNetwork)}
+# The forms of packed measurements, by the number that a page gives for its coder.
+CODERS: dict[int, type[Values]] = {
+    kind.coder: kind for kind in (ByRows, ByStages, BySegments, ByNetwork)
+}
 
 
 @dataclass(frozen=True, eq=False)
 class Page:
+    """One page of a file: its header, its measurements, and what is stored exactly beside them."""
+
     header: Header
     values: Values
     alpha: np.ndarray | None = None
     appearance: Appearance = field(default_factory=Appearance)
-    aside: Aside | None = None
+    aside: Aside | None = None  # samples such as outliers and no-data
 
     def window(self, down: slice = slice(None), across: slice = slice(None)) -> Window:
+        """The measurements of a rectangle of cells, by default of all, with their masks."""
         return self.values.window(self.header, down, across)
 
-    def measurements(self, down: slice = slice(None), across: slice = slice(None)) -> list[np.ndarray]:
+    def measurements(
+        self, down: slice = slice(None), across: slice = slice(None)
+    ) -> list[np.ndarray]:
         """Float32 measurements of each plane in grey levels, optionally of some cells only."""
         return [y for y, _ in self.window(down, across)]
 
-    def with_planes(self, planes: Sequence[np.ndarray], steps: Sequence[float], coded: bytes | None = None) -> "Page":
-        """The same picture with the same rows in every cell: in whole steps, or in grey levels if those are 0."""
-        header = replace(self.header, rows=tuple(map(len, planes)), steps=tuple(steps), selection=None)
-        packed = ByRows if header.grid.stride else BySegments
-        return replace(self, header=header, values=packed(coded, planes) if any(steps) else Plain(planes))
+    def with_planes(
+        self, planes: Sequence[np.ndarray], steps: Sequence[float], coded: bytes | None = None
+    ) -> "Page":
+        """The same page with other measurements of fixed sensing, (rows, h, w) for each plane.
+
+        They are in whole steps, or in grey levels if `steps` are 0. `coded` is their bytes.
+        """
+        rows = tuple(map(len, planes))
+        header = replace(self.header, rows=rows, steps=tuple(steps), selection=None)
+        packed = BySegments if header.grid.covers_scene else ByRows
+        values = Plain(planes) if header.plain else packed(coded, planes)
+        return replace(self, header=header, values=values)
 
     @property
     def planes(self) -> Sequence[np.ndarray]:
@@ -262,8 +315,9 @@ class Page:
 
     @property
     def density(self) -> np.ndarray:
-        """(h, w): each cell's measurements over its samples. Where every row is taken, the non-zero ones count."""
-        masks = [y != 0 if self.header.every_row else np.broadcast_to(taken, y.shape) for y, taken in self.window()]
-        return np.sum([mask.sum(0) for mask in masks], 0) / (
-            len(masks) * self.header.grid.cell_area(self.header.height, self.header.width)
-        )
+        """The sampling ratio of each cell, (h, w). With every row, non-zero measurements count."""
+        header = self.header
+        counted = (y != 0 if header.every_row else taken for y, taken in self.window())
+        shapes = ((rows, *header.cells) for rows in header.rows)
+        counts = [mask.sum(0) for mask in map(np.broadcast_to, counted, shapes)]
+        return np.mean(counts, 0) / header.grid.cell_area(header.height, header.width)

@@ -13,10 +13,12 @@ from ccs_cli.images.picture import Appearance
 from ccs_cli.images.ranges import Aside
 from ccs_cli.limits import check_profile_size
 
-_ASIDE = ("aside_gaps", "aside_lengths", "aside_values")
+# The datasets that hold the runs of samples stored aside.
+_ASIDE = "aside_gaps", "aside_lengths", "aside_values"
 
 
 def _checksum(arrays: Iterable[np.ndarray]) -> int:
+    """The CRC-32 of the arrays' bytes, one after another."""
     checksum = 0
     for array in arrays:
         checksum = zlib.crc32(np.ascontiguousarray(array).data, checksum)
@@ -24,9 +26,11 @@ def _checksum(arrays: Iterable[np.ndarray]) -> int:
 
 
 def write(file: hdf5.Node, name: str, page: Page) -> hdf5.Node:
-    assert isinstance(page.values, Plain)
-    arrays = {f"plane{index}": np.asarray(values, "<f4") for index, values in enumerate(page.values.planes)}
-    arrays |= {f"taken{index}": mask.view(np.uint8) for index, mask in enumerate(page.values.masks)}
+    """Adds the page's group to the file, and returns it."""
+    values = page.values
+    assert isinstance(values, Plain)
+    arrays = {f"plane{index}": np.asarray(y, "<f4") for index, y in enumerate(values.planes)}
+    arrays |= {f"taken{index}": mask.view(np.uint8) for index, mask in enumerate(values.masks)}
     if page.alpha is not None:
         arrays["alpha"] = page.alpha
     blobs = {"icc": page.appearance.icc, "png_colour": page.appearance.png_colour}
@@ -41,6 +45,7 @@ def write(file: hdf5.Node, name: str, page: Page) -> hdf5.Node:
 
 
 def _array(group: hdf5.Node, name: str, shape: tuple[int, ...] | None) -> np.ndarray | None:
+    """The array of that name, or None. With no `shape`, it may be as large as an ICC profile."""
     node = hdf5.child(group, name)
     if node is None:
         return None
@@ -48,62 +53,78 @@ def _array(group: hdf5.Node, name: str, shape: tuple[int, ...] | None) -> np.nda
     if shape is None:
         check_profile_size(node.nbytes)
     elif node.shape != shape:
-        raise FormatError(f"{node.name} has the shape {node.shape}, but the header calls for {shape}")
+        raise FormatError(
+            f"{node.name} has the shape {node.shape}, but the header calls for {shape}"
+        )
     return node[()]
 
 
-def _mask(group: hdf5.Node, index: int, plane: np.ndarray) -> np.ndarray:
-    mask = _array(group, f"taken{index}", plane.shape)
-    if mask is None:
-        raise FormatError(f"{group.name}/taken{index} is missing")
-    return mask
+def _array_per_plane(group: hdf5.Node, prefix: str, header: Header) -> list[np.ndarray]:
+    """The arrays `prefix`0, `prefix`1 and so on, each (rows, h, w). None may be missing."""
+    arrays = []
+    for index, rows in enumerate(header.rows):
+        array = _array(group, f"{prefix}{index}", (rows, *header.cells))
+        if array is None:
+            raise FormatError(f"{group.name}/{prefix}{index} is missing")
+        arrays.append(array)
+    return arrays
 
 
-def _check_masks(masks: list[np.ndarray], planes: list[np.ndarray], header: Header) -> tuple[np.ndarray, ...]:
+def _checked_masks(
+    masks: list[np.ndarray], planes: list[np.ndarray], header: Header
+) -> tuple[np.ndarray, ...]:
+    """The masks of an adaptive page as booleans, if they agree with its header and its planes."""
     taken = tuple(mask != 0 for mask in masks)
     if taken and sum(map(np.count_nonzero, taken)) != header.taken:
-        raise FormatError("the masks do not hold as many measurements as the attribute 'taken' says")
-    if any(not mask[0].all() or plane.any(where=~mask) for mask, plane in zip(taken, planes, strict=False)):
-        raise FormatError("row 0 must be taken everywhere, and what was not taken must be 0")
+        raise FormatError(
+            "the masks do not hold as many measurements as the attribute 'taken' says"
+        )
+    for mask, plane in zip(taken, planes, strict=False):
+        if not mask[0].all() or plane.any(where=~mask):
+            raise FormatError("row 0 must be taken everywhere, and what was not taken must be 0")
     return taken
 
 
 def _aside_arrays(group: hdf5.Node, header: Header) -> list[np.ndarray]:
-    """All three, or none."""
+    """The gaps, lengths and values of the samples stored aside; or no arrays, if there are none."""
     node = hdf5.child(group, _ASIDE[-1])
     if node is None:
         return []
     hdf5.check_array(node, "uif")
     arrays = [array for name in _ASIDE if (array := _array(group, name, (node.size,))) is not None]
     if len(arrays) != len(_ASIDE) or node.dtype.name != header.dtype:
-        raise FormatError(f"{_ASIDE[-1]} must be {header.dtype}, like the image, and have its gaps and lengths")
+        raise FormatError(
+            f"{_ASIDE[-1]} must be {header.dtype}, like the image, and have its gaps and lengths"
+        )
     return arrays
 
 
 def read(group: hdf5.Node, header: Header) -> Page:
+    """The page in a group. Another program may have written it, so every array is checked."""
     if not header.plain:
         raise FormatError("a plain page has no step")
-    planes = []
-    for index, rows in enumerate(header.rows):
-        plane = _array(group, f"plane{index}", (rows, *header.cells))
-        if plane is None:
-            raise FormatError(f"{group.name}/plane{index} is missing")
-        if not np.isfinite(plane).all():
-            raise FormatError("the measurements hold NaN or infinity")
-        planes.append(plane)
-    masks = [_mask(group, index, plane) for index, plane in enumerate(planes)] if header.selection else []
+    planes = _array_per_plane(group, "plane", header)
+    if not all(np.isfinite(plane).all() for plane in planes):
+        raise FormatError("the measurements hold NaN or infinity")
+    masks = _array_per_plane(group, "taken", header) if header.selection else []
     alpha = _array(group, "alpha", (header.height, header.width))
     blobs = [_array(group, name, None) for name in ("icc", "png_colour")]
     runs = _aside_arrays(group, header)
-    checksum = _checksum(array for array in (*planes, *masks, alpha, *blobs, *runs) if array is not None)
+
+    arrays = *planes, *masks, alpha, *blobs, *runs
+    checksum = _checksum(array for array in arrays if array is not None)
     if hdf5.numbers(group, "crc32", (1,), [checksum]) != [checksum]:
-        raise FormatError("damaged: the arrays fail their checksum; if you edited them, delete the attribute 'crc32'")
+        raise FormatError(
+            "damaged: the arrays fail their checksum; "
+            "if you edited them, delete the attribute 'crc32'"
+        )
     if any(max(float(plane.max()), -float(plane.min())) > MAX_LEVELS for plane in planes):
         raise FormatError("the measurements are far too large to be grey levels")
     if alpha is not None and alpha.dtype.name != header.dtype:
         raise FormatError(f"the alpha plane must be {header.dtype}, like the image")
+
     icc, png_colour = (b"" if blob is None else blob.tobytes() for blob in blobs)
     values = tuple(np.asarray(plane, np.float32) for plane in planes)
     aside = extras.checked_aside(Aside(*runs), header) if runs else None
-    taken = _check_masks(masks, planes, header)
+    taken = _checked_masks(masks, planes, header)
     return Page(header, Plain(values, taken), alpha, Appearance(icc, png_colour), aside)
