@@ -7,12 +7,15 @@ import h5py
 import numpy as np
 import pytest
 from conftest import ROOT, both_models, psnr
+from contract import assert_is_the_frozen_picture
 from fuzzing import fuzz
 from PIL import Image
 from reference_reader import read_planes
 
 import ccs_cli
+from ccs_cli.container.file import stored_version
 from ccs_cli.errors import FormatError, LimitError, ModelError
+from ccs_cli.limits import MAX_PROFILE
 
 SAMPLES = ROOT / "formats/samples"
 EXPECTED = json.loads((SAMPLES / "expected.json").read_text())
@@ -50,13 +53,15 @@ def test_frozen_samples_open_whole(name, photo):
 
     linear = np.atleast_3d(Image.open(SAMPLES / "pictures" / name.replace(".ccs", ".png")))
     assert np.abs(decoded(initial=True).clip(0, 255) - linear).max() <= 1
-    if "psnr" in expected:
-        picture = decoded()
-        # The figures are those of float32. Other CPUs use 8 bits or bfloat16, and networks are retrained.
-        assert (
-            psnr(picture[..., picture.shape[2] // 2], photo[60:108, 200:270, 1])
-            > expected["psnr"] - 0.1
-        )
+    if "decoded" in expected:  # its tiny network is no better than the linear image
+        frozen = np.atleast_3d(Image.open(SAMPLES / "pictures" / expected["decoded"]))
+        assert_is_the_frozen_picture(decoded(), linear, frozen)
+    elif "psnr" in expected:
+        # The figures are those of float32. Other CPUs use 8 bits or bfloat16.
+        floor = expected["psnr"] - 0.1
+        truth = photo[60:108, 200:270, 1]
+        green = linear.shape[2] // 2
+        assert psnr(linear[..., green], truth) < floor < psnr(decoded()[..., green], truth)
 
 
 @pytest.mark.parametrize("options", [{}, {"step": 0.02}, {"bpp": 3}, {"model": "mrccsnet"}])
@@ -75,7 +80,8 @@ def test_no_cut_or_flipped_bit_changes_the_contents_unnoticed(small, model, plai
     for length in [*range(100), *range(100, len(data), 5), len(data) - 1]:
         with pytest.raises(FormatError, match=r"cut short|empty"):
             ccs_cli.load(data[:length])
-    # Each place in a byte comes in turn. A stride of 7 reaches every byte; a plain file is larger, and mostly values.
+    # A stride of 7 bits reaches every byte, and each place in a byte in turn. A plain file gets a
+    # longer one, since it is larger and mostly values.
     for bit in range(0, 8 * len(data), 23 if plain else 7):
         flipped = bytearray(data)
         flipped[bit // 8] ^= 1 << bit % 8
@@ -108,7 +114,17 @@ def test_a_sensor_can_write_a_plain_file_with_default_h5py_settings(small, model
         )
     (y,) = ccs_cli.load(stream.getvalue()).measurements()
     np.testing.assert_allclose(y * taken, expected.measurements()[0][:64], atol=0.01)
-    assert psnr(ccs_cli.decode(stream.getvalue()), image) > 33
+    decoded = ccs_cli.decode(stream.getvalue())
+    linear = ccs_cli.Decoder(initial=True).decode(ccs_cli.load(stream.getvalue()))
+    assert psnr(decoded, image) > max(33, psnr(linear, image) + 0.5)
+
+
+@pytest.mark.parametrize(("ordering", "version"), [("zigzag", 3), ("natural", 4), ("diagonal", 4)])
+def test_a_file_declares_version_4_only_if_it_needs_it(small, ordering, version):
+    patterns = ccs_cli.sensing_matrix("walsh", "1/4", block=16, ordering=ordering)
+    data = ccs_cli.encode(small[:16, :16, 1], matrix=patterns).to_bytes()
+    assert stored_version(BytesIO(data)) == version
+    assert ccs_cli.load(data).headers[0].matrix.ordering == ordering
 
 
 def set_attribute(name, value):
@@ -160,7 +176,7 @@ def test_each_fault_is_named(small, model, change, error, message):
 
 def test_a_profile_bomb_is_refused(small, monkeypatch):
     picture = ccs_cli.Picture(small, appearance=ccs_cli.images.picture.Appearance(b"x"))
-    bomb = zlib.compress(bytes(20 << 20))
+    bomb = zlib.compress(bytes(MAX_PROFILE + (12 << 20)))
     with monkeypatch.context() as patch:
         patch.setattr(zlib, "compress", lambda *_: bomb)
         data = ccs_cli.encode(picture).to_bytes()

@@ -1,20 +1,26 @@
-"""What release 0.2.0 wrote must open and resume for ever.
+"""The weights and checkpoints of earlier releases must open, decode and resume for ever.
 
-The archive holds one run of a tiny `adaptive` network on `photos/`, in float32. `stopped.*` is its checkpoint and log
-after two steps of four; `finished.*` is the weights after all four, in 8 bits and in shards. The chroma decoder, whose
-size is fixed, started from zeros, so that the archive is small.
+All networks are tiny, and were trained on `photos/` in float32. Their chroma decoders, whose size
+is fixed, started from zeros, so that the archives are small.
+
+run-of-0.2.0.zip holds a run of `adaptive`. `stopped.*` is its checkpoint and log after two steps of
+four, and `finished.*` its weights after all four, in 8 bits and in shards.
+
+run-of-0.3.0.zip holds a run of `global`, and a run of `train --matrix` that starts from it. Each
+has `stopped-NAME.*`, its checkpoint after 98 steps of 100, and `NAME.safetensors`, its weights.
+`NAME.png` is what 0.3.0 decoded from `NAME.ccs`. For `adaptive`, it used `finished.safetensors`.
 """
 
 import json
 import shutil
 from hashlib import sha256
 from pathlib import Path
-from zipfile import ZipFile
 
 import numpy as np
 import pytest
 import torch
 from conftest import ROOT, psnr
+from contract import assert_is_the_frozen_picture
 from PIL import Image
 
 import ccs_cli
@@ -27,31 +33,71 @@ from ccs_cli.training.outputs import read_settings
 from ccs_cli.training.settings import Settings, choose_model
 from ccs_cli.training.trainer import Trainer
 
-SAMPLE = Path(__file__).parent / "samples/run-of-0.2.0.zip"
-# As 0.2.0 gives them.
+SAMPLES = Path(__file__).parent / "samples"
+# Digests of the order of parameters in a checkpoint, as 0.2.0 and 0.3.0 give them.
 ORDERS = {
     "adaptive": "31fafc0eb71f",
     "multirate": "c46b067cdf2c",
     "mrccsnet": "9f6c00f9abc9",
     "csnet": "ac824349f733",
     "rkccsnet": "4545e6395257",
+    "global": "774b36ac6c3b",
+    "matrix-general": "774b36ac6c3b",
 }
 
 
 @pytest.fixture
 def old_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with ZipFile(SAMPLE) as archive:
-        archive.extractall()
+    monkeypatch.setattr(loop, "plot_log", lambda log, target: None)
+    for release in ("0.2.0", "0.3.0"):
+        shutil.unpack_archive(SAMPLES / f"run-of-{release}.zip")
+
+
+def assert_decodes_as_frozen(file, weights, picture):
+    encoded = ccs_cli.load(file)
+    decoded = ccs_cli.Decoder(weights).decode(encoded)
+    linear = ccs_cli.Decoder(weights, initial=True).decode(encoded)
+    assert_is_the_frozen_picture(decoded, linear, Image.open(picture))
+
+
+def digest_by_name(trainer):
+    """Of each parameter followed by its own moments, in the order of the parameters' names."""
+    states = trainer.optimiser.adam.state.items()
+    moments = {parameter: (state["exp_avg"], state["exp_avg_sq"]) for parameter, state in states}
+    for muon in trainer.optimiser.muons:
+        moments |= zip(muon.parameters, zip(muon.mean), strict=True)
+    digest = sha256()
+    for _, parameter in sorted(trainer.network.named_parameters()):
+        for tensor in (parameter, *moments.get(parameter, ())):
+            digest.update(tensor.detach().cpu().numpy().tobytes())
+    return digest.hexdigest()[:12]
+
+
+@pytest.mark.parametrize(
+    ("name", "rate", "digest"),
+    [("global", 0.004, "09fe827d0cf7"), ("matrix", 0.01, "24e1dd6a3565")],
+)
+def test_a_run_of_the_general_decoder_decodes_and_resumes(old_run, monkeypatch, name, rate, digest):
+    assert_decodes_as_frozen(f"{name}.ccs", f"{name}.safetensors", f"{name}.png")
+
+    digests, take_step = [], Trainer.__call__
+
+    def watched_step(trainer, *position):
+        digests.append(digest_by_name(trainer))
+        return take_step(trainer, *position)
+
+    monkeypatch.setattr(Trainer, "__call__", watched_step)
+    matrix = ccs_cli.sensing_matrix("gaussian", "1/4", block=8) if name == "matrix" else None
+    options = {"steps": 100, "crop": 32, "rate": rate, "matrix": matrix, "resume": True}
+    weights = ccs_cli.train("photos", f"stopped-{name}.safetensors", **options)
+    assert len(digests) == 2 and digests[0] == digest != digests[1]
+    assert_decodes_as_frozen(f"{name}.ccs", weights, f"{name}.png")
 
 
 def test_a_checkpoint_resumes_with_all_its_weights_and_moments(old_run, monkeypatch):
-    monkeypatch.setattr(loop, "plot_log", lambda log, target: None)
-    halfway, states, take_step = (
-        read_tensors(Path("stopped.checkpoint.safetensors")),
-        [],
-        Trainer.__call__,
-    )
+    halfway = read_tensors(Path("stopped.checkpoint.safetensors"))
+    states, take_step = [], Trainer.__call__
     monkeypatch.setattr(
         Trainer, "__call__", lambda self, *at: states.append(self.state()) or take_step(self, *at)
     )
@@ -72,15 +118,15 @@ def test_a_checkpoint_resumes_with_all_its_weights_and_moments(old_run, monkeypa
 
 def test_weights_in_eight_bits_and_shards_decode(old_run, small):
     encoded = ccs_cli.encode(small, "1/4", model="finished.safetensors")
-    decoded = ccs_cli.decode(encoded, "finished.safetensors")
+    assert psnr(ccs_cli.decode(encoded, "finished.safetensors"), small) > 44  # 0.2.0 gives 44.35
+    assert_decodes_as_frozen("adaptive.ccs", "finished.safetensors", "adaptive.png")
     weights = Weights.open(Path("finished.safetensors"))
     assert (weights.config.widths, weights.training["step"]) == ((4, 4, 16), 4)
-    assert psnr(decoded, small) > 44  # 0.2.0 gives 44.35
 
 
 @pytest.mark.parametrize("name", ORDERS)
 def test_parameters_keep_their_places_in_a_checkpoint(name):
-    """A checkpoint joins the moments of a group with no names, so a new order would mix them up in silence."""
+    """A checkpoint joins a group's moments with no names, so a new order would mix them up."""
     config, _ = choose_model(name, None, None, {})
     with torch.device("meta"):
         network = build_network(config)
@@ -103,7 +149,7 @@ def test_a_checkpoint_for_a_matrix_resumes_with_that_matrix_alone(tmp_path, monk
     )
     Path("photos").mkdir()
     Image.fromarray(photo[:128, :128]).save("photos/a.png")
-    shutil.copy(SAMPLE.with_name("matrix-0.2.0.checkpoint.safetensors"), "m.checkpoint.safetensors")
+    shutil.copy(SAMPLES / "matrix-0.2.0.checkpoint.safetensors", "m.checkpoint.safetensors")
     matrix = np.load(ROOT / "formats/samples/own-matrix.npy")
     options = {"steps": 40, "crop": 32, "rate": 0.005, "resume": True}
     with pytest.raises(ccs_cli.CcsError, match="was made with init"):
@@ -113,5 +159,5 @@ def test_a_checkpoint_for_a_matrix_resumes_with_that_matrix_alone(tmp_path, monk
     weights = ccs_cli.train(
         "photos", "m.safetensors", matrix=ccs_cli.sensing_matrix(matrix), **options
     )
-    decoded = ccs_cli.decode(ROOT / "formats/samples/own-matrix-trained.ccs", weights)
-    assert psnr(decoded, photo[60:108, 200:270, 1]) > 38.5
+    picture = ROOT / "formats/samples/pictures/own-matrix-trained.decoded.png"
+    assert_decodes_as_frozen(ROOT / "formats/samples/own-matrix-trained.ccs", weights, picture)
