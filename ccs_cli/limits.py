@@ -9,7 +9,7 @@ from ccs_cli.errors import FormatError, LimitError
 MAX_PIXELS = 500_000_000
 MAX_SIDE = 1_000_000
 MAX_PAGES = 2000
-MAX_PROFILE = 8 << 20
+MAX_PROFILE = 32 << 20
 MAX_NUMBERS = 128**4  # in a user's array; a square matrix for the largest block
 MAX_UNPACKED_BYTES = 2 << 30  # of a zip archive of tensors
 MAX_TAGS = 8 << 20  # bytes of all the TIFF tags that a file keeps

@@ -1,12 +1,10 @@
-"""From measurements to pixels, tile by tile."""
+"""The decoding API: from a .ccs file to pictures."""
 
-import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -14,55 +12,76 @@ from ccs_cli import atomic
 from ccs_cli.codec.encoded import Encoded, load
 from ccs_cli.codec.models import ModelChoice, identify, load_reconstructor
 from ccs_cli.codec.table import GENERAL_METHOD, METHODS, SOLVERS
-from ccs_cli.codec.thumbnail import has_low_rows, small_levels
+from ccs_cli.codec.thumbnail import small_levels
+from ccs_cli.codec.tiling import PageOutput, Progress, TiledReconstruction, region_shape
 from ccs_cli.container.header import Header
 from ccs_cli.container.page import Page
 from ccs_cli.container.samples import finish_pictures, join_channels, to_samples
-from ccs_cli.cores import one_ahead
-from ccs_cli.decoders.base import Linear, Reconstructor, RunOptions, TooLargeError, tile_progress
-from ccs_cli.errors import CcsError, ModelError, OptionError
+from ccs_cli.decoders.base import Linear, Reconstructor, RunOptions
+from ccs_cli.errors import ModelError, OptionError
 from ccs_cli.images.formats.streams import File, is_file
 from ccs_cli.images.picture import Picture
-from ccs_cli.images.planes import Span, in_cells
-from ccs_cli.images.view import Crop, Region, Scale, block_means, make_view, region_tiles
-from ccs_cli.images.write import format_of
-from ccs_cli.limits import MAX_SIDE
+from ccs_cli.images.view import Crop, Scale, block_means, make_view
+from ccs_cli.images.write import check_quality, format_of
 from ccs_cli.operators.matrix import MatrixChoice, offered
-from ccs_cli.sensing.sensor import Measurements, Sensor
+from ccs_cli.sensing.sensor import Sensor
 
-_SMALLEST_TILE = 128
-_MOST_PASSES = 20
+# Passes of the general decoder. A limit of our choice, far above the default of 3.
+_MAX_PASSES = 20
+# Grey levels. No noise is larger than the whole range from black to white.
+_MAX_NOISE = 255
+# One instance serves all files, so that their pages can be grouped by reconstructor.
 _LINEAR = Linear()
-_ShareDone = Callable[[float], None]
-_Job = tuple[Page, np.ndarray]  # and the array to fill, (height, width, 1 or 3)
 
 
-class _Tile(NamedTuple):
-    page: Page
-    down: Span
-    across: Span
-    target: np.ndarray  # its part of the result
-    core: Region  # what of its window goes there
+def _ignore_progress(share_done: float) -> None:
+    """The `Progress` of a caller who gives none."""
 
 
 def _as_encoded(given: Encoded | File) -> Encoded:
-    if not (isinstance(given, Encoded) or is_file(given)):
+    """Loads a .ccs file, unless it is loaded already."""
+    if isinstance(given, Encoded):
+        return given
+    if not is_file(given):
         raise OptionError(
-            f"cannot decode a {type(given).__name__}; give an Encoded, or a .ccs file's path, bytes or file object"
+            f"cannot decode a {type(given).__name__}; "
+            "give an Encoded, or a .ccs file's path, bytes or file object"
         )
-    return given if isinstance(given, Encoded) else load(given)
+    return load(given)
+
+
+def _format_from_name(target: atomic.Target) -> str | None:
+    """The image format that a target's suffix asks for; None for a file object with no suffix."""
+    if isinstance(target, str | PathLike):
+        return format_of(Path(target))
+    name = getattr(target, "name", None)
+    has_suffix = isinstance(name, str | PathLike) and Path(name).suffix
+    return format_of(Path(name)) if has_suffix else None  # type: ignore[arg-type]
 
 
 class Decoder:
     """Decodes any number of files, and loads each model once.
 
-    `initial` stops at the linear image and needs no torch. `fast` takes the early exit. `noise` replaces the
-    sigma in the header. `tile` is the longest side of a tile, which bounds memory. `bfloat16` allows that
-    type where the hardware has it. A file that names a block matrix needs that `matrix`, unless it is seeded, and is
-    decoded by the `method`; or by a `model` that was trained for it. `passes` is for the general decoder.
-    With `consistent` false, a network's picture is left as it is, even where it contradicts the measurements.
-    `crop` is the left, top, width and height of the only part to decode. `scale`, from 1/2 to 1/16, gives a small
-    picture, if possible from the low rows.
+    What reconstructs:
+        model: Weights, or their name or path. By default, the bundled ones that fit the file.
+        method: "general" or a solver, in place of the model's own decoder.
+        initial: Stop at the linear image, which needs no torch.
+        fast: Take the network's early exit, which is faster and a little worse.
+        passes: How many passes the general decoder makes.
+        consistent: If false, a network's picture may contradict the measurements.
+
+    What the file does not say:
+        matrix: The patterns that sensed the file, if they are the user's own.
+        noise: The sigma of the measurements in grey levels, in place of the header's.
+
+    Which part of the picture:
+        crop: The left, top, width and height of the only part to decode, in pixels.
+        scale: 1/2, 1/4, 1/8 or 1/16, for a small picture. Most files need no network for it.
+
+    Where it runs:
+        device, device_index: "auto", "cpu", "cuda" or "mps"; and which of several GPUs.
+        tile: The longest side of a tile in pixels, which bounds the memory.
+        bfloat16: Whether reduced precision may be used on hardware that has it.
     """
 
     def __init__(
@@ -84,157 +103,167 @@ class Decoder:
         scale: Scale | None = None,
     ) -> None:
         if initial and (fast or device in ("cuda", "mps")):
-            raise OptionError("--initial runs no network, so it takes neither --fast nor a GPU as --device")
-        if passes is not None and (initial or fast or not 1 <= passes <= _MOST_PASSES):
-            raise OptionError(f"--passes is from 1 to {_MOST_PASSES}, and goes with neither --initial nor --fast")
-        if noise is not None and not 0 <= noise <= 255:
-            raise OptionError("the noise sigma must be from 0 to 255 grey levels")
-        if method is not None:
-            if method not in (GENERAL_METHOD, *SOLVERS):
-                raise OptionError(f"there is no method '{method}'; the methods are {', '.join(METHODS)}")
-            if initial or model:
-                raise OptionError("--method names a decoder, so it takes neither --initial nor --model")
-        self.matrix, self.method = None if matrix is None else offered(matrix), method
-        self.model, self.noise, self.tile = model, noise, tile
-        self.initial, self.consistent = initial, consistent
+            raise OptionError(
+                "--initial runs no network, so it takes neither --fast nor a GPU as --device"
+            )
+        if passes is not None and (initial or fast or not 1 <= passes <= _MAX_PASSES):
+            raise OptionError(
+                f"--passes is from 1 to {_MAX_PASSES}, and goes with neither --initial nor --fast"
+            )
+        if noise is not None and not 0 <= noise <= _MAX_NOISE:
+            raise OptionError(f"the noise sigma must be from 0 to {_MAX_NOISE} grey levels")
+        if method not in (None, GENERAL_METHOD, *SOLVERS):
+            known = ", ".join(METHODS)
+            raise OptionError(f"there is no method '{method}'; the methods are {known}")
+        if method and (initial or model):
+            raise OptionError("--method names a decoder, so it takes neither --initial nor --model")
+        self.model = model
+        self.method = method
+        self.initial = initial
+        self.consistent = consistent
+        self.matrix = None if matrix is None else offered(matrix)
+        self.noise = noise
+        self.tile = tile
         self.view = make_view(crop, scale)
         self._options = RunOptions(device, device_index, fast, bfloat16, passes)
 
-    def _takes_low_rows(self, sensor: Sensor, header: Header) -> bool:
-        return self.view.factor > 1 and not self.method and has_low_rows(sensor.operator_of(header, 0))
+    def decode(self, encoded: Encoded | File) -> np.ndarray:
+        """The image of a one-page file: (height, width), or (height, width, channels).
 
-    def _prefers_total_variation(self, encoded: Encoded) -> bool:
-        """It finds a few bright pixels almost exactly, where a network that knows photographs does not."""
-        asks_for_a_network = self.model or self._options.fast or self._options.passes
-        return not asks_for_a_network and all(each.readings and each.readings.is_points for each in encoded.headers)
+        Any alpha is the last channel.
+        """
+        encoded = _as_encoded(encoded)
+        if (count := len(encoded.pictures)) > 1:
+            raise OptionError(f"the file has {count} pages; use load(..., page=n) or Decoder.batch")
+        return self.batch([encoded])[0][0].with_alpha()
 
-    def parts(self, encoded: Encoded) -> tuple[Sensor, Reconstructor]:
-        """What sensed the file, and what will bring it back. Raises if nothing fits."""
-        sensor, default = identify(encoded.headers[0], self.model, self.matrix)
-        if self._prefers_total_variation(encoded):
-            default = "tv"
-        operators = {
-            sensor.operator_of(header, plane) for header in encoded.headers for plane in range(len(header.rows))
-        }
-        is_linear = self.initial or self._takes_low_rows(sensor, encoded.headers[0])
-        reconstructor = _LINEAR if is_linear else load_reconstructor(self.method or default, self._options)
-        if not all(map(reconstructor.accepts, operators)):
-            raise ModelError(f"{self.method or default} cannot decode this file's sensing operator")
-        return sensor, reconstructor
+    def batch(
+        self, files: Sequence[Encoded | File], progress: Progress = _ignore_progress
+    ) -> list[list[Picture]]:
+        """For each file, a picture for each page. On CUDA, small images of one size run together.
 
-    def _batches(self, sensor: Sensor, reconstructor: Reconstructor, jobs: list[_Job], side: int) -> list[list[_Tile]]:
-        """Tiles that are alike go together, up to the area of one of that `side`."""
-        block, alike = sensor.grid.block, defaultdict(list)
-        margin = math.ceil(reconstructor.margin / block) * block
-        if not sensor.grid.stride:  # an operator on the whole scene has no tiles, even for a crop
-            side = margin = MAX_SIDE * block
-        for page, pixels in jobs:
-            header = page.header
-            tiles = region_tiles(self.view, header.height, header.width, block, side, margin)
-            if reconstructor is _LINEAR:  # too quick to hide the entropy decoding behind, so all cores share that
-                page.values.prepare(header, *(in_cells(span, sensor.grid.stride or 1) for span in tiles.window))
-            rows = tuple(getattr(sensor.operator_of(header, plane), "rows", 0) for plane in range(len(header.rows)))
-            for down, across in tiles.spans:
-                here, there = tiles.overlap(down, across)
-                shape = down.window.stop - down.window.start, across.window.stop - across.window.start
-                alike[shape, header.eight_bit, rows, header.sensing].append(
-                    _Tile(page, down, across, pixels[here], there)
-                )
-        batches = []
-        for (shape, *_), group in alike.items():
-            count = max(side**2 // math.prod(shape), 1) if reconstructor.batches else 1
-            batches += [group[start : start + count] for start in range(0, len(group), count)]
-        return batches
-
-    def _fill(
-        self, sensor: Sensor, reconstructor: Reconstructor, jobs: list[_Job], side: int, raw: bool, progress: _ShareDone
-    ) -> None:
-        def measured(batch: list[_Tile]) -> list[Measurements]:
-            by_tile = [sensor.measurements(tile.page, tile.down, tile.across) for tile in batch]
-            return [Measurements.joined(plane) for plane in zip(*by_tile, strict=True)]
-
-        batches = self._batches(sensor, reconstructor, jobs, side)
-        done, total = 0, sum(map(len, batches))
-        for batch, planes in zip(batches, one_ahead(measured, batches), strict=True):
-            eight_bit = batch[0].page.header.eight_bit and not raw
-            tile_progress.set(lambda share, before=done: progress((before + share) / total))  # type: ignore[misc]
-            for tile, levels in zip(batch, reconstructor.levels(planes, eight_bit, self.consistent), strict=True):
-                levels = levels[tile.core]
-                tile.target[:] = levels if eight_bit or raw else to_samples(levels, tile.page.header)
-            done += len(batch)
-            progress(done / total)
-
-    def _decode(self, files: Sequence[Encoded], raw: bool, progress: _ShareDone) -> list[list[np.ndarray]]:
-        """For each file, the view of each page."""
-        jobs, results = defaultdict(list), []
-        in_levels = raw or self.view.factor > 1  # levels are shrunk before they become samples
-        for number, encoded in enumerate(files):
-            (sensor, reconstructor), arrays = self.parts(encoded), []
-            for page in encoded.pages:
-                header = page.header
-                if self._takes_low_rows(sensor, header):
-                    arrays.append(small_levels(sensor, page, self.view))
-                    continue
-                if self.noise is not None:
-                    page = replace(page, header=replace(header, noise=(self.noise,) * len(header.rows)))
-                region = self.view.region(header.height, header.width)
-                shape = *(span.stop - span.start for span in region), len(header.rows)
-                arrays.append(np.empty(shape, np.float32 if in_levels else header.dtype))
-                jobs[sensor, reconstructor, 0 if reconstructor.mixes_files else number].append((page, arrays[-1]))
-            results.append(arrays)
-        for (sensor, reconstructor, _), its_jobs in jobs.items():
-            side = self.tile or reconstructor.tile
-            while True:
-                try:
-                    self._fill(sensor, reconstructor, its_jobs, side, in_levels, progress)
-                    break
-                except TooLargeError:
-                    side //= 2
-                    if side < _SMALLEST_TILE:
-                        raise CcsError("the device has too little free memory; use --device cpu") from None
-                    reconstructor.tile = min(side, reconstructor.tile)
-        return [
-            [self._finished(array, header, raw) for array, header in zip(arrays, encoded.headers, strict=True)]
-            for arrays, encoded in zip(results, files, strict=True)
-        ]
-
-    def _finished(self, array: np.ndarray, header: Header, raw: bool) -> np.ndarray:
-        if array.shape[:2] != self.view.size(header.height, header.width):
-            array = block_means(array, self.view.factor).astype(np.float32)
-        if self.view.factor > 1 and not raw:
-            array = to_samples(array, header).astype(header.dtype, copy=False)
-        return array if len(header.rows) == 3 else array[..., 0]
-
-    def batch(self, files: Sequence[Encoded | File], progress: _ShareDone = lambda done: None) -> list[list[Picture]]:
-        """The pages of several files. On CUDA, small images of one size run together."""
-        loaded = list(map(_as_encoded, files))
+        `progress` is called with the share of the work that is done, from 0 to 1.
+        """
+        loaded = [_as_encoded(file) for file in files]
+        decoded = self._decode_pages(loaded, as_levels=False, progress=progress)
         return [
             finish_pictures(arrays, encoded.pages, self.view)
-            for arrays, encoded in zip(self._decode(loaded, False, progress), loaded, strict=True)
+            for arrays, encoded in zip(decoded, loaded, strict=True)
         ]
 
     def levels(self, encoded: Encoded | File) -> list[np.ndarray]:
         """Each page as float32 grey levels, neither clipped nor rounded."""
         encoded = _as_encoded(encoded)
-        return join_channels(self._decode([encoded], True, lambda done: None)[0], encoded.pages)
+        (arrays,) = self._decode_pages([encoded], as_levels=True)
+        return join_channels(arrays, encoded.pages)
 
-    def decode(self, encoded: Encoded | File) -> np.ndarray:
-        """The image of a one-page file, as (height, width) or (height, width, channels) with any alpha last."""
-        encoded = _as_encoded(encoded)
-        if len(encoded.pictures) > 1:
-            raise OptionError(f"the file has {len(encoded.pictures)} pages; use load(..., page=n) or Decoder.batch")
-        return self.batch([encoded])[0][0].with_alpha()
+    def save(
+        self,
+        encoded: Encoded | File,
+        path: atomic.Target,
+        format: str | None = None,
+        *,
+        quality: int | None = None,
+    ) -> None:
+        """Decodes all pages into an image file, with their metadata.
 
-    def save(self, encoded: Encoded | File, path: atomic.Target, format: str | None = None) -> None:
-        """Decodes all pages into an image file, with their metadata. `format`, or else the suffix, picks the format.
-
-        `path` may be a binary file object. One with no name gets PNG if that holds everything, and else TIFF.
+        `format`, or else the suffix of `path`, picks the image format. `path` may be a binary file
+        object; one with no name gets PNG if that holds everything, and else TIFF. `quality`, from
+        1 to 100, is that of a JPEG, WebP or AVIF file.
         """
-        encoded, name = _as_encoded(encoded), path if isinstance(path, str | PathLike) else getattr(path, "name", None)
-        is_named = isinstance(name, str | PathLike) and (name is path or Path(name).suffix)
-        wanted = format_of(format) if format else format_of(Path(name)) if is_named else None  # type: ignore[arg-type]
+        encoded = _as_encoded(encoded)
+        wanted = format_of(format) if format else _format_from_name(path)
         image_format = encoded.image_format(wanted, self.view)
-        atomic.save(path, encoded.image_file(self.batch([encoded])[0], image_format))
+        check_quality(quality, image_format)
+        (pictures,) = self.batch([encoded])
+        atomic.save(path, encoded.image_file(pictures, image_format, quality))
+
+    def parts(self, encoded: Encoded) -> tuple[Sensor, Reconstructor]:
+        """The sensor that made the file, and the reconstructor that will decode it.
+
+        Raises a `ModelError` if the weights or the matrix are missing, or do not fit.
+        """
+        first_header = encoded.headers[0]
+        sensor, default = identify(first_header, self.model, self.matrix)
+        choice = self.method or ("tv" if self._prefers_total_variation(encoded) else default)
+        operators = {
+            sensor.operator_of(header, plane)
+            for header in encoded.headers
+            for plane in range(len(header.rows))
+        }
+        if self.initial or self._makes_thumbnail(sensor, first_header):
+            return sensor, _LINEAR
+        reconstructor = load_reconstructor(choice, self._options)
+        if not all(map(reconstructor.accepts, operators)):
+            raise ModelError(f"{choice} cannot decode this file's sensing operator")
+        return sensor, reconstructor
+
+    def _prefers_total_variation(self, encoded: Encoded) -> bool:
+        """Whether the scene is a few bright points, and the user asked for no network.
+
+        Total variation finds such points almost exactly. A network trained on photos does not.
+        """
+        if self.model or self._options.fast or self._options.passes:
+            return False
+        return all(header.readings and header.readings.is_points for header in encoded.headers)
+
+    def _makes_thumbnail(self, sensor: Sensor, header: Header) -> bool:
+        """Whether a small picture is wanted, and can come straight from the coarse rows."""
+        is_small = self.view.factor > 1
+        return is_small and not self.method and sensor.operator_of(header, 0).has_low_rows
+
+    def _with_stated_noise(self, page: Page) -> Page:
+        """The page with the user's noise, if any, in place of its header's."""
+        if self.noise is None:
+            return page
+        noise_by_plane = (self.noise,) * len(page.header.rows)
+        return replace(page, header=replace(page.header, noise=noise_by_plane))
+
+    def _decode_pages(
+        self, files: Sequence[Encoded], as_levels: bool, progress: Progress = _ignore_progress
+    ) -> list[list[np.ndarray]]:
+        """For each file, an array for each page: its samples, or its float32 grey levels."""
+        # A small picture is averaged in grey levels, and only then rounded to samples.
+        tiles_as_levels = as_levels or self.view.factor > 1
+        arrays_by_file = []
+        groups = defaultdict(list)  # pages whose tiles may share a batch
+        for index, encoded in enumerate(files):
+            sensor, reconstructor = self.parts(encoded)
+            group = sensor, reconstructor, None if reconstructor.mixes_files else index
+            arrays = []
+            for page in encoded.pages:
+                header = page.header
+                if self._makes_thumbnail(sensor, header):
+                    arrays.append(small_levels(sensor, page, self.view))
+                    continue
+                shape = region_shape(self.view.region(header.height, header.width))
+                dtype = "float32" if tiles_as_levels else header.dtype
+                arrays.append(np.empty((*shape, len(header.rows)), dtype))
+                groups[group].append(PageOutput(self._with_stated_noise(page), arrays[-1]))
+            arrays_by_file.append(arrays)
+
+        for (sensor, reconstructor, _), outputs in groups.items():
+            tiled = TiledReconstruction(
+                sensor, reconstructor, self.view, self.consistent, tiles_as_levels, progress
+            )
+            tiled.fill(outputs, self.tile)
+
+        return [
+            [
+                self._at_final_size(array, header, as_levels)
+                for array, header in zip(arrays, encoded.headers, strict=True)
+            ]
+            for arrays, encoded in zip(arrays_by_file, files, strict=True)
+        ]
+
+    def _at_final_size(self, array: np.ndarray, header: Header, as_levels: bool) -> np.ndarray:
+        """Shrinks a page to the scale that was asked for. A grey page loses its channel axis."""
+        if array.shape[:2] != self.view.size(header.height, header.width):
+            array = block_means(array, self.view.factor).astype(np.float32)
+        if self.view.factor > 1 and not as_levels:
+            array = to_samples(array, header).astype(header.dtype, copy=False)
+        is_colour = len(header.rows) == 3
+        return array if is_colour else array[..., 0]
 
 
 def decode(
@@ -248,4 +277,5 @@ def decode(
     scale: Scale | None = None,
 ) -> np.ndarray:
     """Short for `Decoder(model, ...).decode(encoded)`."""
-    return Decoder(model, device=device, matrix=matrix, method=method, crop=crop, scale=scale).decode(encoded)
+    decoder = Decoder(model, device=device, matrix=matrix, method=method, crop=crop, scale=scale)
+    return decoder.decode(encoded)

@@ -1,8 +1,7 @@
-"""The contents of a .ccs file."""
+"""The contents of a .ccs file, as the API hands them out."""
 
 from collections.abc import Sequence
 from fractions import Fraction
-from functools import partial
 
 import numpy as np
 
@@ -22,86 +21,112 @@ from ccs_cli.limits import MAX_PIXELS, pick_page
 from ccs_cli.operators.ratio import Ratio
 from ccs_cli.sensing.rate import make_rate
 
-_RATIO_TOLERANCE = 1.001  # a file made at a ratio may fall this much short of it
+# A file holds a whole number of measurements, so it falls a little short of the ratio that was
+# asked for. `trim` accepts a ratio up to this factor above the file's.
+_RATIO_TOLERANCE = 1.001
 
 
 class Encoded:
-    """The measurements of an image, page by page."""
+    """The measurements of an image, page by page. Methods count pages from 1."""
 
     def __init__(self, pages: Sequence[Page], data: bytes | None = None) -> None:
-        self.pages, self._data = tuple(pages), data
+        """`data` is the .ccs file that holds those pages, if the caller has it."""
+        self.pages = tuple(pages)
+        self._data = data
 
     @property
     def headers(self) -> list[Header]:
+        """The header of each page."""
         return [page.header for page in self.pages]
 
     @property
     def pictures(self) -> list[Page]:
-        """The first page of each picture. One whose channels were sensed apart has two more."""
+        """The first page of each picture.
+
+        A picture is one page, unless its three channels were sensed apart: then it is three.
+        """
         return [page for page in self.pages if page.header.begins_picture]
 
     def split(self) -> list["Encoded"]:
-        """One for each picture."""
+        """An `Encoded` for each picture."""
         return [Encoded(self.pages[its_pages]) for its_pages in by_picture(self.headers)]
 
     def _page(self, number: int) -> Page:
-        return self.pages[pick_page(len(self.pages), number)[0]]
+        (index,) = pick_page(len(self.pages), number)
+        return self.pages[index]
 
     @property
     def ratio(self) -> Fraction:
+        """Measurements per sample, over all pages."""
         return overall_ratio(self.headers)
 
     @property
     def sensing(self) -> Sensing:
-        """One of "fixed", "adaptive" and "every row". The last is a whole transform, not compressed sensing."""
+        """How the measurements were chosen: "fixed", "adaptive" or "every row".
+
+        The last is a whole transform, and not compressed sensing.
+        """
         return self.headers[0].sensing
 
-    def taken(self, page: int = 1) -> list[np.ndarray]:
-        """For each plane, a mask of the shape of its measurements: which of them were taken."""
-        return [np.broadcast_to(taken, y.shape).copy() for y, taken in self._page(page).window()]
-
-    def density(self, page: int = 1) -> np.ndarray:
-        """(h, w): each cell's measurements over its samples. Where every row is taken, the non-zero ones count."""
-        return self._page(page).density
-
     def measurements(self, page: int = 1) -> list[np.ndarray]:
-        """A float32 (rows, height, width) array in grey levels for each plane. Pages count from 1."""
+        """For each plane, a float32 array in grey levels: (rows, cells down, cells across)."""
         return self._page(page).measurements()
 
+    def taken(self, page: int = 1) -> list[np.ndarray]:
+        """For each plane, a mask in the shape of its measurements: which of them were taken."""
+        planes = self._page(page).window()
+        return [np.broadcast_to(taken, values.shape).copy() for values, taken in planes]
+
+    def density(self, page: int = 1) -> np.ndarray:
+        """Measurements per sample in each cell: (cells down, cells across).
+
+        If every row was taken, only measurements that are not zero count.
+        """
+        return self._page(page).density
+
     def image_format(self, wanted: str | None, view: View = WHOLE) -> str:
-        """The image format that the pages go to. Raises if the one that is `wanted` would lose something."""
+        """The format for the decoded image. Raises if the `wanted` one would lose something."""
         return choose_format([outline_in(wanted, page, view) for page in self.pictures], wanted)
 
-    def image_file(self, pictures: Sequence[Picture], image_format: str) -> bytes:
-        """The decoded `pictures` of the pages, written in that format."""
-        return write_pictures(list(map(partial(picture_in, image_format), self.pictures, pictures)), image_format)
+    def image_file(
+        self, pictures: Sequence[Picture], image_format: str, quality: int | None = None
+    ) -> bytes:
+        """The image file that holds this file's decoded `pictures`."""
+        pairs = zip(self.pictures, pictures, strict=True)
+        converted = [picture_in(image_format, page, picture) for page, picture in pairs]
+        return write_pictures(converted, image_format, quality)
 
     def to_bytes(self) -> bytes:
+        """The .ccs file."""
         if self._data is None:
             self._data = container.serialise(self.pages)
         return self._data
 
     def save(self, path: atomic.Target) -> None:
-        """Writes atomically, and replaces a file that is there. `path` may be a binary file object."""
+        """Writes the .ccs file to a binary file object, or to a path in place of any file there."""
         atomic.save(path, self.to_bytes())
 
-    def trim(self, ratio: Ratio | None = None, *, bpp: float | None = None, size: int | None = None) -> "Encoded":
-        """The same image at a lower `ratio`, or within `bpp` or `size` bytes. The file never grows."""
+    def trim(
+        self, ratio: Ratio | None = None, *, bpp: float | None = None, size: int | None = None
+    ) -> "Encoded":
+        """The same image at a lower `ratio`, or within `bpp` or `size` bytes. It never grows."""
         if [ratio, bpp, size].count(None) != 2:
             raise OptionError("trim takes one of --ratio, --bpp and --size")
         rate = make_rate(ratio, bpp=bpp, size=size, pixels=pixel_count(self.headers))
-        if rate.ratio and rate.ratio > max(header.ratio for header in self.headers) * _RATIO_TOLERANCE:
+        highest_ratio = max(header.ratio for header in self.headers)
+        if rate.ratio and rate.ratio > highest_ratio * _RATIO_TOLERANCE:
             raise ModelError(
-                f"the file's ratio is {float(self.ratio):.4g}, and trimming cannot raise it to {rate.ratio}"
+                f"the file's ratio is {float(self.ratio):.4g}, "
+                f"and trimming cannot raise it to {rate.ratio}"
             )
         if rate.size is not None and len(self.to_bytes()) <= rate.size:
             return self
-        # Fixed rows are trimmed without their operator, so files made with a user's own weights need none.
+        # Other models have fixed rows, which are dropped without the operator. So a file that was
+        # made with a user's own weights is trimmed without them.
         model = format_model(self.headers[0])
-        trimmed = Encoded(
-            *(find_sensor(model).trim if model else resolve("sensing.fixed:trim_pages"))(self.pages, rate)
-        )
-        # Fewer measurements can still take more bytes, if they are coded for speed rather than size.
+        trim_pages = find_sensor(model).trim if model else resolve("sensing.fixed:trim_pages")
+        trimmed = Encoded(*trim_pages(self.pages, rate))
+        # Fewer measurements can take more bytes, if their coder is built for speed and not size.
         return trimmed if len(trimmed.to_bytes()) <= len(self.to_bytes()) else self
 
 
@@ -109,5 +134,8 @@ def load(file: File, *, page: int | None = None, max_pixels: int = MAX_PIXELS) -
     """Reads and checks a .ccs file, from a path, its bytes or a binary file object."""
     with open_seekable(file, max_pixels) as stream:
         pages = container.parse(stream, max_pixels, page)
+        # The bytes of a plain file would double its memory, and one page is not the whole file.
+        if page or pages[0].header.plain:
+            return Encoded(pages)
         stream.seek(0)
-        return Encoded(pages, None if page or pages[0].header.plain else stream.read())
+        return Encoded(pages, stream.read())

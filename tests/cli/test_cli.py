@@ -15,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from ccs_cli import encode, load
+from ccs_cli import Decoder, encode, load
 from ccs_cli.cli.options import parse_size
 from ccs_cli.errors import OptionError
 
@@ -45,6 +45,19 @@ def test_encode_info_trim_decode(ccs_here, small, model):
     assert not ccs_here("decode", "photo.ccs", "small.ccs", "-q").err
     whole, trimmed = (psnr(Image.open(f"{name}.decoded.png"), small) for name in ("photo", "small"))
     assert whole > 35 and whole - 3 > trimmed > 20
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "webp", "avif"])
+def test_the_quality_of_a_lossy_output_trades_bytes_for_fidelity(ccs_here, small, suffix):
+    encode(small, quality=95).save("photo.ccs")
+    for quality in (30, 95):
+        name = f"{quality}.{suffix}"
+        ccs_here("decode", "photo.ccs", "--initial", "--quality", quality, "-o", name)
+    coarse, fine = Path(f"30.{suffix}"), Path(f"95.{suffix}")
+    assert coarse.stat().st_size < fine.stat().st_size / 2
+    assert psnr(Image.open(fine), small) > psnr(Image.open(coarse), small) + 4
+    Decoder(initial=True).save("photo.ccs", f"api.{suffix}", quality=30)
+    assert Path(f"api.{suffix}").read_bytes() == coarse.read_bytes()
 
 
 def test_pipes_carry_only_data(ccs, small):
@@ -154,6 +167,9 @@ def test_a_failed_input_is_named_and_the_rest_go_on(ccs_here):
         "encode photo.png --nonsense",
         "decode photo.ccs -o out.xyz",
         "decode photo.ccs -o out.png --format jpeg",
+        "decode photo.ccs --quality 80",
+        "decode photo.ccs -o out.jpg --quality 0",
+        "decode photo.ccs --format webp --quality 101",
     ],
 )
 def test_bad_usage_exits_with_two(ccs_here, arguments):
