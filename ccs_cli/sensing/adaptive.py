@@ -136,7 +136,7 @@ def at_quality(scene: Scene, quality: float) -> Page:
     else:
         step = as_stored(_step_for_the_eye(quality))
         scene = replace(scene, tuning=keeping_flat_colours(scene.tuning, scene.planes, step))
-    coded = scene.code(lambda index: round_every_row(scene.with_specks(index, step, _jpeg_factor(quality)), step))
+    coded = scene.code(lambda index: round_every_row(scene.with_faint_detail(index, step, quality), step))
     return scene.packed(coded, step, None)
 
 

@@ -15,8 +15,8 @@ from ccs_cli.entropy.by_network import LEVELS_PER_OCTAVE, CodedPatch, RoundedPat
 from ccs_cli.entropy.predictor import ROWS, Patch, patches
 from ccs_cli.images.planes import Planes, in_cells, spans
 from ccs_cli.operators.lattice import CELL, Lattice
-from ccs_cli.sensing.specks import speck_steps
-from ccs_cli.sensing.steps import FOR_PSNR, Scaled, Tuning, keeping_specks, scaled
+from ccs_cli.sensing.faint import JPEG_BLOCK, jpeg_energies, keep_faint_detail
+from ccs_cli.sensing.steps import FOR_PSNR, Scaled, Tuning, scaled
 from ccs_cli.sensing.survey import Survey, sample_measurements, sample_pixels
 
 _TILE = 448  # small enough to stay in the cache
@@ -59,8 +59,8 @@ class Scene:
 
         return map_on_cores(sample, self.patches)
 
-    def _sense_tiles(self, patch: Patch, y: np.ndarray) -> Iterator[tuple[np.ndarray, Patch, Patch]]:
-        """Fills `y`. Yields each tile's luma with its margin, and the place of its cells there and in the patch."""
+    def _sense_tiles(self, patch: Patch, y: np.ndarray) -> Iterator[tuple[np.ndarray, Patch]]:
+        """Fills `y`. Yields each tile's luma, and the place of its cells in the patch."""
         assert self.planes
         axes = [spans(part, size, CELL, _TILE, CELL) for part, size in zip(patch, self.page.header.cells, strict=True)]
         for lines, columns in product(*axes):
@@ -68,7 +68,7 @@ class Scene:
             windows = self.planes.window(lines.window, columns.window, CELL)
             for plane, window in enumerate(windows):
                 y[:, plane, *cells] = self.operator.sense_core(window, lines, columns)
-            yield windows[0], (in_cells(lines.core_in_window, CELL), in_cells(columns.core_in_window, CELL)), cells
+            yield windows[0][lines.core_in_window, columns.core_in_window], cells
 
     def _blank(self, patch: Patch) -> np.ndarray:
         return np.zeros((ROWS, len(self.page.header.rows), *_shape(patch)), np.float32)
@@ -94,13 +94,15 @@ class Scene:
         """A patch, ready to be rounded. A stored page keeps its map."""
         return self.surveys[index].patch if self.is_small else self._scaled(self.patches[index])
 
-    def with_specks(self, index: int, step: float, jpeg_factor: float) -> Scaled:
-        """The same, with finer steps where `step` would lose a small thing that such a JPEG keeps."""
+    def with_faint_detail(self, index: int, step: float, quality: float) -> Scaled:
+        """The same, with finer steps where `step` would lose what a JPEG of that quality keeps."""
         y = self._blank(self.patches[index])
-        coarsest = np.empty(y.shape[2:], np.float32)
-        for luma, core, cells in self._sense_tiles(self.patches[index], y):
-            coarsest[cells] = speck_steps(luma, jpeg_factor)[core]
-        return keeping_specks(y, self.tuning, step, coarsest)
+        per_cell = CELL // JPEG_BLOCK
+        by_jpeg = np.empty((2, per_cell * y.shape[2], per_cell * y.shape[3]), np.float32)
+        for luma, cells in self._sense_tiles(self.patches[index], y):
+            blocks = (slice(per_cell * span.start, per_cell * span.stop) for span in cells)
+            by_jpeg[:, *blocks] = jpeg_energies(luma, quality)
+        return keep_faint_detail(y, self.tuning, step, by_jpeg)
 
     def code(self, round_patch: Callable[[int], RoundedPatch]) -> list[CodedPatch]:
         """`round_patch` takes the number of a patch."""

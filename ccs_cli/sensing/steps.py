@@ -37,12 +37,12 @@ FOR_PSNR, FOR_THE_EYE = Tuning(), Tuning(_tilt(_EYE_OCTAVES), True, 0.08)
 # A cell's step grows with its contrast and its brightness to these powers. In a usual cell it is the page's.
 _MASKING, _LEAST_CONTRAST, _USUAL_CONTRAST = 0.18, 4.0, 11.0
 _DARKNESS, _LEAST_BRIGHTNESS, _USUAL_BRIGHTNESS = 0.1, 40.0, 150.0
-_FIRST_TEXTURE_ROW = 3  # a slope hides nothing
+FIRST_TEXTURE_ROW = 3  # a slope hides nothing
 
 
 def masking_levels(luma: np.ndarray) -> np.ndarray:
     """From every row of luma, (256, ..., h, w), the level of each cell."""
-    texture = luma[_FIRST_TEXTURE_ROW:]
+    texture = luma[FIRST_TEXTURE_ROW:]
     contrast = np.sqrt(np.einsum("r...,r...->...", texture, texture)) / CELL + _LEAST_CONTRAST
     brightness = np.maximum(luma[0] / CELL + MID_GREY, 0) + _LEAST_BRIGHTNESS
     octaves = _MASKING * np.log2(contrast / _USUAL_CONTRAST) + _DARKNESS * np.log2(brightness / _USUAL_BRIGHTNESS)
@@ -77,9 +77,7 @@ class Scaled(NamedTuple):
     guarded: np.ndarray | None = None  # cells whose luma gets no dead zone
 
 
-def scaled(
-    y: np.ndarray, tuning: Tuning, levels: np.ndarray | None = None, guarded: np.ndarray | None = None
-) -> Scaled:
+def scaled(y: np.ndarray, tuning: Tuning, levels: np.ndarray | None = None) -> Scaled:
     """Divides `y` in place. With no `levels`, the map is the tuning's own."""
     if levels is None and tuning.masking:
         levels = masking_levels(y[:, 0])
@@ -90,23 +88,4 @@ def scaled(
         flat *= 1 / tuning.row_factors[1:, : y.shape[1], None]
     if levels is not None:
         flat *= by_network.cell_factors(-levels.ravel())
-    return Scaled(y, tuning, levels, guarded)
-
-
-_GUARDED = 1.5  # a cell loses its dead zone if its step is within this factor of the coarsest that keeps its specks
-# A fine step costs most, and shows least, where there is texture. So it is at least this many mean sizes of that.
-_OVER_TEXTURE, _FIRST_FINE_ROW = 4.5, 11
-_FAINT = 0.5  # of the page's step; a thing that needs a finer one is given up in a busy cell
-
-
-def keeping_specks(y: np.ndarray, tuning: Tuning, step: float, coarsest: np.ndarray) -> Scaled:
-    """As `scaled`, but cells get about the `coarsest` step that keeps their small things."""
-    has_specks, factors = np.isfinite(coarsest), coarsest / step
-    needed = factors[has_specks]
-    least = _OVER_TEXTURE / step * np.abs(y[_FIRST_FINE_ROW:, 0][:, has_specks]).mean(0)
-    factors[has_specks] = np.where((least > 1) & (needed < _FAINT), np.inf, needed.clip(least.clip(max=1)))
-
-    levels = masking_levels(y[:, 0]) if tuning.masking else np.zeros(factors.shape, np.int32)
-    guarded = factors < _GUARDED * by_network.cell_factors(levels)
-    levels = np.minimum(levels, np.rint(LEVELS_PER_OCTAVE * np.log2(factors))).clip(-MOST_LEVEL).astype(np.int32)
-    return scaled(y, tuning, levels, guarded if guarded.any() else None)
+    return Scaled(y, tuning, levels)

@@ -6,11 +6,14 @@ import numpy as np
 import pytest
 from conftest import psnr
 from image_files import saved
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageFont
 
-from ccs_cli import CcsError, decode, encode
+from ccs_cli import CcsError, decode, encode, operator
 from ccs_cli.bench.metrics import ssimulacra2
-from ccs_cli.sensing import adaptive, scene
+from ccs_cli.images.planes import Planes
+from ccs_cli.sensing import adaptive
+from ccs_cli.sensing.scene import Scene
+from ccs_cli.sensing.steps import FOR_THE_EYE
 
 
 def test_at_one_size_each_tuning_wins_by_its_own_measure(photo):
@@ -74,6 +77,39 @@ def test_what_jpeg_keeps_is_kept(kind, ground, ink, tune):
         assert by_jpeg < 0.3 or kept > 2 / 3 * min(by_jpeg, 1)
 
 
+def faint_text(ink, paper, size):
+    image, font = Image.new("L", (64, 64), paper), ImageFont.load_default(size)
+    for line, words in enumerate(["Sparse 2006", "basis pursuit", "y = Ax + e", "mirror 1024"]):
+        ImageDraw.Draw(image).text((1, line * (size + 4)), words, ink, font)
+    return np.asarray(image)
+
+
+def weave(ground, amplitude, *waves):
+    """Each wave is its number of cycles per pixel, down and across."""
+    phases = 2 * np.pi * np.tensordot(waves, np.mgrid[:64, :64], 1)
+    return np.rint(ground + amplitude * np.cos(phases).sum(0)).astype(np.uint8)
+
+
+FAINT_PICTURES = {
+    "text on white": faint_text(245, 255, 11),
+    "large text on grey": faint_text(140, 128, 14),
+    "small text on black": faint_text(30, 20, 9),
+    "upright threads": weave(180, 4, (0, 1 / 4)),
+    "twill": weave(200, 4, (1 / 7, 1 / 7)),
+    "canvas": weave(150, 3, (0, 1 / 5), (1 / 5, 0)),
+}
+
+
+@pytest.mark.parametrize("tune", ["eye", "psnr"])
+@pytest.mark.parametrize("name", FAINT_PICTURES)
+def test_faint_text_and_weaves_keep_two_thirds_of_the_contrast_that_jpeg_keeps(name, tune):
+    image = FAINT_PICTURES[name]
+    detail = image - image.mean()
+    ours, jpeg = decode(encode(image, tune=tune)), Image.open(BytesIO(saved(image, "jpeg")))
+    kept, by_jpeg = (np.vdot(detail, each) / np.vdot(detail, detail) for each in (ours, jpeg))
+    assert by_jpeg > 0.5 and kept > 2 / 3 * by_jpeg
+
+
 def test_a_size_takes_about_one_pass(photo, monkeypatch):
     passes, with_every_row = [], adaptive.with_every_row
     monkeypatch.setattr(
@@ -86,11 +122,8 @@ def test_a_size_takes_about_one_pass(photo, monkeypatch):
     assert len(passes) <= 6
 
 
-def test_keeping_small_things_costs_a_photo_little(photo, monkeypatch):
-    keeping = len(encode(photo).to_bytes())
-    monkeypatch.setattr(
-        scene,
-        "speck_steps",
-        lambda luma, factor: np.full(luma[::16, ::16].shape, np.inf, np.float32),
-    )
-    assert 1 < keeping / len(encode(photo).to_bytes()) < 1.03
+def test_keeping_faint_detail_costs_a_photo_little(photo):
+    page = encode(photo).pages[0]
+    scene = Scene(page, operator(), Planes(photo), FOR_THE_EYE)
+    without = adaptive.with_every_row(scene, page.header.steps[0])
+    assert 1 < len(page.values.coded) / len(without.values.coded) < 1.03
