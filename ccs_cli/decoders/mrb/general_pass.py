@@ -247,17 +247,27 @@ class Pass(MRBStack):
         estimate = problem.estimate + lattice.sense(state.correction[:, 0]) + gain * state.residual
         return problem._replace(estimate=estimate, memory=state.memory, passes=problem.passes + 1)
 
-    def linear_estimate(self, back_projection: Tensor, project: Project, noise: float) -> Tensor:
+    def linear_estimate(
+        self, back_projection: Tensor, project: Project, noise: Array, may_wait: bool = True
+    ) -> Tensor:
         """The linear estimate with the least squared error, for scenes of the usual spectrum.
 
         With S the standard deviations of the rows, it is Sz, where (SPS + noise²)z = SΦᵀy.
+        `noise` is one sigma, or (n, 1, 1, 1). Unless it `may_wait` for the device to learn that
+        all planes have converged, it runs every iteration.
         """
+
+        def is_unsolved(residual: Tensor) -> Tensor:
+            return residual.square().mean((1, 2, 3), keepdim=True) >= _LINEAR_TOLERANCE
+
         deviations = self.spectrum.clamp(max=self.spectrum[_FLAT_PRIOR_ROW]).sqrt()
         deviations[0] *= 2  # brightness varies more than any detail
         solution = conjugate_gradient(
             lambda z: deviations * project(deviations * z) + noise**2 * z,
             deviations * back_projection,
             _LINEAR_ITERATIONS,
-            has_converged=lambda residual: residual.square().mean() < _LINEAR_TOLERANCE,
+            batch_axes=1,
+            precondition=lambda residual: residual * is_unsolved(residual),  # the rest stand still
+            has_converged=lambda residual: may_wait and not is_unsolved(residual).any(),
         )
         return deviations * solution.x
