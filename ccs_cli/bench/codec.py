@@ -1,10 +1,6 @@
-"""Our networks and solvers as methods. They run through the codec itself, so scores are those of real files.
+"""Networks and solvers as methods. They run through the codec, so that real files are scored."""
 
-This is the only module of bench that reaches into the codec below its public API.
-"""
-
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cache, partial
 from io import BytesIO
@@ -18,103 +14,85 @@ from torch.utils.flop_counter import FlopCounterMode
 from ccs_cli import Decoder, Encoded, encode, load, sensing_matrix
 from ccs_cli.bench.methods import Method, Outcome, Task, timed
 from ccs_cli.codec.models import (
-    build_network,
-    bundled,
     find_weights,
     load_network,
     open_weights,
     own_ratio,
     sensor_for,
-    split_weights_name,
     takes_any_operator,
 )
-from ccs_cli.codec.table import (
-    BENCH_MODELS,
-    DEFAULT_MODEL,
-    GENERAL_METHOD,
-    GENERAL_MODEL,
-    METHODS,
-    PAPER_MODEL,
-    is_model,
-    model_names,
-)
+from ccs_cli.codec.table import DEFAULT_MODEL, GENERAL_METHOD, GENERAL_MODEL, METHODS, SOLVERS
 from ccs_cli.container.file import payload_size
-from ccs_cli.decoders.device import device_name, has_bfloat16, pick_device
 from ccs_cli.decoders.tensors import read_record
 from ccs_cli.decoders.weights import Weights
 from ccs_cli.errors import FormatError, ModelError, OptionError
 from ccs_cli.exchange.state_dicts import is_plain_state_dict
-from ccs_cli.operators.matrix import Matrix, MatrixChoice, is_seeded
-from ccs_cli.operators.ratio import DEFAULT_RATIO, Ratio, measurements_at, parse_ratio
 from ccs_cli.sensing.fixed_size import round_nearest
-from ccs_cli.sensing.rate import as_stored, make_rate
+from ccs_cli.sensing.rate import as_stored
 
-# What the rest of bench takes from the codec through this module.
-__all__ = [
-    "BENCH_MODELS",
-    "DEFAULT_MODEL",
-    "DEFAULT_RATIO",
-    "Matrix",
-    "MatrixChoice",
-    "Ratio",
-    "bundled",
-    "device_name",
-    "has_bfloat16",
-    "is_model",
-    "is_seeded",
-    "make_rate",
-    "model_names",
-    "parse_ratio",
-    "pick_device",
-]
-
-_COUNTED_SIDE = 4096  # so large that borders do not count; the tensors have shapes but no data
+GUARANTEE = "the guarantee"  # how records name that correction
+# The side in pixels of the plane on which multiply-adds are counted. It is so large that borders
+# do not matter, and costs no memory, since the tensors have shapes but no data.
+_COUNTED_SIDE = 4096
+# Other people's networks get an image whole up to this side in pixels, as from their own test
+# code. It covers every named test set, and bounds the memory for a large photo.
+_WHOLE_IMAGE_SIDE = 1024
 _checksum = cache(Weights.checksum)
 
 
 def _with_noise(clean: Encoded, task: Task) -> Encoded:
-    """A plain one-page file with the task's noise added, and rounded to its step if it has one."""
+    """An unrounded one-page file with the task's noise added, and then rounded to its step."""
     if task.step and clean.sensing != "fixed":
         raise ModelError("adaptive sensing takes --noise or --step, not both")
-    page, rng = clean.pages[0], np.random.default_rng(task.seed)
+    (page,) = clean.pages
+    plane_count = len(page.planes)
+    rng = np.random.default_rng(task.seed)
     for y, taken in zip(page.planes, clean.taken(), strict=True):
         y += task.noise * rng.standard_normal(y.shape, np.float32) * taken
     if step := as_stored(task.step or 0):
-        page = page.with_planes([round_nearest(y, step) for y in page.planes], [step] * len(page.planes))
-    return Encoded([replace(page, header=replace(page.header, noise=(task.noise,) * len(page.planes)))])
+        page = page.with_planes([round_nearest(y, step) for y in page.planes], [step] * plane_count)
+    header = replace(page.header, noise=(task.noise,) * plane_count)
+    return Encoded([replace(page, header=header)])
 
 
-def _uncounted_bytes(task: Task, data: bytes) -> int:
-    return len(data) - payload_size(BytesIO(data)) if task.payload_only else 0
+def _counted_bytes(task: Task, data: bytes) -> int:
+    """The size of a file, without HDF5's own bytes if the task leaves those out."""
+    return payload_size(BytesIO(data)) if task.payload_only else len(data)
 
 
 def _make_file(task: Task, **sensor: Any) -> bytes:
-    """`sensor` is the `model` or the `matrix` for `encode`."""
-    sense = partial(encode, image=task.image, ratio=task.ratio, tune=task.tune, value_range=(0, 255), **sensor)
+    """The task's image as a .ccs file. `sensor` is the `model` or the `matrix` for `encode`."""
+    options = {"ratio": task.ratio, "tune": task.tune, "value_range": (0, 255), **sensor}
+    sense = partial(encode, image=task.image, **options)
     try:
         if task.bpp:
-            free = _uncounted_bytes(task, sense(image=task.image[:1, :1]).to_bytes()) if task.payload_only else 0
-            return sense(size=int(task.bpp * task.pixels / 8) + free).to_bytes()
+            size = int(task.bpp * task.pixels / 8)
+            if task.payload_only:  # a file of one pixel shows how many bytes HDF5 adds
+                tiny = sense(image=task.image[:1, :1]).to_bytes()
+                size += len(tiny) - _counted_bytes(task, tiny)
+            return sense(size=size).to_bytes()
         if task.noise:
             return _with_noise(sense(plain=True), task).to_bytes()
         rounded = task.step or task.quality or task.as_file
         return sense(step=task.step, quality=task.quality, plain=not rounded).to_bytes()
-    except OptionError as error:  # the options were checked, so it is this model that lacks the rate
+    except OptionError as error:  # the options were checked, so this model cannot meet the rate
         raise ModelError(str(error)) from error
 
 
 def sensing_facts(encoded: Encoded) -> dict[str, Any]:
-    """The fields of an Outcome that say how a one-page file was sensed. Only adaptive sensing has a map to show."""
+    """The fields of an Outcome that say how a one-page file was sensed."""
+    grid = encoded.headers[0].grid
     return {
         "ratio": encoded.ratio,
         "sensing": encoded.sensing,
         "density": encoded.density() if encoded.sensing == "adaptive" else None,
-        "cell": encoded.headers[0].grid.stride,
+        "cell": grid.stride,
+        "padding": f"mirrored to multiples of {grid.block}" if grid.block > 1 else "none",
     }
 
 
 def _tuning(task: Task, encoded: Encoded) -> str | None:
-    """Only a size or a quality leaves a choice. It is made as `encode` makes it."""
+    """What `encode` spent the file's bytes on. Only a size or a quality leaves it a choice."""
     if not (task.bpp or task.quality):
         return None
     if encoded.sensing == "fixed":
@@ -123,6 +101,7 @@ def _tuning(task: Task, encoded: Encoded) -> str | None:
 
 
 def _round_trip(task: Task, decoder: Decoder, **sensor: Any) -> tuple[Outcome, Encoded]:
+    """Writes the task's file, then reads and decodes it. `sensor` is as for `_make_file`."""
     data, encode_seconds = timed(lambda: _make_file(task, **sensor))
     encoded, load_seconds = timed(lambda: load(data))
     try:
@@ -131,97 +110,97 @@ def _round_trip(task: Task, decoder: Decoder, **sensor: Any) -> tuple[Outcome, E
         raise FormatError(str(error)) from error
     outcome = Outcome(
         image,
-        size=None if encoded.headers[0].plain else len(data) - _uncounted_bytes(task, data),
+        size=None if encoded.headers[0].plain else _counted_bytes(task, data),
         encode_seconds=encode_seconds,
         decode_seconds=load_seconds + decode_seconds,
         tune=_tuning(task, encoded),
+        corrections=(GUARANTEE,) if decoder.consistent and not decoder.initial else (),
         **sensing_facts(encoded),
     )
     return outcome, encoded
 
 
-def _with_costs(outcome: Outcome, weights: Weights, rows: int) -> Outcome:
-    parameters, multiply_adds = decoder_cost(weights, rows)
-    return replace(outcome, parameters=parameters, multiply_adds=multiply_adds, weights=_checksum(weights))
-
-
-def _solve(solver: str, task: Task, weights: Weights | None = None) -> Outcome:
-    """On the run's matrix, or else on a seeded Gaussian one. `weights` replace the general decoder's own."""
-    if task.ratio is None:
-        raise ModelError(f"{solver} takes a ratio, and not a size or a quality")
-    matrix = task.matrix or sensing_matrix("gaussian", task.ratio, seed=task.seed)
-    decoder = Decoder(weights, matrix=matrix, method=None if weights else solver, device=task.device)
-    outcome = _round_trip(task, decoder, matrix=matrix)[0]
-    if solver != GENERAL_METHOD:
-        return outcome
-    # The work of its projections depends on the matrix, so it has no one count of multiply-adds.
-    return replace(_with_costs(outcome, weights or find_weights(GENERAL_MODEL), 1), multiply_adds=None)
-
-
-def with_matrix(task: Task, choice: MatrixChoice, block: int | None) -> Task:
-    """The task with the matrix for its ratio."""
-    if task.ratio is None:
-        raise OptionError("--matrix goes with ratios, not with --bpp or --quality")
-    matrix = sensing_matrix(choice, task.ratio, block=block, seed=task.seed)
-    if isinstance(matrix, Matrix) and measurements_at(task.ratio, matrix.values.shape[1]) > matrix.rows + 1:
-        raise OptionError(f"the matrix senses at {matrix.ratio}, which is less than {task.ratio}")
-    return replace(task, matrix=matrix)
-
-
 @cache
 def decoder_cost(weights: Weights, rows: int) -> tuple[int, int | None]:
-    """The network's parameters, and the multiply-adds per pixel to decode one grey plane."""
+    """A network's parameters, and its multiply-adds per pixel of a grey plane of so many rows."""
     network = load_network(weights).requires_grad_(False).to("meta")
     parameters = sum(parameter.numel() for parameter in network.parameters())
     try:
-        network.operator  # noqa: B018  It is made on first use, perhaps by autograd, which fails under the counter.
+        # The operator is made on first use, perhaps by autograd, which fails under the counter.
+        network.operator  # noqa: B018
         with torch.enable_grad(), FlopCounterMode(display=False) as counter:
             pixels = network.rehearse(rows, _COUNTED_SIDE)
     except RuntimeError:
-        if network.tuned:
+        if network.tuned:  # ccs's own networks must run without data, but a user's need not
             raise
-        return parameters, None  # a user's network may need real numbers to run
-    return parameters, counter.get_total_flops() // 2 // pixels
+        return parameters, None
+    multiply_adds = counter.get_total_flops() // 2
+    return parameters, multiply_adds // pixels
 
 
-def paper_decoding(plane: torch.Tensor) -> Callable[[], object]:
-    """The work of the paper's network on a (1, 1, H, W) plane. Its time does not depend on the weights."""
-    network = build_network(find_weights(PAPER_MODEL).config).to(plane.device)
-    network.sensing.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    y = network.sensing(plane)
-    return lambda: network(y)[1].cpu()
+def _on_matrix(task: Task, weights: Weights | None = None, **options: Any) -> Outcome:
+    """Senses with the task's matrix, or else with a seeded Gaussian one, and decodes.
+
+    `options` are for the Decoder. `weights` replace those of the general decoder.
+    """
+    if task.ratio is None:
+        raise ModelError(f"{options['method']} takes a ratio, and not a size or a quality")
+    matrix = task.matrix or sensing_matrix("gaussian", task.ratio, seed=task.seed)
+    options.setdefault("device", task.device)
+    decoder = Decoder(weights, matrix=matrix, **options)
+    outcome, _ = _round_trip(task, decoder, matrix=matrix)
+    if decoder.initial or decoder.method in SOLVERS:
+        return outcome
+    weights = weights or find_weights(GENERAL_MODEL)
+    # The work of the projections depends on the matrix, so multiply-adds are not given.
+    parameters, _ = decoder_cost(weights, rows=1)
+    return replace(outcome, parameters=parameters, weights=_checksum(weights))
 
 
 def _weights_in(folder: Path) -> list[Path]:
-    """Without the checkpoints of `train`, and the hidden twin that macOS leaves beside each file."""
-    paths = sorted(path for suffix in ("safetensors", "pth", "pt") for path in folder.glob(f"[!.]*.{suffix}"))
-    return [path for path in paths if is_plain_state_dict(path) or "checkpoint_version" not in read_record(path)]
+    """The weights files in a folder, without hidden files and the checkpoints of `train`."""
+    suffixes = ("safetensors", "pth", "pt")
+    paths = sorted(path for suffix in suffixes for path in folder.glob(f"[!.]*.{suffix}"))
+    return [path for path in paths if not _is_checkpoint(path)]
 
 
-def _serves(weights: Weights, ratio: Fraction | None) -> bool:
-    """A single-ratio network stands for the ratios that round down to its own."""
+def _is_checkpoint(path: Path) -> bool:
+    return not is_plain_state_dict(path) and "checkpoint_version" in read_record(path)
+
+
+def _runs_at(weights: Weights, ratio: Fraction | None) -> bool:
+    """A network that was trained for one ratio is scored at that ratio, and at no other."""
     divisor = weights.config.divisor
-    return not (divisor and ratio) or 1 <= ratio * divisor < 2
+    return not divisor or not ratio or ratio * divisor == 1
 
 
 @dataclass(frozen=True)
-class Learned:
-    """A network as a method. A ModelError means that it lacks the rate; damaged weights are no such."""
+class NetworkMethod:
+    """A network as a method.
+
+    It raises ModelError if it cannot do a task, which makes the record absent. Damaged weights
+    raise FormatError, which ends the run.
+    """
 
     name: str  # of a model, unless there are `files`
     files: tuple[Weights, ...] = ()  # one, or one for each ratio
-    initial: bool = False  # stop at the linear image, which any matrix has too
+    # Options of Decoder that choose another decoder than the model's default. Such a decoder
+    # must serve any matrix too.
+    decoding: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def from_path(cls, name: str) -> "Learned":
-        """A weights file, or a folder of those. Each is loaded, so that a bad one fails before the run."""
-        path, network = split_weights_name(name)
-        files = tuple(open_weights(file, network) for file in (_weights_in(path) if path.is_dir() else [path]))
+    def from_path(cls, name: str, path: Path, network: str) -> "NetworkMethod":
+        """From a weights file or a folder of them. `network` is as for `open_weights`."""
+        paths = _weights_in(path) if path.is_dir() else [path]
+        files = tuple(open_weights(file, network) for file in paths)
         for weights in files:
-            load_network(weights)
+            load_network(weights)  # so that a bad file fails before the run
         divisors = {weights.config.divisor for weights in files} - {0}
         if not files or len(files) > max(len(divisors), 1):
-            raise OptionError(f"to be one method, the folder {name} must hold one weights file, or one for each ratio")
+            raise OptionError(
+                f"to be one method, the folder {name} must hold one weights file, "
+                "or one for each ratio"
+            )
         return cls(name, files)
 
     @property
@@ -230,17 +209,19 @@ class Learned:
         return set(filter(None, map(own_ratio, self.files)))
 
     def _weights(self, task: Task) -> Weights:
+        """The weights that fit the task's matrix and ratio."""
         if task.matrix and all(weights.operator != task.matrix.digest for weights in self.files):
             raise ModelError(
-                f"{self.name} was not trained for this matrix; use {GENERAL_METHOD}, or see `ccs train --matrix`"
+                f"{self.name} was not trained for this matrix; "
+                f"use {GENERAL_METHOD}, or see `ccs train --matrix`"
             )
         candidates = self.files or [find_weights(self.name, task.ratio)]
-        fitting = [weights for weights in candidates if _serves(weights, task.ratio)]
+        fitting = [weights for weights in candidates if _runs_at(weights, task.ratio)]
         if len(fitting) != 1:
-            ratios = ", ".join(str(Fraction(1, weights.config.divisor)) for weights in candidates)
+            ratios = ", ".join(str(own_ratio(weights)) for weights in candidates)
             raise ModelError(f"{self.name} senses at {ratios} only")
         (weights,) = fitting
-        if task.studio_range:  # the protocol has done what the codec would do for such a network
+        if task.studio_range:  # the image is in that range already, so it is not mapped again
             weights = replace(weights, config=replace(weights.config, studio_range=False))
         try:
             sensor_for(weights)
@@ -249,27 +230,40 @@ class Learned:
         return weights
 
     def file_size(self, task: Task) -> int:
-        """The bytes of its rounded file, as `task` counts them."""
+        """The bytes of its rounded file, as the task counts them."""
         data = _make_file(replace(task, as_file=True), model=self._weights(task))
-        return len(data) - _uncounted_bytes(task, data)
+        return _counted_bytes(task, data)
 
     def __call__(self, task: Task) -> Outcome:
-        if self.initial and task.matrix:
-            return _round_trip(task, Decoder(matrix=task.matrix, initial=True), matrix=task.matrix)[0]
+        if task.matrix and self.decoding:
+            return _on_matrix(task, **self.decoding)
         if task.matrix and self.files and takes_any_operator(self.files[0]):
-            return _solve(GENERAL_METHOD, task, self.files[0])
+            return _on_matrix(task, self.files[0])
         weights = self._weights(task)
-        # Under the paper's protocol, a network is scored as it was published.
-        options: dict[str, Any] = {"device": task.device, "consistent": not task.studio_range}
-        decoder = Decoder(weights, initial=True) if self.initial else Decoder(weights, **options)
+        # The single-ratio networks are other people's: the published ones, and users' own. They
+        # are scored as they answer. So is every network under the paper's protocol.
+        is_others = bool(weights.config.divisor)
+        options: dict[str, Any] = {
+            "device": task.device,
+            "consistent": not (is_others or task.studio_range),
+            "tile": _WHOLE_IMAGE_SIDE if is_others else None,
+        }
+        decoder = Decoder(weights, **options | self.decoding)
         outcome, encoded = _round_trip(task, decoder, model=weights)
-        if self.initial:
-            return replace(outcome, weights=_checksum(weights))
-        return _with_costs(outcome, weights, encoded.headers[0].rows[0])
+        corrections = list(outcome.corrections)
+        if weights.config.studio_range:
+            corrections.append("grey levels mapped to studio range and back")
+        if is_others and max(task.image.shape) > _WHOLE_IMAGE_SIDE:
+            corrections.append(f"decoded in tiles of {_WHOLE_IMAGE_SIDE}")
+        outcome = replace(outcome, weights=_checksum(weights), corrections=tuple(corrections))
+        if self.decoding:  # the network's costs are not those of another decoder
+            return outcome
+        parameters, multiply_adds = decoder_cost(weights, encoded.headers[0].rows[0])
+        return replace(outcome, parameters=parameters, multiply_adds=multiply_adds)
 
 
-# The methods that take any matrix.
-UNTRAINED: dict[str, Method] = {
-    "initial": Learned(DEFAULT_MODEL, initial=True),
-    **{name: partial(_solve, name) for name in METHODS},
+# The methods that take any matrix, with no training for it.
+ANY_MATRIX_METHODS: dict[str, Method] = {
+    "initial": NetworkMethod(DEFAULT_MODEL, decoding={"initial": True, "device": "cpu"}),
+    **{name: partial(_on_matrix, method=name) for name in METHODS},
 }

@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ccs_cli import Decoder, Picture, load, read_image
-from ccs_cli.bench.codec import sensing_facts
-from ccs_cli.bench.methods import Method, Outcome, Task
+from ccs_cli.bench.codec import GUARANTEE, sensing_facts
+from ccs_cli.bench.methods import Method, Outcome, Progress, Task
 from ccs_cli.bench.ordinary import QUICK_CODECS
 from ccs_cli.bench.protocols import as_scored
-from ccs_cli.bench.registry import Progress, find_methods
-from ccs_cli.bench.rows import Metrics, Row, blank_row, score, with_label
+from ccs_cli.bench.records import Record, with_label
+from ccs_cli.bench.registry import find_methods
 from ccs_cli.bench.run import own_ratios, warm_up
+from ccs_cli.bench.scoring import Metrics, blank_record, score
 from ccs_cli.codec.table import BENCH_MODELS
 from ccs_cli.errors import CcsError, LimitError, ModelError
 from ccs_cli.images.convert import to_grey
@@ -25,86 +26,98 @@ from ccs_cli.images.formats.streams import open_seekable
 from ccs_cli.images.planes import find_range
 from ccs_cli.operators.ratio import DEFAULT_RATIO
 
-ORIGINAL = "original"
-_SOLVERS_ARE_QUICK_UP_TO = 300_000  # pixels
-_HDF5_START = b"\x89HDF"
-# How the files of lossy codecs begin: JPEG, JPEG XL, AVIF and HEIC, and WebP but for its lossless kind.
-_LOSSY_START = re.compile(rb"\xff\xd8|\xff\x0a|.{4}(JXL |ftyp)|RIFF.{4}WEBP(?!VP8L)", re.DOTALL)
-_START_LENGTH = 16
+ORIGINAL = "original"  # what pictures and --label call the reference
+_QUICK_SOLVERS = ("general", "tv", "bcs-spl")
+_MAX_SOLVER_PIXELS = 300_000  # on a larger image they take too long to run by default
+_HDF5_SIGNATURE = b"\x89HDF"
+# How the files of lossy codecs begin: JPEG, bare JPEG XL, JPEG XL or AVIF or HEIC in a container,
+# and WebP other than its lossless kind.
+_LOSSY_SIGNATURE = re.compile(rb"\xff\xd8|\xff\x0a|.{4}(JXL |ftyp)|RIFF.{4}WEBP(?!VP8L)", re.DOTALL)
+_SIGNATURE_BYTES = 16  # enough for the longest of those
 
 
-class Region(NamedTuple):
-    """A rectangle of pixels, from the top left."""
+class Rectangle(NamedTuple):
+    """A part of an image, in pixels from the top left."""
 
     x: int
     y: int
     width: int
     height: int
 
-    def of(self, image: np.ndarray) -> np.ndarray:
+    def cut_from(self, image: np.ndarray) -> np.ndarray:
         return image[self.y : self.y + self.height, self.x : self.x + self.width]
 
 
 class Entry(NamedTuple):
-    """One method's or file's scores, its picture unless it is absent, and any map of its measurements."""
+    """What one method or file contributes to a comparison."""
 
-    row: Row
-    image: np.ndarray | None
-    density_map: np.ndarray | None = None  # uint8 (H, W, 3)
+    record: Record
+    image: np.ndarray | None  # None if the method is absent
+    density_map: np.ndarray | None = None  # uint8 (H, W, 3): where adaptive sensing measured
 
 
 class Comparison(NamedTuple):
-    """Entries scored against one reference, in grey levels."""
+    """Entries that were scored against one reference, which is in grey levels."""
 
-    name: str
+    name: str  # of the reference's file
     reference: np.ndarray
     entries: list[Entry]
-    label: str = ""  # the user's name for the reference
+    label: str = ""  # the user's own name for the reference
 
     @property
-    def rows(self) -> list[Row]:
-        return [{"image": self.name} | entry.row for entry in self.entries]
+    def records(self) -> list[Record]:
+        return [{"image": self.name} | entry.record for entry in self.entries]
 
     def with_labels(self, labels: Mapping[str, str]) -> "Comparison":
-        """`labels` has the user's names for methods and files. The reference is also called "original"."""
-        entries = [entry._replace(row=with_label(entry.row, labels)) for entry in self.entries]
-        return self._replace(entries=entries, label=labels.get(ORIGINAL) or labels.get(self.name, ""))
+        """With the user's own names for methods and files, and for the "original"."""
+        entries = [each._replace(record=with_label(each.record, labels)) for each in self.entries]
+        label = labels.get(ORIGINAL) or labels.get(self.name, "")
+        return self._replace(entries=entries, label=label)
 
 
-class Opened(NamedTuple):
-    """A file's picture, and as fields of an Outcome what else it tells: a lossy file's size, a .ccs file's sensing."""
+class GivenFile(NamedTuple):
+    """A file that the user gave, once it is read."""
 
     name: str
     picture: Picture
-    facts: dict[str, Any]
+    facts: dict[str, Any]  # fields of an Outcome: a lossy file's size, a .ccs file's sensing
+
+    def pixels(self, gray: bool) -> np.ndarray:
+        return (to_grey(self.picture) if gray else self.picture).pixels
 
 
-def read_given(name: str, decoder: Decoder, page: int | None, max_pixels: int) -> Opened:
-    """Reads an image file, or decodes a .ccs file."""
+def read_given(name: str, decoder: Decoder | None, page: int | None, max_pixels: int) -> GivenFile:
+    """Reads an image file, or decodes a .ccs file. With no `decoder`, it must be an original."""
     try:
         with open_seekable(name, max_pixels) as stream:
-            start, size = stream.read(_START_LENGTH), stream.seek(0, 2)
+            signature = stream.read(_SIGNATURE_BYTES)
+            size = stream.seek(0, 2)
             stream.seek(0)
-            # A pipe can be read only once. A file goes by name, so that its limits are checked before it is read.
+            # A pipe can be read only once. A file goes by name, so that limits are checked first.
             file = name if name != "-" and Path(name).is_file() else stream.read()
-        if start.startswith(_HDF5_START):
+        if not signature.startswith(_HDF5_SIGNATURE):
+            pictures = read_image(file, page=page, max_pixels=max_pixels)
+            # A lossless file only carries a result, so its size says nothing about the method.
+            facts: dict[str, Any] = {"size": size} if _LOSSY_SIGNATURE.match(signature) else {}
+        elif decoder is None:
+            raise CcsError(
+                "a .ccs file holds no original, so a PSNR against it would not be the picture's "
+                "quality; give the original image first, or see the picture with `ccs decode`"
+            )
+        else:
             encoded = load(file, page=page, max_pixels=max_pixels)
             (pictures,) = decoder.batch([encoded])
-            facts = {"size": size, **sensing_facts(encoded)}
-        else:
-            pictures = read_image(file, page=page, max_pixels=max_pixels)
-            # A lossless file only carries some method's result, and its size says nothing of that method.
-            facts = {"size": size} if _LOSSY_START.match(start) else {}
+            facts = {"size": size, "corrections": (GUARANTEE,), **sensing_facts(encoded)}
         if len(pictures) > 1:
             raise CcsError(f"it has {len(pictures)} pages; choose one with --page")
-        find_range(pictures[0].pixels)
+        find_range(pictures[0].pixels)  # raises if the samples cannot be turned into grey levels
     except CcsError as error:
         raise type(error)(f"{name}: {error}") from error
-    return Opened(name, pictures[0], facts)
+    return GivenFile(name, pictures[0], facts)
 
 
-def _levels(pixels: np.ndarray, reference: np.ndarray) -> np.ndarray:
-    """Grey levels, in which the range of a deep reference spans 0 to 255."""
+def _grey_levels(pixels: np.ndarray, reference: np.ndarray) -> np.ndarray:
+    """`pixels` in grey levels. Beyond 8 bits, the range of the reference spans 0 to 255."""
     if pixels.dtype == reference.dtype == np.uint8:
         return pixels
     samples = pixels.astype(np.float64)
@@ -117,45 +130,59 @@ def _levels(pixels: np.ndarray, reference: np.ndarray) -> np.ndarray:
 
 
 def _entry(name: str, task: Task, outcome: Outcome, metrics: Metrics) -> Entry:
-    row = blank_row(name, task, "native", metrics) | score(task, outcome, metrics, interpolate=False)
-    height, width = task.image.shape[:2]
-    density_map = None if outcome.density is None else draw_density(outcome.density, height, width, outcome.cell)
-    return Entry(row, as_scored(task.image, outcome.image), density_map)
+    record = blank_record(name, task, "native", metrics) | score(task, outcome, metrics)
+    image = as_scored(task.image, outcome.image)
+    if outcome.density is None:
+        return Entry(record, image)
+    height, width = image.shape[:2]
+    return Entry(record, image, draw_density(outcome.density, height, width, outcome.cell))
 
 
-def compare_files(files: Sequence[Opened], gray: bool, device: str, metrics: Metrics) -> Comparison:
-    """All are scored on RGB, or all on luma if any of them is grey."""
+def compare_files(
+    files: Sequence[GivenFile], gray: bool, device: str, metrics: Metrics
+) -> Comparison:
+    """Scores each file against the first: all on RGB, or all on luma if any of them is grey."""
     first, *others = files
-    for other in others:
-        sizes = ["{1}×{0}".format(*file.picture.pixels.shape) for file in (other, first)]
-        if sizes[0] != sizes[1]:
-            raise CcsError(f"{other.name} is {sizes[0]}, but {first.name} is {sizes[1]}")
+    sizes = ["{1}×{0}".format(*file.picture.pixels.shape) for file in files]
+    for file, size in zip(files, sizes, strict=True):
+        if size != sizes[0]:
+            raise CcsError(f"{file.name} is {size}, but {first.name} is {sizes[0]}")
     gray = gray or any(file.picture.pixels.ndim == 2 for file in files)
-    reference, *images = ((to_grey(file.picture) if gray else file.picture).pixels for file in files)
-    task = Task(_levels(reference, reference), device=device)
+    reference, *images = (file.pixels(gray) for file in files)
+    task = Task(_grey_levels(reference, reference), device=device)
     entries = [
-        _entry(file.name, task, Outcome(_levels(image, reference), **file.facts), metrics)
+        _entry(file.name, task, Outcome(_grey_levels(image, reference), **file.facts), metrics)
         for file, image in zip(others, images, strict=True)
     ]
     return Comparison(first.name, task.image, entries)
 
 
-def choose_methods(given: Opened, names: Sequence[str], settings: Task, progress: Progress) -> dict[str, Method]:
-    """With no `names`, the quick methods and codecs."""
-    is_small = math.prod(given.picture.pixels.shape[:2]) <= _SOLVERS_ARE_QUICK_UP_TO
-    solvers = ("general", "tv", "bcs-spl") if is_small and not (settings.bpp or settings.quality) else ()
+def choose_methods(
+    given: GivenFile, names: Sequence[str], settings: Task, progress: Progress
+) -> dict[str, Method]:
+    """The methods of those names, or with no names all that are quick on this image."""
+    is_small = math.prod(given.picture.pixels.shape[:2]) <= _MAX_SOLVER_PIXELS
+    solvers = _QUICK_SOLVERS if is_small and not (settings.bpp or settings.quality) else ()
     return find_methods(names or (*BENCH_MODELS, "initial", *solvers, *QUICK_CODECS), progress)
 
 
 def compare_methods(
-    given: Opened, methods: Mapping[str, Method], settings: Task, gray: bool, metrics: Metrics, progress: Progress
+    given: GivenFile,
+    methods: Mapping[str, Method],
+    settings: Task,
+    gray: bool,
+    metrics: Metrics,
+    progress: Progress,
 ) -> Comparison:
-    """`settings` is the task but for its image. With no rate, a single-ratio weights file runs at its own ratio."""
-    pixels = (to_grey(given.picture) if gray else given.picture).pixels
-    task = replace(settings, image=_levels(pixels, pixels))
-    if not (task.bpp or task.quality or task.ratio):
-        own = own_ratios(methods)
-        task = replace(task, ratio=own[0] if len(own) == 1 else DEFAULT_RATIO)
+    """Runs each method on the image. `settings` is the task without its image.
+
+    If it has no rate, a single-ratio weights file runs at its own ratio.
+    """
+    pixels = given.pixels(gray)
+    task = replace(settings, image=_grey_levels(pixels, pixels))
+    if task.target is None:
+        ratios = own_ratios(methods)
+        task = replace(task, ratio=ratios[0] if len(ratios) == 1 else DEFAULT_RATIO)
     entries: list[Entry] = []
     for name, method in methods.items():
         progress(name, len(entries) / len(methods))
@@ -163,5 +190,6 @@ def compare_methods(
         try:
             entries.append(_entry(name, task, method(task), metrics))
         except (ModelError, LimitError) as error:
-            entries.append(Entry(blank_row(name, task, "native", metrics) | {"absent": str(error)}, None))
+            absent = blank_record(name, task, "native", metrics) | {"absent": str(error)}
+            entries.append(Entry(absent, None))
     return Comparison(given.name, task.image, entries)

@@ -8,89 +8,122 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ccs_cli.bench.rows import CONDITIONS, Row, metrics_of, sensing_phrase, shown_name, stated, varying
+from ccs_cli.bench.records import (
+    CONDITIONS,
+    Record,
+    metrics_of,
+    sensing_phrase,
+    setting_phrases,
+    shown_name,
+    under_own_ratio,
+    values_of,
+    varying_settings,
+)
 from ccs_cli.bench.tables import caption, heading
 from ccs_cli.errors import CcsError, printable
 
+Curve = tuple[str, list[Record]]  # its label, and the records of its points
+
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
-# Users' text stays text. Publishers refuse the Type 3 fonts that matplotlib would put into a PDF.
-STYLE: Any = {"text.parse_math": False, "pdf.fonttype": 42}
+STYLE: Any = {
+    "text.parse_math": False,  # a $ in a user's name starts no formula
+    "pdf.fonttype": 42,  # TrueType, since publishers refuse matplotlib's default Type 3 fonts
+}
 _AXIS_TITLES = {
     "bpp": "bits per pixel",
     "ratio": "ratio",
     "noise": "noise sigma (grey levels)",
     "step": "step (grey levels)",
 }
-_MARKERS = "osD^vP*<>h"  # so that curves differ in black and white too
-_PANEL_WIDTH, _PANEL_HEIGHT, _LEAST_WIDTH = 4.2, 3.6, 6.5  # inches
+_MARKERS = "osD^vP*<>h"  # one for each curve, so that they differ in black and white too
+# Lengths in inches, chosen by eye.
+_PANEL_WIDTH = 4.2
+_PANEL_HEIGHT = 3.6
+_CAPTION_HEIGHT = 0.6
+_MIN_WIDTH = 6.5  # of the whole plot, so that its caption fits
+_DPI = 110
 
 
-def saved(figure: Figure, suffix: str, dpi: int) -> bytes:
+def figure_bytes(figure: Figure, suffix: str, dpi: int) -> bytes:
+    """The figure as a file in the format of `suffix`."""
     stream = BytesIO()
     figure.savefig(stream, format=suffix.lstrip("."), dpi=dpi)
     return stream.getvalue()
 
 
-def _x_axis(rows: Sequence[Row]) -> str:
-    """What the run has most values of. A rate is bits per pixel if every row has them, and else the ratio."""
-    swept = max(("target", *CONDITIONS), key=lambda key: len({row[key] for row in rows}))
+def _x_axis(records: Sequence[Record]) -> str:
+    """The key for the x axis: the rate, step or noise, whichever the run has most values of."""
+    swept = max(("target", *CONDITIONS), key=lambda key: len({each[key] for each in records}))
     for axis in ("bpp", "ratio") if swept == "target" else (swept,):
-        if all(row[axis] is not None for row in rows):
+        if all(record[axis] is not None for record in records):
             return axis
-    raise CcsError("these rows share no axis: some have no size, or no ratio or step; plot them apart")
+    raise CcsError(
+        "these rows share no axis: some have no size, or no ratio or step; plot them apart"
+    )
 
 
-def _curves(rows: Sequence[Row], axis: str) -> list[tuple[str, list[Row]]]:
-    """Each curve's label and rows. Whatever varies beside the axis tells curves apart."""
-    methods = [row["method"] for row in rows]
-    conditions = [name for name in varying(rows) if name != axis]
-    by_rate = axis in CONDITIONS and len({row["target"] for row in rows}) > 1
-    curves: dict[tuple[str, ...], tuple[str, list[Row]]] = {}
-    for row in rows:
-        details = [row["target"]] * by_rate + stated(row, conditions)
-        label = ", ".join([f"{shown_name(row, methods)} ({sensing_phrase(row)})", *details])
-        curves.setdefault((row["method"], *details), (label, []))[1].append(row)
+def _curves(records: Sequence[Record], axis: str) -> list[Curve]:
+    """A curve for each method, and for each value of whatever else varies beside the axis."""
+    methods = values_of(records, "method")
+    settings = [key for key in varying_settings(records) if key != axis]
+    rate_varies = axis in CONDITIONS and len(values_of(records, "target")) > 1
+    curves: dict[tuple[str, ...], Curve] = {}
+    for record in records:
+        details = [record["target"]] if rate_varies else []
+        details += setting_phrases(record, settings)
+        label = ", ".join([f"{shown_name(record, methods)} ({sensing_phrase(record)})", *details])
+        _, points = curves.setdefault((record["method"], *details), (label, []))
+        points.append(record)
     return list(curves.values())
 
 
-def _draw_curves(panel: Axes, curves: list[tuple[str, list[Row]]], dataset: str, axis: str, score: str) -> None:
-    for index, (name, rows) in enumerate(curves):
-        here = sorted((row for row in rows if row["dataset"] == dataset), key=lambda row: row[axis])
-        own = score, _MARKERS[index % len(_MARKERS)] + "-", name
-        for key, style, label in (own, (f"published_{score}", "x--", f"{name}, published")):
-            if points := [(row[axis], row[key]) for row in here if row.get(key) is not None]:
-                panel.plot(*zip(*points, strict=True), style, color=f"C{index}", label=label, markersize=4)
-    if panel.lines:
+def _draw_curves(panel: Axes, curves: list[Curve], dataset: str, axis: str, score: str) -> None:
+    """Draws each curve, and dashed in the same colour any figures that its authors published."""
+    for index, (name, records) in enumerate(curves):
+        here = [record for record in records if record["dataset"] == dataset]
+        measured = (score, _MARKERS[index % len(_MARKERS)] + "-", name)
+        published = (f"published_{score}", "x--", f"{name}, published")
+        for key, style, label in (measured, published):
+            points = sorted((each[axis], each[key]) for each in here if each.get(key) is not None)
+            if points:
+                x, y = zip(*points, strict=True)
+                panel.plot(x, y, style, color=f"C{index}", label=label, markersize=4)
+    if panel.lines:  # labels are passed, since matplotlib would hide one that begins with _
         panel.legend(panel.lines, [str(line.get_label()) for line in panel.lines], fontsize="small")
 
 
-def _mark_axis(panel: Axes, rows: Sequence[Row], axis: str) -> None:
+def _mark_axis(panel: Axes, records: Sequence[Record], axis: str) -> None:
+    """Puts a tick on the x axis for each rate, step or noise of the records."""
     if axis in CONDITIONS:
-        ticks = {f"{row[axis]:g}": row[axis] for row in rows}
+        ticks = {f"{record[axis]:g}": record[axis] for record in records}
     else:
-        ticks = {row["target"]: row[axis] for row in rows}
+        ticks = {record["target"]: record[axis] for record in records}
+    labels = [f"{x:.2g}" if axis == "bpp" else name for name, x in ticks.items()]
     panel.set(xscale="linear" if axis == "noise" else "log", xlabel=_AXIS_TITLES[axis])
-    panel.set_xticks(list(ticks.values()), [f"{x:.2g}" if axis == "bpp" else name for name, x in ticks.items()])
+    panel.set_xticks(list(ticks.values()), labels)
     panel.minorticks_off()
     panel.grid(alpha=0.3)
 
 
 @matplotlib.rc_context(STYLE)
-def plot(rows: Sequence[Row], suffix: str) -> bytes:
-    """Data sets go across. PSNR is at the top, and each further metric below it."""
-    scored = [row for row in rows if not (row["image"] or row["absent"])]
-    if not scored:
+def plot(records: Sequence[Record], suffix: str) -> bytes:
+    """The plot as a file. Data sets go across; PSNR is at the top, and further metrics below."""
+    means = [under_own_ratio(each) for each in records if not (each["image"] or each["absent"])]
+    if not means:
         raise CcsError("there is nothing to plot")
-    axis = _x_axis(scored)
-    curves = _curves(scored, axis)
-    datasets = list(dict.fromkeys(row["dataset"] for row in scored))
-    scores = ["psnr", *(name for name in metrics_of(rows) if any(row.get(name) is not None for row in scored))]
-    size = max(_PANEL_WIDTH * len(datasets), _LEAST_WIDTH), _PANEL_HEIGHT * len(scores) + 0.6
-    figure = Figure(size, layout="constrained")
-    for score, panels in zip(scores, figure.subplots(len(scores), len(datasets), squeeze=False), strict=True):
+    axis = _x_axis(means)
+    curves = _curves(means, axis)
+    datasets = values_of(means, "dataset")
+    names = ("psnr", *metrics_of(records))
+    scores = [name for name in names if any(mean.get(name) is not None for mean in means)]
+    width = max(_PANEL_WIDTH * len(datasets), _MIN_WIDTH)
+    figure = Figure((width, _PANEL_HEIGHT * len(scores) + _CAPTION_HEIGHT), layout="constrained")
+    grid = figure.subplots(len(scores), len(datasets), squeeze=False)
+    for score, panels in zip(scores, grid, strict=True):
         for dataset, panel in zip(datasets, panels, strict=True):
             _draw_curves(panel, curves, dataset, axis, score)
-            _mark_axis(panel, [row for row in scored if row["dataset"] == dataset], axis)
-            panel.set(title=printable(dataset), ylabel="PSNR (dB)" if score == "psnr" else heading(score))
-    figure.suptitle(caption(rows), fontsize="small", wrap=True)
-    return saved(figure, suffix, dpi=110)
+            _mark_axis(panel, [mean for mean in means if mean["dataset"] == dataset], axis)
+            panel.set_title(printable(dataset))
+            panel.set_ylabel("PSNR (dB)" if score == "psnr" else heading(score))
+    figure.suptitle(caption(records), fontsize="small", wrap=True)
+    return figure_bytes(figure, suffix, _DPI)

@@ -1,104 +1,175 @@
-"""Methods and metrics by name: ours, the ordinary codecs, and those of users."""
+"""Finding methods and metrics by name: ccs's own, the ordinary codecs, and those of users."""
 
+import inspect
+import os
+import pkgutil
 import re
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Sequence
 from functools import partial
 from importlib.metadata import entry_points
+from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from ccs_cli.bench.codec import UNTRAINED, Learned
-from ccs_cli.bench.methods import Method, Outcome, Task
+from torch import nn
+
+from ccs_cli.bench.codec import ANY_MATRIX_METHODS, NetworkMethod
+from ccs_cli.bench.methods import Method, Outcome, Progress, Task, no_progress
 from ccs_cli.bench.metrics import BUILT_IN, METRIC_NAME, Measure, Metric
-from ccs_cli.bench.ordinary import CODECS, Ordinary
+from ccs_cli.bench.ordinary import CODECS, OrdinaryMethod
+from ccs_cli.bench.records import CONDITIONS
 from ccs_cli.bench.saved import FIELDS
 from ccs_cli.bench.tables import COLUMNS
 from ccs_cli.codec.models import bundled, open_weights, split_weights_name
-from ccs_cli.codec.table import DEFAULT_MODEL, is_model, model_names
+from ccs_cli.codec.table import (
+    BENCH_MODELS,
+    DEFAULT_MODEL,
+    METHODS,
+    is_model,
+    model_names,
+    register_model,
+)
 from ccs_cli.errors import CcsError, ModelError, OptionError
 from ccs_cli.zoo import authors
 
-Progress = Callable[[str, float], None]
+# The groups of entry points in which other packages offer methods and metrics.
+_METHOD_GROUP = "ccs.methods"
+_METRIC_GROUP = "ccs.metrics"
+# A user's code as MODULE:NAME. A network may be written WEIGHTS:MODULE:NAME@RATIO.
+_CODE_NAME = re.compile(r"(?:(?P<weights>.+):)?(?P<code>[\w.]+:[\w.]+)(?P<ratio>@.+)?")
 
-_PLUGINS = "ccs.methods"  # the groups of entry points
-_METRIC_PLUGINS = "ccs.metrics"
-_METHODS: dict[str, Method] = UNTRAINED | {name: Ordinary(name, Learned(DEFAULT_MODEL)) for name in CODECS}
+_ORDINARY = {name: OrdinaryMethod(name, NetworkMethod(DEFAULT_MODEL)) for name in CODECS}
+_METHODS: dict[str, Method] = {**ANY_MATRIX_METHODS, **_ORDINARY}
 _METRICS = dict(BUILT_IN)
 _ALWAYS_SCORED = ("psnr", "ssim")
-_FIELDS_READ: WeakKeyDictionary[Task, set[str]] = WeakKeyDictionary()
+_ATTRIBUTES_READ: WeakKeyDictionary[Task, set[str]] = WeakKeyDictionary()
+# Copying or pickling a task reads these. We cannot watch the copy, so all its fields count as read.
+_READ_BY_COPYING = {"__dict__", "__reduce_ex__"}
 
 
 class _WatchedTask(Task):
-    """Notes which of its fields a method looks at."""
+    """A task that notes which of its attributes a method reads."""
 
     def __getattribute__(self, name: str) -> Any:
-        _FIELDS_READ.setdefault(self, set()).add(name)
+        _ATTRIBUTES_READ.setdefault(self, set()).add(name)
         return super().__getattribute__(name)
 
 
 def _run_users_method(name: str, method: Method, task: Task) -> Outcome:
-    """Raises ModelError, which makes the row absent, if that would claim a condition that the method ignored."""
+    """Runs a user's method. It gets no score for a noise, a step or a matrix that it ignored."""
     watched = _WatchedTask(**vars(task))
     outcome = method(watched)
-    read = _FIELDS_READ.get(watched, set())
-    for condition in ("noise", "step"):
-        # The other two take the task whole, as for another process, where we cannot see what is read.
-        if getattr(task, condition) and read.isdisjoint({condition, "__dict__", "__reduce_ex__"}):
-            raise ModelError(f"{name} never reads task.{condition}, so it cannot be scored with --{condition}")
+    if not isinstance(outcome, Outcome):
+        raise CcsError(f"{name} returned a {type(outcome).__name__}, not a ccs_cli.Outcome")
+    read = _ATTRIBUTES_READ.get(watched, set())
+    for key in CONDITIONS:
+        if getattr(task, key) and read.isdisjoint({key, *_READ_BY_COPYING}):
+            raise ModelError(f"{name} never reads task.{key}, so it cannot be scored with --{key}")
     if task.matrix and not outcome.took_matrix:
         raise ModelError(f"{name} does not say that it took the matrix")
     return outcome
 
 
 def register_method(name: str, method: Method) -> None:
-    """Makes `method` available under `name`. Packages do the same with an entry point in the group `ccs.methods`."""
+    """Makes `method` available under `name`, as an entry point in `ccs.methods` would."""
     if name in _METHODS or is_model(name) or name in ("all", authors.NAME) or "," in name:
         raise OptionError(f"'{name}' is taken or cannot name a method")
     _METHODS[name] = partial(_run_users_method, name, method)
 
 
-def _known() -> list[str]:
-    return [*model_names(), *_METHODS, *sorted(entry_points(group=_PLUGINS).names)]
+def _import_code(name: str, code: str) -> Any:
+    """The object that `code` names as MODULE:NAME. The module may lie in the current folder."""
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        return pkgutil.resolve_name(code.replace(".py:", ":"))
+    except Exception as error:  # importing runs the module, which may raise anything
+        raise CcsError(f"'{name}' does not load: {type(error).__name__}: {error}") from error
+
+
+def _load_entry_point(group: str, name: str) -> Any:
+    """What an installed package offers under that name; None if none does."""
+    try:
+        return next((point.load() for point in entry_points(group=group, name=name)), None)
+    except (ImportError, AttributeError) as error:
+        raise CcsError(f"'{name}' does not load: {error}") from error
+
+
+def _imported_method(name: str, parts: re.Match[str]) -> Method:
+    """The method or the network in a user's module. `parts` is a match of _CODE_NAME."""
+    code = _import_code(name, parts["code"])
+    is_class = inspect.isclass(code)
+    if parts["weights"] or (issubclass(code, nn.Module) if is_class else hasattr(code, "weights")):
+        model = re.sub(r"\W", "-", parts["code"])
+        register_model(model, code)
+        if parts["weights"]:
+            network = model + (parts["ratio"] or "")
+            return NetworkMethod.from_path(name, Path(parts["weights"]), network)
+        if not getattr(code, "weights", None):
+            raise OptionError(f"{name} is a network; give its weights too, as FILE:{name}")
+        return NetworkMethod(model)
+    try:
+        method = code() if is_class else code
+        inspect.signature(method).bind("a task")
+    except TypeError as error:
+        raise OptionError(f"{name} is not a method, which takes one Task: {error}") from error
+    return partial(_run_users_method, name, method)
+
+
+def _all_methods() -> list[str]:
+    return [*model_names(), *_METHODS, *sorted(entry_points(group=_METHOD_GROUP).names)]
+
+
+def default_methods(has_matrix: bool, has_results: bool) -> list[str]:
+    """The methods that `bench` runs if none is named."""
+    if has_results:
+        return []
+    return ["initial", *METHODS] if has_matrix else list(BENCH_MODELS)
 
 
 def method_names(names: Sequence[str]) -> list[str]:
-    """With "all" spelt out."""
-    return [name for given in names for name in (_known() if given == "all" else [given])]
+    """The names, with "all" replaced by every method that needs no download."""
+    return [name for given in names for name in (_all_methods() if given == "all" else [given])]
 
 
 def _find_method(name: str, progress: Progress) -> Method:
     if name == authors.NAME:
         paths = authors.fetch_checkpoints(partial(progress, "downloading"))
-        return Learned(name, tuple(map(open_weights, paths)))
+        return NetworkMethod(name, tuple(map(open_weights, paths)))
     if name in _METHODS:
         return _METHODS[name]
     if is_model(name):
-        return Learned(name)
-    for plugin in entry_points(group=_PLUGINS, name=name):
-        try:
-            return partial(_run_users_method, name, plugin.load())
-        except (ImportError, AttributeError) as error:
-            raise CcsError(f"the method '{name}' does not load: {error}") from error
-    if split_weights_name(name)[0].exists():
-        return Learned.from_path(name)
+        return NetworkMethod(name)
+    if plugin := _load_entry_point(_METHOD_GROUP, name):
+        return partial(_run_users_method, name, plugin)
+    path, network = split_weights_name(name)
+    is_python = network and (path.suffix == ".py" or (path / "__init__.py").exists())
+    if path.exists() and not is_python:
+        return NetworkMethod.from_path(name, path, network)
     if name in bundled():
-        return Learned(name, (bundled()[name],))
-    raise OptionError(f"'{name}' is neither a weights file nor one of {', '.join(_known())}, {authors.NAME}, all")
+        return NetworkMethod(name, (bundled()[name],))
+    if parts := _CODE_NAME.fullmatch(name):
+        return _imported_method(name, parts)
+    known = ", ".join([*_all_methods(), authors.NAME, "all"])
+    raise OptionError(f"'{name}' is neither a weights file nor one of {known}, nor MODULE:NAME")
 
 
-def find_methods(names: Sequence[str], progress: Progress = lambda label, done: None) -> dict[str, Method]:
-    """Each name is a method, a weights file, a folder of those, or "all", which downloads nothing.
+def find_methods(names: Sequence[str], progress: Progress = no_progress) -> dict[str, Method]:
+    """The methods that the names stand for. docs/benchmarks.md lists the kinds of name.
 
     Ordinary codecs are held to the size of the first network's files.
     """
-    bundled()  # so that a damaged file among them is an error now, and not an absent row later
+    bundled()  # so that a damaged bundled file is an error now, and not an absent record later
     found = {name: _find_method(name, progress) for name in method_names(names)}
-    networks = [method for method in found.values() if isinstance(method, Learned)]
-    return found | {name: Ordinary(name, networks[0]) for name in found if networks and name in CODECS}
+    networks = [method for method in found.values() if isinstance(method, NetworkMethod)]
+    if networks:
+        found |= {name: OrdinaryMethod(name, networks[0]) for name in found if name in CODECS}
+    return found
 
 
-def _users_metric(name: str, measure: Measure, lower_is_better: bool) -> Metric:
-    """Its name becomes a key of the rows."""
+def _users_metric(name: str, measure: Measure, lower_is_better: bool = False) -> Metric:
+    """Checks a user's metric. Its name must be free, since it becomes a key of the records."""
     if name in {*_METRICS, *FIELDS, *COLUMNS} or not re.fullmatch(METRIC_NAME, name):
         raise OptionError(f"'{name}' is taken or cannot name a metric")
     if not callable(measure):
@@ -107,22 +178,22 @@ def _users_metric(name: str, measure: Measure, lower_is_better: bool) -> Metric:
 
 
 def register_metric(name: str, measure: Measure, *, lower_is_better: bool = False) -> None:
-    """Makes `measure(reference, image)` a metric. Packages do the same with an entry point in `ccs.metrics`."""
+    """Makes `measure(reference, image)` a metric, as an entry point in `ccs.metrics` would."""
     _METRICS[name] = _users_metric(name, measure, lower_is_better)
 
 
-def _find_metric(name: str) -> Metric:
+def _find_metric(name: str) -> tuple[str, Metric]:
+    """The metric's key in the records, and the metric. The key of MODULE:NAME is NAME."""
     if name in _METRICS:
-        return _METRICS[name]
-    for plugin in entry_points(group=_METRIC_PLUGINS, name=name):
-        try:
-            return _users_metric(name, plugin.load(), False)
-        except (ImportError, AttributeError) as error:
-            raise CcsError(f"the metric '{name}' does not load: {error}") from error
-    known = [*_ALWAYS_SCORED, *_METRICS, *sorted(entry_points(group=_METRIC_PLUGINS).names)]
-    raise OptionError(f"'{name}' is not a metric; the metrics are {', '.join(known)}")
+        return name, _METRICS[name]
+    measure = _import_code(name, name) if ":" in name else _load_entry_point(_METRIC_GROUP, name)
+    if measure is None:
+        known = [*_ALWAYS_SCORED, *_METRICS, *sorted(entry_points(group=_METRIC_GROUP).names)]
+        raise OptionError(f"'{name}' is not a metric; the metrics are {', '.join(known)}")
+    key = name.rpartition(":")[2]
+    return key, _users_metric(key, measure)
 
 
 def find_metrics(names: Sequence[str]) -> dict[str, Metric]:
-    """Those of `names` that rows do not hold anyway."""
-    return {name: _find_metric(name) for name in names if name not in _ALWAYS_SCORED}
+    """The metrics that the names stand for, without PSNR and SSIM, which every record has."""
+    return dict(_find_metric(name) for name in names if name not in _ALWAYS_SCORED)

@@ -1,52 +1,58 @@
-"""Running methods over data sets, and keeping their pictures."""
+"""Running every method on every data set, at every rate."""
 
-import re
-import stat
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from fractions import Fraction
-from itertools import product
-from os import PathLike
+from itertools import chain, product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ccs_cli import Picture, sensing_matrix
-from ccs_cli.atomic import write_atomically
-from ccs_cli.bench import codec
-from ccs_cli.bench.methods import Method, Task
-from ccs_cli.bench.paper_table import with_published
+from ccs_cli import sensing_matrix
+from ccs_cli.bench.codec import NetworkMethod
+from ccs_cli.bench.gallery import Gallery
+from ccs_cli.bench.methods import Method, Progress, Task, no_progress
 from ccs_cli.bench.protocols import PROTOCOLS, prepare
-from ccs_cli.bench.registry import find_methods, find_metrics
-from ccs_cli.bench.rows import Metrics, Row, average, blank_row, score, stated, varying
-from ccs_cli.errors import CcsError, LimitError, ModelError, OptionError
+from ccs_cli.bench.published import with_published
+from ccs_cli.bench.records import Record, unique
+from ccs_cli.bench.registry import default_methods, find_methods, find_metrics
+from ccs_cli.bench.results import ResultsFolder
+from ccs_cli.bench.scoring import Metrics, average, blank_record, score_at_exact_size
+from ccs_cli.errors import LimitError, ModelError, OptionError
 from ccs_cli.images.datasets import dataset_images, dataset_name
-from ccs_cli.images.planes import to_eight_bit
-from ccs_cli.images.write import write_pictures
+from ccs_cli.operators.matrix import MatrixChoice, is_seeded
+from ccs_cli.operators.ratio import DEFAULT_RATIO, Ratio, parse_ratio
+from ccs_cli.sensing.rate import make_rate
 
-_WARM_UP_SIDE = 32
-_ORIGINALS = ("original",)
+Folder = str | os.PathLike[str]
+# One matrix, several, or several by the names that the records are to give them.
+Matrices = MatrixChoice | Sequence[MatrixChoice] | Mapping[str, MatrixChoice]
+
+_WARM_UP_SIDE = 32  # pixels; one block of most networks
 
 
 def warm_up(method: Method, task: Task) -> None:
-    """Loads what the method needs, so that timings are warm."""
+    """Runs the method on a corner of the image, so that loading it is not part of its timings."""
     corner = task.image[:_WARM_UP_SIDE, :_WARM_UP_SIDE]
-    with suppress(ModelError, LimitError):
-        method(replace(task, image=corner, ratio=task.ratio or codec.DEFAULT_RATIO, bpp=None, quality=None, tune=None))
+    ratio = task.ratio or DEFAULT_RATIO
+    if not isinstance(method, ResultsFolder):
+        with suppress(ModelError, LimitError):
+            method(replace(task, image=corner, ratio=ratio, bpp=None, quality=None, tune=None))
 
 
 def own_ratios(methods: Mapping[str, Method]) -> list[Fraction]:
-    """The ratios of the single-ratio weights files among `methods`, which stand in for the default."""
-    networks = [method for method in methods.values() if isinstance(method, codec.Learned)]
+    """The ratios of the single-ratio weights files among `methods`, which are their default."""
+    networks = [method for method in methods.values() if isinstance(method, NetworkMethod)]
     return sorted({ratio for network in networks for ratio in network.own_ratios})
 
 
 def plan_tasks(
-    common: Task, ratios: Sequence[codec.Ratio], bpps: Sequence[float], qualities: Sequence[int]
+    common: Task, ratios: Sequence[Ratio], bpps: Sequence[float], qualities: Sequence[int]
 ) -> list[Task]:
-    """`common` at each rate that is asked for, or at the default ratio. Raises if the options do not go together."""
+    """`common` at each rate that is asked for, or at the default ratio. Checks the options."""
     if sum(map(bool, (ratios, bpps, qualities))) > 1:
         raise OptionError("give only one of --ratio, --bpp and --quality")
     if (bpps or qualities) and (common.step or common.noise):
@@ -59,102 +65,85 @@ def plan_tasks(
         raise OptionError("a quality is a whole number from 1 to 100")
     if common.tune and not (bpps or qualities):
         raise OptionError("--tune needs --bpp or --quality")
-    codec.make_rate(step=common.step, tune=common.tune)
+    make_rate(step=common.step, tune=common.tune)  # raises for impossible values
     for bpp in bpps:
-        codec.make_rate(bpp=bpp)
+        make_rate(bpp=bpp)
 
     tasks = [replace(common, bpp=bpp) for bpp in bpps]
     tasks += [replace(common, quality=int(quality)) for quality in qualities]
-    tasks = tasks or [replace(common, ratio=codec.parse_ratio(ratio)) for ratio in ratios or [codec.DEFAULT_RATIO]]
-    return list({task.target: task for task in tasks}.values())
+    tasks += [replace(common, ratio=parse_ratio(ratio)) for ratio in ratios]
+    by_target = {task.target: task for task in tasks}
+    return list(by_target.values()) or [replace(common, ratio=DEFAULT_RATIO)]
 
 
-def _values(option: Any) -> list[Any]:
-    """One value or several, each once."""
-    return list(dict.fromkeys(np.ravel(option).tolist()))
+def _listed(option: Any) -> list[Any]:
+    """The values of an option that takes one or several, each once."""
+    return unique(np.ravel(option).tolist())
 
 
-def _folder_name(name: str) -> str:
-    """One level, whatever the name holds: "../runs/a.pth" gives runs_a.pth, and "1/16" gives 1_16."""
-    return re.sub(r"[^\w.+-]+", "_", name).strip("._") or "_"
+def _by_name(matrices: Matrices | None) -> Mapping[str, Any]:
+    """Each matrix by its name. A kind or a file has one, and other matrices are numbered."""
+    if matrices is None or isinstance(matrices, Mapping):
+        return matrices or {}
+    choices = matrices if isinstance(matrices, list | tuple) else [matrices]
+    return {
+        os.fspath(choice) if isinstance(choice, str | os.PathLike) else f"#{number}": choice
+        for number, choice in enumerate(choices, 1)
+    }
 
 
-def _identity(path: Path) -> tuple[int, int]:
-    return path.stat().st_dev, path.stat().st_ino
+def _with_matrix(task: Task, choice: Any, block: int | None) -> Task:
+    """The task with the matrix for its ratio. `choice` is a seeded kind, or a loaded matrix."""
+    if task.ratio is None:
+        raise OptionError("--matrix goes with ratios, not with --bpp or --quality")
+    matrix = sensing_matrix(choice, task.ratio, block=block, seed=task.seed)
+    if not matrix.reaches(task.ratio):
+        raise OptionError(f"the matrix senses at {matrix.ratio}, which is less than {task.ratio}")
+    return replace(task, matrix=matrix)
 
 
-class _Gallery:
-    """Every reconstruction of a run, as FOLDER/data set/method/rate/image.png."""
+def _run_case(
+    method: Method,
+    task: Task,
+    case: Record,
+    paths: Iterable[Path],
+    metrics: Metrics,
+    gallery: Gallery | None,
+) -> list[Record]:
+    """A record for each image and then their mean; or one absent record, with the reason.
 
-    def __init__(self, folder: Path, cells: Sequence[Row], overwrite: bool) -> None:
-        self.folder, self.cells, self.overwrite = folder, cells, overwrite
-        self._conditions = varying(cells)
-        self._saved: set[Path] = set()
-
-    def _paths(self, cell: Row, image: Path) -> list[Path]:
-        """For what the method is given, and for its result."""
-        name = image.name if image.suffix == ".png" else f"{image.name}.png"  # a.jpg and a.bmp stay apart
-        rate = " ".join([cell["target"], *stated(cell, self._conditions)])
-        places = _ORIGINALS, (cell["method"], rate)
-        return [self.folder.joinpath(*map(_folder_name, (cell["dataset"], *place)), name) for place in places]
-
-    def check(self, sets: Mapping[str, Sequence[Path]]) -> None:
-        """Raises, before any work is done, if a picture would replace what it must not."""
-        inputs = {_identity(image) for images in sets.values() for image in images}
-        owners: dict[Path, object] = {}
-        for cell in self.cells:
-            for image in sets[cell["dataset"]]:
-                original, result = self._paths(cell, image)
-                for path, owner in ((original, image), (result, (image, cell))):
-                    if path.exists() and _identity(path) in inputs:
-                        raise OptionError(f"{path} is an input, and would be overwritten; save to another folder")
-                    if owners.setdefault(path, owner) != owner:
-                        raise OptionError(f"two pictures would both be saved as {path}; rename an image, set or method")
-                    if path.exists() and not self.overwrite:
-                        raise CcsError(f"{path} exists; use -f to overwrite it")
-        self.folder.mkdir(parents=True, exist_ok=True)
-
-    def keep(self, cell: Row, image: Path, given: np.ndarray, result: np.ndarray) -> None:
-        """Saves `result` in 8 bits, and once what the method was `given`. Both are as private as `image`."""
-        for path, levels in zip(self._paths(cell, image), (given, result), strict=True):
-            if path not in self._saved:
-                path.parent.mkdir(parents=True, exist_ok=True)
-                png = write_pictures([Picture(to_eight_bit(levels))], "png")
-                write_atomically(path, png, replace=self.overwrite, access=image.stat().st_mode | stat.S_IRWXU)
-                self._saved.add(path)
-
-
-def _run_cell(
-    method: Method, task: Task, cell: Row, paths: Iterable[Path], metrics: Metrics, gallery: _Gallery | None
-) -> list[Row]:
-    """A row per image, then their mean; or one absent row, if the method cannot do this."""
-    rows: list[Row] = []
+    `case` is the blank record of this data set, method and rate.
+    """
+    records: list[Record] = []
+    colour = case["planes"] == "RGB"
     for path in paths:
-        image = prepare(path, cell["dataset"], cell["protocol"], cell["planes"] == "RGB", cell["scale"])
-        task = replace(task, image=image)
-        if not rows:
+        image = prepare(path, case["dataset"], case["protocol"], colour, case["scale"])
+        task = replace(task, image=image, path=path)
+        if not records:
             warm_up(method, task)
         try:
             outcome = method(task)
         except (ModelError, LimitError) as error:
-            return [cell | {"absent": str(error), "images": 0}]
-        rows.append(cell | {"image": path.name, "images": 1} | score(task, outcome, metrics, interpolate=True))
+            return [case | {"absent": str(error), "images": 0}]
+        scores = score_at_exact_size(task, outcome, metrics)
+        records.append(case | {"image": path.name, "images": 1} | scores)
         if gallery:
-            gallery.keep(cell, path, image, outcome.image)
-    return [*rows, average(rows) | {"image": None, "images": len(rows)}]
+            gallery.keep(case, path, image, outcome.image)
+    return [*records, average(records)]
 
 
 def benchmark(
     datasets: Sequence[str],
     methods: Sequence[str] | None = None,
-    ratios: Sequence[codec.Ratio] = (),
+    ratios: Sequence[Ratio] = (),
     *,
     bpps: Sequence[float] = (),
     qualities: Sequence[int] = (),
     tune: str | None = None,
     metrics: Sequence[str] = (),
-    matrix: codec.MatrixChoice | None = None,
+    matrix: Matrices | None = None,
     block: int | None = None,
+    results: Folder | Sequence[Folder] = (),
     protocol: str = "native",
     colour: bool = False,
     scale: float = 1.0,
@@ -163,30 +152,27 @@ def benchmark(
     as_file: bool = False,
     payload_only: bool = False,
     per_image: bool = False,
-    save: str | PathLike[str] | None = None,
+    save: Folder | None = None,
     overwrite: bool = True,
     seed: int = 0,
     device: str = "auto",
-    progress: Callable[[str, float], None] = lambda label, done: None,
-) -> Iterator[Row]:
-    """Yields a row for each data set, method, step, noise sigma and ratio, size or quality, as each is finished.
+    progress: Progress = no_progress,
+) -> Iterator[Record]:
+    """Yields a record for each data set, method, matrix, step, noise and rate, as it is finished.
 
-    Each name in `metrics` is a further key of the rows.
-    `save` is a folder for every reconstruction. Pictures that are there already are an error, unless `overwrite`.
-    With a `matrix`, all methods sense with it; by default they are those that need no training.
+    The options are those of `ccs bench`, which docs/benchmarks.md explains. `matrix` may be a list
+    of matrices, or a dict of them by name. `results` are folders of reconstructions that other code
+    made. Pictures that are in the folder `save` already are an error, unless `overwrite` is set.
     """
     if protocol not in PROTOCOLS or (colour and protocol == "paper"):
         raise OptionError("the protocol must be native or paper, and paper scores luma only")
     if not 0 < scale <= 1:
         raise OptionError("--scale must be above 0 and at most 1")
     measures = find_metrics(metrics)
-    found = find_methods(methods or (list(codec.UNTRAINED) if matrix is not None else codec.BENCH_MODELS), progress)
-    usual_ratios = own_ratios(found)
-    if matrix is not None and not codec.is_seeded(matrix):  # a seeded one is made anew for each ratio
-        matrix = sensing_matrix(matrix, block=block)
-        usual_ratios = [matrix.ratio or codec.DEFAULT_RATIO]
-    if not (ratios or bpps or qualities):
-        ratios = usual_ratios
+    matrices = _by_name(matrix)
+    folders = [os.fspath(folder) for folder in _listed(results)]
+    found = find_methods(methods or default_methods(bool(matrices), bool(folders)), progress)
+    has_rate = ratios or bpps or qualities
 
     common = Task(
         np.empty((0, 0, 3) if colour else (0, 0)),
@@ -197,27 +183,56 @@ def benchmark(
         payload_only=payload_only,
         studio_range=protocol == "paper",
     )
-    tasks = []
-    for each_step, sigma in product(_values(step), _values(noise)):
-        tasks += plan_tasks(replace(common, step=each_step, noise=sigma), ratios, bpps, qualities)
-    if matrix is not None:
-        tasks = [codec.with_matrix(task, matrix, block) for task in tasks]
+    conditions = product(_listed(step), _listed(noise))
+    degraded = [replace(common, step=its_step, noise=sigma) for its_step, sigma in conditions]
 
-    sets = {dataset_name(name): dataset_images(name, lambda done: progress("downloading", done)) for name in datasets}
-    cells: list[tuple[Task, Row]] = [
-        (task, {"dataset": dataset, "image": None} | blank_row(name, task, protocol, measures) | {"scale": scale})
-        for dataset, name, task in product(sets, found, tasks)
-    ]
-    gallery = None if save is None else _Gallery(Path(save), [cell for _, cell in cells], overwrite)
-    if gallery:
-        gallery.check(sets)
+    def at_all_rates(default_ratios: Sequence[Ratio]) -> list[Task]:
+        its_ratios = ratios if has_rate else default_ratios
+        return [task for each in degraded for task in plan_tasks(each, its_ratios, bpps, qualities)]
 
-    def images(index: int, cell: Row) -> Iterator[Path]:
-        paths = sets[cell["dataset"]]
-        for done, path in enumerate(paths):
-            progress("{dataset} {method} {target}".format_map(cell), (index + done / len(paths)) / len(cells))
+    # Each task goes with the field by which its records name its matrix, if it has one.
+    tasks: list[tuple[Task, Record]] = []
+    if not matrices:
+        tasks = [(task, {}) for task in at_all_rates(own_ratios(found))]
+    for name, choice in matrices.items():
+        # A seeded kind is made anew for each ratio. Any other matrix has a ratio of its own.
+        loaded: Any = choice if is_seeded(choice) else sensing_matrix(choice, block=block)
+        for task in at_all_rates(own_ratios(found) if is_seeded(choice) else [loaded.ratio]):
+            tasks.append((_with_matrix(task, loaded, block), {"matrix_name": name}))
+    if folders and not (has_rate and len(tasks) == 1):
+        raise OptionError(
+            "--results needs the one --ratio, --bpp or --quality at which they were made, and at "
+            "most one matrix, step and noise; join several runs with --from"
+        )
+
+    images_by_set = {
+        dataset_name(name): dataset_images(name, lambda done: progress("downloading", done))
+        for name in datasets
+    }
+    inputs = list(chain(*images_by_set.values()))
+    for folder in folders:
+        if folder in found:
+            raise OptionError(f"'{folder}' names a method too; write --results ./{folder}")
+        found[folder] = reconstructions = ResultsFolder(Path(folder), images_by_set)
+        inputs += reconstructions.files.values()
+
+    cases: list[tuple[Task, Record]] = []
+    for dataset, name, (task, naming) in product(images_by_set, found, tasks):
+        blank = blank_record(name, task, protocol, measures)
+        cases.append((task, {"dataset": dataset, "image": None, **blank, **naming, "scale": scale}))
+    gallery = None
+    if save is not None:
+        gallery = Gallery(Path(save), [case for _, case in cases], overwrite)
+        gallery.check(images_by_set, inputs)
+
+    def images_with_progress(cases_done: int, case: Record) -> Iterator[Path]:
+        label = "{dataset} {method} {target}".format_map(case)
+        paths = images_by_set[case["dataset"]]
+        for images_done, path in enumerate(paths):
+            progress(label, (cases_done + images_done / len(paths)) / len(cases))
             yield path
 
-    for index, (task, cell) in enumerate(cells):
-        rows = _run_cell(found[cell["method"]], task, cell, images(index, cell), measures, gallery)
-        yield from map(with_published, rows if per_image else rows[-1:])
+    for cases_done, (task, case) in enumerate(cases):
+        paths = images_with_progress(cases_done, case)
+        records = _run_case(found[case["method"]], task, case, paths, measures, gallery)
+        yield from map(with_published, records if per_image else records[-1:])

@@ -1,195 +1,209 @@
-"""Rows that `bench` saved as JSON: read, checked, and joined into one run."""
+"""Records that `bench` saved as JSON: read, checked, and joined into one run."""
 
 import json
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from fractions import Fraction
-from functools import partial
-from operator import itemgetter
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, get_args
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
 
 from ccs_cli.bench.methods import MethodSensing
 from ccs_cli.bench.metrics import METRIC_NAME
 from ccs_cli.bench.protocols import PROTOCOLS
-from ccs_cli.bench.rows import CONDITIONS, Row, direction, is_ratio, metrics_of
+from ccs_cli.bench.published import with_published
+from ccs_cli.bench.records import (
+    CONDITIONS,
+    Record,
+    is_ratio,
+    metrics_of,
+    parse_target,
+    score_sign,
+    unique,
+    values_of,
+)
 from ccs_cli.errors import CcsError, FormatError, LimitError, OptionError
 from ccs_cli.sensing.rate import TUNES
 
-_MOST_BYTES = 64 << 20
-_LARGEST = 1e30  # of any number
-_NUMBER = r"(?=[0.]*[1-9])\d{1,20}(\.\d{1,20})?(e[+-]\d\d)?"  # above 0, as the format g writes it
-_TARGET = rf"[1-9]\d{{0,24}}(/[1-9]\d{{0,24}})?|{_NUMBER} bpp|quality {_NUMBER}"
-_SAME_SCORE = 1e-3  # two runs of one cell agree this well, even on different CPUs
-_FILE = "saved in"  # keys for our own use have a space, which no metric's name has
+_MAX_FILE_MIB = 64  # a limit that we picked; it holds about 80,000 records
+_MAX_MAGNITUDE = 1e30  # far above any real value, and low enough that arithmetic stays finite
+_SAME_PSNR = 1e-3  # dB; two runs of one case agree this well, even on different CPUs
+# The key under which a record notes its file while it is read. No metric's name has a space.
+_FILE = "saved in"
 
-Check = Callable[[Any], bool]
+# The forms of Task.target, with no zeros and a bounded number of digits.
+_FRACTION = r"[1-9]\d{0,24}(/[1-9]\d{0,24})?"
+_DECIMAL = r"(?=[0.]*[1-9])\d{1,20}(\.\d{1,20})?(e[+-]\d\d)?"
+_Target = Annotated[str, Meta(pattern=rf"\A({_FRACTION}|{_DECIMAL} bpp|quality {_DECIMAL})\Z")]
+_MetricNames = Annotated[str, Meta(pattern=rf"\A({METRIC_NAME}(,{METRIC_NAME})*)?\Z")]
+_Text = Annotated[str, Meta(min_length=1)]
+_Number = Annotated[float, Meta(gt=-_MAX_MAGNITUDE, lt=_MAX_MAGNITUDE)]
+_Positive = Annotated[float, Meta(gt=0, lt=_MAX_MAGNITUDE)]
+_NonNegative = Annotated[float, Meta(ge=0, lt=_MAX_MAGNITUDE)]
+_Count = Annotated[int, Meta(ge=0)] | _NonNegative
 
-
-def _text(pattern: str = ".+") -> Check:
-    return lambda value: isinstance(value, str) and bool(re.fullmatch(pattern, value, re.DOTALL))
-
-
-def _one_of(*choices: Any) -> Check:
-    return lambda value: any(value == choice and type(value) is type(choice) for choice in choices)
-
-
-def _number(value: Any) -> bool:
-    return type(value) in (int, float) and abs(value) < _LARGEST
-
-
-def _positive(value: Any) -> bool:
-    return _number(value) and value > 0
-
-
-def _amount(value: Any) -> bool:
-    return _number(value) and value >= 0
-
-
-_REQUIRED: dict[str, Check] = {
-    **dict.fromkeys(("dataset", "method", "device"), _text()),
-    "target": _text(_TARGET),
-    "protocol": _one_of(*PROTOCOLS),
-    "planes": _one_of("RGB", "luma"),
-    "scale": _positive,
-    "noise": _amount,
-    **dict.fromkeys(("as_file", "payload_only"), _one_of(True, False)),
-    "psnr": lambda value: value is None or _number(value),
+# The keys of a record, and what each may hold. docs/benchmarks.md says what they mean.
+_REQUIRED: dict[str, Any] = {
+    **dict.fromkeys(["dataset", "method", "device"], _Text),
+    "target": _Target,
+    "protocol": Literal[PROTOCOLS],
+    "planes": Literal["RGB", "luma"],
+    "scale": _Positive,
+    "noise": _NonNegative,
+    **dict.fromkeys(["as_file", "payload_only"], bool),
+    "psnr": _Number | None,
 }
-# These may be null, or missing as in the rows of earlier versions.
-_OPTIONAL: dict[str, Check] = {
-    **dict.fromkeys(("image", "absent", "label", "weights", "sized_by", "matrix", "version", "bd_anchor"), _text()),
-    **dict.fromkeys(("ratio", "bpp", "step"), _positive),
-    **dict.fromkeys(("ssim", "luma_ssim", "published_psnr", "published_ssim"), _number),
-    **dict.fromkeys(("encode_seconds", "decode_seconds", "parameters", "multiply_adds", "images", "seed"), _amount),
-    **dict.fromkeys(("metrics", "lower_is_better"), _text(rf"({METRIC_NAME}(,{METRIC_NAME})*)?")),
-    "sensing": _one_of(*get_args(MethodSensing)),
-    "tune": _one_of(*TUNES),
+# These may be null, or missing as in the records of earlier releases.
+_OPTIONAL: dict[str, Any] = {
+    **dict.fromkeys(["image", "absent", "label", "sized_by", "bd_anchor"], _Text),
+    **dict.fromkeys(["version", "weights", "padding", "correction"], _Text),
+    **dict.fromkeys(["matrix", "matrix_name"], _Text),
+    **dict.fromkeys(["ratio", "bpp", "step"], _Positive),
+    **dict.fromkeys(["ssim", "luma_ssim", "published_psnr", "published_ssim"], _Number),
+    **dict.fromkeys(["encode_seconds", "decode_seconds"], _NonNegative),
+    **dict.fromkeys(["parameters", "multiply_adds", "images", "seed"], _Count),
+    **dict.fromkeys(["metrics", "lower_is_better"], _MetricNames),
+    "sensing": MethodSensing,
+    "tune": Literal[TUNES],
 }
 FIELDS = {*_REQUIRED, *_OPTIONAL}
-# Scores compare only if they agree in these. The values are the options that set them.
-_PROTOCOL = {"protocol": "--protocol", "planes": "--rgb", "scale": "--scale", "payload_only": "--payload-only"}
+_WITH_DEFAULTS = [(key, kind | None, None) for key, kind in _OPTIONAL.items()]
+_SavedRecord = msgspec.defstruct("SavedRecord", [*_REQUIRED.items(), *_WITH_DEFAULTS])
+# Scores compare only if they agree in these keys. Each is given with the option that sets it.
+_PROTOCOL_OPTIONS = {
+    "protocol": "--protocol",
+    "planes": "--rgb",
+    "scale": "--scale",
+    "payload_only": "--payload-only",
+}
 
 
-def _check(row: Row, checks: dict[str, Check], where: str, required: bool = False) -> None:
-    for key, is_valid in checks.items():
-        if required and key not in row:
-            raise FormatError(f"{where} has no {key}; --from takes the rows of bench, not of compare or --speed")
-        if (required or row.get(key) is not None) and not is_valid(row[key]):
-            raise FormatError(f"{where} has an impossible {key}: {json.dumps(row[key]):.40}")
-
-
-def _checked(row: Any, where: str) -> Row:
-    """Without its BD-rates, which belong to the run that it was in."""
-    if not isinstance(row, dict):
-        raise FormatError(f"{where} is not a row of bench")
-    _check(row, _REQUIRED, where, required=True)
-    _check(row, _OPTIONAL, where)
-    metrics = metrics_of([row])
-    if taken := FIELDS.intersection(metrics):
-        raise FormatError(f"{where} has an impossible metric: {min(taken)}")
-    _check(row, dict.fromkeys(metrics, _number), where)
-    kept = {key: value for key, value in row.items() if key in FIELDS or key in metrics}
-    kept |= {key: None for key in _OPTIONAL if key not in row}
-    if row["psnr"] is None and not kept["absent"]:
-        kept["psnr"] = math.inf  # which JSON cannot hold
-    return kept
-
-
-def _read(path: Path) -> list[Row]:
-    with path.open("rb") as file:
-        data = file.read(_MOST_BYTES + 1)
-    if len(data) > _MOST_BYTES:
-        raise LimitError(f"{path} is over {_MOST_BYTES >> 20} MiB, which is the limit for saved rows")
+def _checked(saved: Any, where: str) -> Record:
+    """A saved record with all its keys, but without its BD-rates, which belong to its old run."""
     try:
-        rows = json.loads(data)
+        record = msgspec.structs.asdict(msgspec.convert(saved, _SavedRecord))
+        scores = {name: saved[name] for name in metrics_of([record]) if name in saved}
+        msgspec.convert(scores, dict[str, _Number | None])
+    except ValueError as error:  # msgspec's ValidationError is one
+        reason = re.sub(r"matching regex .* - ", "of another form - ", str(error))
+        hint = "--from takes the rows of bench, not of compare or --speed"
+        raise FormatError(f"{where} is not valid: {reason}; {hint}") from error
+    if taken := FIELDS.intersection(metrics_of([record])):
+        raise FormatError(f"{where} has an impossible metric: {min(taken)}")
+    if record["psnr"] is None and not record["absent"]:
+        record["psnr"] = math.inf  # of identical images, which JSON cannot hold
+    in_saved_order = {key: None for key in saved if key in record or key in scores}
+    return with_published(in_saved_order | record | scores)
+
+
+def _read(path: Path) -> list[Record]:
+    max_bytes = _MAX_FILE_MIB << 20
+    with path.open("rb") as file:
+        data = file.read(max_bytes + 1)
+    if len(data) > max_bytes:
+        raise LimitError(f"{path} is over {_MAX_FILE_MIB} MiB, which is the limit for saved rows")
+    try:
+        saved = json.loads(data)  # unlike msgspec, it reads the UTF-16 that PowerShell writes
     except (ValueError, RecursionError) as error:
-        raise FormatError(f"{path} is damaged or is not JSON; save rows with bench -o rows.json") from error
-    if not (isinstance(rows, list) and rows):
+        hint = "save rows with bench -o rows.json"
+        raise FormatError(f"{path} is damaged or is not JSON; {hint}") from error
+    if not (isinstance(saved, list) and saved):
         raise FormatError(f"{path} holds no list of rows")
-    return [_checked(row, f"{path}: row {number}") | {_FILE: path} for number, row in enumerate(rows, 1)]
+    numbered = enumerate(saved, 1)
+    return [_checked(each, f"{path}: row {number}") | {_FILE: path} for number, each in numbered]
 
 
-def _refuse_mixture(rows: Sequence[Row], value_of: Callable[[Row], Any], what: str) -> None:
-    for row in rows:
-        if value_of(row) != value_of(rows[0]):
-            both = " and ".join(f"{value_of(each)} in {each[_FILE]}" for each in (rows[0], row))
+def _refuse_mixture(records: Sequence[Record], key: str, what: str) -> None:
+    """Raises if the records differ under `key`. `what` is the message's name for that key."""
+    for record in records:
+        if record[key] != records[0][key]:
+            both = " and ".join(f"{each[key]} in {each[_FILE]}" for each in (records[0], record))
             raise CcsError(f"these rows do not compare: {what} is {both}")
 
 
-def _check_alike(rows: Sequence[Row]) -> None:
-    for key, option in _PROTOCOL.items():
-        _refuse_mixture(rows, itemgetter(key), f"{key} ({option})")
-    unstepped = [row for row in rows if is_ratio(row["target"]) and not row["step"]]
-    _refuse_mixture(unstepped, itemgetter("as_file"), "as_file (--as-file)")
-    means = defaultdict(list)
-    for row in rows:
-        if row["images"] and not row["image"]:
-            means[row["dataset"]].append(row)
-    for dataset, its_rows in means.items():
-        _refuse_mixture(its_rows, itemgetter("images"), f"the number of images in {dataset}")
-    for name in metrics_of(rows):
-        scored = [row for row in rows if name in row]
-        _refuse_mixture(scored, partial(_better, name), f"the better {name}")
+def _check_comparable(records: Sequence[Record]) -> None:
+    """Raises unless the records could all have come from one run."""
+    for key, option in _PROTOCOL_OPTIONS.items():
+        _refuse_mixture(records, key, f"{key} ({option})")
+    # --as-file changes a score only at a ratio with no step.
+    unstepped = [record for record in records if is_ratio(record["target"]) and not record["step"]]
+    _refuse_mixture(unstepped, "as_file", "as_file (--as-file)")
+    means = [record for record in records if record["images"] and not record["image"]]
+    for dataset in values_of(means, "dataset"):
+        its_means = [mean for mean in means if mean["dataset"] == dataset]
+        _refuse_mixture(its_means, "images", f"the number of images in {dataset}")
+    for name in metrics_of(records):
+        directions = [
+            record | {name: "higher" if score_sign([record], name) > 0 else "lower"}
+            for record in records
+            if name in record
+        ]
+        _refuse_mixture(directions, name, f"the better {name}")
 
 
-def _better(metric: str, row: Row) -> str:
-    return "higher" if direction([row], metric) > 0 else "lower"
-
-
-def _with_tunings_named(rows: Sequence[Row]) -> list[Row]:
-    """A method that ran with both tunings is two methods, such as adaptive-eye and adaptive-psnr."""
+def _name_tunings(records: Sequence[Record]) -> None:
+    """Renames a method that ran with both tunings, as in adaptive-eye and adaptive-psnr."""
     tunings = defaultdict(set)
-    for row in rows:
-        if not (is_ratio(row["target"]) or row["absent"] or row["sensing"] == "none"):
-            tunings[row["method"]].add(row["tune"])
-    return [
-        row | {"method": f"{row['method']}-{row['tune']}", "label": None}
-        if row["tune"] and len(tunings[row["method"]]) > 1
-        else row
-        for row in rows
-    ]
+    for record in records:
+        if not (is_ratio(record["target"]) or record["absent"] or record["sensing"] == "none"):
+            tunings[record["method"]].add(record["tune"])
+    for record in records:
+        if record["tune"] and len(tunings[record["method"]]) > 1:
+            record |= {"method": "{method}-{tune}".format_map(record), "label": None}
 
 
-def _joined(first: Row, second: Row) -> Row:
-    """Two rows for one cell. A result stands before an absence, and two results must agree."""
+def _joined(first: Record, second: Record) -> Record:
+    """One record from two of the same case. A result replaces an absence; two must agree."""
     if first["absent"] or second["absent"]:
         return second if first["absent"] else first
-    if first["weights"] != second["weights"] or not math.isclose(first["psnr"], second["psnr"], abs_tol=_SAME_SCORE):
-        cell = "{method} at {target} on {dataset}".format_map(first)
-        raise CcsError(f"{first[_FILE]} and {second[_FILE]} have different results for {cell}; leave one out")
-    metrics = metrics_of([first, second])
-    falling = [name for name in metrics if direction([first, second], name) < 0]
-    return second | first | {"metrics": ",".join(metrics), "lower_is_better": ",".join(falling)}
+    same_psnr = math.isclose(first["psnr"], second["psnr"], abs_tol=_SAME_PSNR)
+    if first["weights"] != second["weights"] or not same_psnr:
+        case = "{method} at {target} on {dataset}".format_map(first)
+        files = f"{first[_FILE]} and {second[_FILE]}"
+        raise CcsError(f"{files} have different results for {case}; leave one out")
+    lists = ("metrics", "lower_is_better")
+    return second | first | {key: ",".join(metrics_of([first, second], key)) for key in lists}
 
 
-def _rate(target: str) -> tuple[str, Fraction]:
-    """Its unit and its value."""
-    unit = next((unit for unit in ("bpp", "quality") if unit in target), "")
-    return unit, Fraction(target.replace(unit, "").strip())
-
-
-def _picked(rows: list[Row], key: str, wanted: Sequence[str]) -> list[Row]:
-    """The rows with the `wanted` values, in that order. With none wanted, all are, in the order in which they came."""
-    present = list(dict.fromkeys(row[key] for row in rows))
+def _chosen(records: list[Record], key: str, wanted: Sequence[str]) -> list[Record]:
+    """The records that have one of the `wanted` values under `key`; all if none is wanted."""
+    present = values_of(records, key)
     for name in wanted:
         if name not in present:
-            raise OptionError(f"the saved rows have no {key} '{name}'; they have {', '.join(present)}")
-    places = {name: place for place, name in enumerate(wanted or present)}
-    return [row | {f"{key} place": places[row[key]]} for row in rows if row[key] in places]
+            have = ", ".join(present)
+            raise OptionError(f"the saved rows have no {key} '{name}'; they have {have}")
+    return [record for record in records if not wanted or record[key] in wanted]
 
 
-def read_rows(paths: Sequence[Path], datasets: Sequence[str] = (), methods: Sequence[str] = ()) -> list[Row]:
-    """The rows of all the files, in the order of a run. `datasets` and `methods` choose among them."""
-    rows = _with_tunings_named([row for path in paths for row in _read(path)])
-    rows = _picked(_picked(rows, "dataset", datasets), "method", methods)
-    _check_alike(rows)
-    cells: dict[tuple[Any, ...], Row] = {}
-    for row in rows:
-        conditions = (row[name] or 0 for name in CONDITIONS)
-        image = not row["image"], row["image"]  # the mean comes last
-        cell = row.pop("dataset place"), row.pop("method place"), *conditions, _rate(row["target"]), image
-        cells[cell] = _joined(cells[cell], row) if cell in cells else row
-    return [{key: value for key, value in cells[cell].items() if key != _FILE} for cell in sorted(cells)]
+def read_records(
+    paths: Sequence[Path], datasets: Sequence[str] = (), methods: Sequence[str] = ()
+) -> list[Record]:
+    """The records of all the files, in the order of a run.
+
+    `datasets` and `methods`, if given, choose among the records and set their order.
+    """
+    records = [record for path in paths for record in _read(path)]
+    _name_tunings(records)
+    records = _chosen(_chosen(records, "dataset", datasets), "method", methods)
+    _check_comparable(records)
+    datasets = datasets or values_of(records, "dataset")
+    methods = methods or values_of(records, "method")
+    matrices = unique(record["matrix_name"] for record in records)
+    by_case: dict[tuple[Any, ...], Record] = {}
+    for record in records:
+        case = (
+            datasets.index(record["dataset"]),
+            methods.index(record["method"]),
+            matrices.index(record["matrix_name"]),
+            *(record[key] or 0 for key in CONDITIONS),
+            parse_target(record["target"]),
+            record["image"] is None,  # the mean comes after the images
+            record["image"],
+        )
+        by_case[case] = _joined(by_case[case], record) if case in by_case else record
+    for record in by_case.values():
+        del record[_FILE]
+    return [by_case[case] for case in sorted(by_case)]

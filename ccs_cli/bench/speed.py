@@ -1,11 +1,11 @@
-"""The speed of each stage beside a peer, and beside this machine's own matrix rate."""
+"""`bench --speed`: the time of each stage of ccs, beside a peer that does like work."""
 
-import math
 import subprocess
 import sys
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache, partial
+from dataclasses import dataclass
+from functools import cache, cached_property, partial
 from io import BytesIO
 from itertools import chain, cycle, product
 from pathlib import Path
@@ -18,22 +18,52 @@ import tifffile
 import torch
 from PIL import Image
 
-from ccs_cli import Decoder, __version__, encode, export_measurements, export_patterns, load, sensing_matrix
-from ccs_cli.bench import codec
-from ccs_cli.bench.methods import Task, timed
-from ccs_cli.bench.rows import Row
+import ccs_cli
+from ccs_cli import Decoder, encode, export_measurements, export_patterns, load, sensing_matrix
+from ccs_cli.bench.codec import NetworkMethod
+from ccs_cli.bench.methods import Progress, Task, timed
+from ccs_cli.bench.records import Record
+from ccs_cli.codec.models import build_network, find_weights
+from ccs_cli.codec.table import DEFAULT_MODEL, PAPER_MODEL
+from ccs_cli.decoders.device import device_name, has_bfloat16, pick_device
+from ccs_cli.operators.ratio import DEFAULT_RATIO
 
-# Heights and widths, which the names of the stages state.
-_SMALL = (512, 512)
-_PLANE = (2000, 1000)
-_PHOTO = (3000, 4000)
-_THUMBNAIL, _THUMBNAILS = 100, 100  # the side of each, and their number
-_SCENE = (256, 256)
-_TILE_HEIGHT, _TILE_WIDTH = 400, 500  # the largest that every photo of a collage fills
-_LONG_RUN = 10  # seconds; a run this long is not repeated, since warming up is a small part of it
-_STAGES = 34  # for the progress bar
+# The part of each photo that goes into a collage, in pixels. It is the most that all of them fill.
+_PIECE_HEIGHT = 400
+_PIECE_WIDTH = 500
+_LONG_RUN_SECONDS = 10  # a longer run is not repeated, since warming up is a small part of it
+_MATRIX_REPEATS = 8  # one product is short, so its time varies more than that of a stage
+_GPU_MATRIX_FACTOR = 4  # a GPU needs a matrix with this many times the side to be kept busy
+_DEEP_GAIN = 200  # an 8-bit level times this, plus grain below it, fills most of 16 bits
+_STAGES = 34  # how many records a sweep yields, for the progress bar
 
 
+def _run_python(arguments: Sequence[str], folder: Path) -> None:
+    subprocess.run([sys.executable, *arguments], cwd=folder, check=True, capture_output=True)
+
+
+class Workload(NamedTuple):
+    """What a sweep times. Sizes are in pixels, and shapes are a height and a width."""
+
+    small_side: int = 512
+    plane_shape: tuple[int, int] = (2000, 1000)
+    photo_shape: tuple[int, int] = (3000, 4000)
+    scene_side: int = 256  # of the image that matrices and Walsh patterns sense
+    thumbnail_side: int = 100
+    thumbnails_across: int = 10  # and as many down
+    matrix_side: int = 2048  # of the matrix product that shows what the CPU can do
+    max_repeats: int = _MATRIX_REPEATS  # of any stage, after its first run
+    run_python: Callable[[Sequence[str], Path], None] = _run_python  # its arguments, in a folder
+
+
+class Timing(NamedTuple):
+    """How long one thing took."""
+
+    name: str
+    seconds: float
+
+
+@cache
 def _colour_photos() -> list[np.ndarray]:
     """Sharp photos that scikit-image installs, so that none is enlarged or downloaded."""
     return [
@@ -47,37 +77,34 @@ def _colour_photos() -> list[np.ndarray]:
 
 
 def _collage(photos: Sequence[np.ndarray], height: int, width: int) -> np.ndarray:
-    """uint8, with the middle of each photo in turn, in reading order."""
+    """A uint8 image of that size, filled with the middle of each photo in turn."""
     collage = np.empty((height, width, *photos[0].shape[2:]), np.uint8)
-    corners = product(range(0, height, _TILE_HEIGHT), range(0, width, _TILE_WIDTH))
+    corners = product(range(0, height, _PIECE_HEIGHT), range(0, width, _PIECE_WIDTH))
     for (top, left), photo in zip(corners, cycle(photos)):
-        middle = photo[(photo.shape[0] - _TILE_HEIGHT) // 2 :, (photo.shape[1] - _TILE_WIDTH) // 2 :]
-        tile = collage[top : top + _TILE_HEIGHT, left : left + _TILE_WIDTH]
-        tile[:] = middle[: tile.shape[0], : tile.shape[1]]
+        above = (photo.shape[0] - _PIECE_HEIGHT) // 2
+        beside = (photo.shape[1] - _PIECE_WIDTH) // 2
+        piece = collage[top : top + _PIECE_HEIGHT, left : left + _PIECE_WIDTH]
+        piece[:] = photo[above : above + piece.shape[0], beside : beside + piece.shape[1]]
     return collage
 
 
-def _grey_plane(height: int, width: int) -> np.ndarray:
-    """uint8 (height, width). Ten photos fill 2000×1000 pixels without repeating."""
+def grey_plane(height: int, width: int) -> np.ndarray:
+    """A grey collage. Its ten photos fill 2000×1000 pixels without repeating."""
     lumas = [np.asarray(Image.fromarray(photo).convert("L")) for photo in _colour_photos()]
-    greys = [skimage.data.camera(), skimage.data.brick(), skimage.data.grass(), skimage.data.gravel()]
-    return _collage(lumas + greys, height, width)
+    textures = [skimage.data.brick(), skimage.data.grass(), skimage.data.gravel()]
+    return _collage([*lumas, skimage.data.camera(), *textures], height, width)
 
 
-class Timing(NamedTuple):
-    """How long one thing took."""
-
-    name: str
-    seconds: float
+def _sides(image: np.ndarray) -> str:
+    return f"{image.shape[1]}×{image.shape[0]}"
 
 
-def _best(name: str, work: Callable[[], object], repeats: int = 3) -> Timing:
-    """The fastest of a few runs, after one to warm up."""
-    first = timed(work)[1]
-    return Timing(name, first if first > _LONG_RUN else min(timed(work)[1] for _ in range(repeats)))
+def _megapixels(image: np.ndarray) -> str:
+    return f"{image.shape[0] * image.shape[1] / 1e6:g} MP"
 
 
-def _row(stage: Timing, peer: Timing, matrix_share: float | None = None) -> Row:
+def _record(stage: Timing, peer: Timing, matrix_share: float | None = None) -> Record:
+    """`matrix_share` is the stage's multiply-adds per second over those of a matrix product."""
     return {
         "stage": stage.name,
         "seconds": stage.seconds,
@@ -89,185 +116,253 @@ def _row(stage: Timing, peer: Timing, matrix_share: float | None = None) -> Row:
     }
 
 
-def _matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """Multiply-adds per second of a large square matrix product."""
-    side = 8192 if device.type == "cuda" else 2048
-    matrix = torch.randn(side, side, device=device, dtype=dtype)
-    return side**3 / _best("", lambda: (matrix @ matrix)[0, 0].item(), 8).seconds
+@dataclass
+class _Sweep:
+    """The groups of stages, each a method that yields records. They share files in `folder`."""
 
+    workload: Workload
+    folder: Path
+    device: torch.device
 
-def _process(folder: Path, name: str, *arguments: str, repeats: int = 3) -> Timing:
-    command = [sys.executable, *arguments]
-    return _best(name, partial(subprocess.run, command, cwd=folder, check=True, capture_output=True), repeats)
+    def time(self, name: str, work: Callable[[], object], repeats: int = 3) -> Timing:
+        """The fastest of a few runs, after one to warm up."""
+        _, first = timed(work)
+        repeats = 0 if first > _LONG_RUN_SECONDS else min(repeats, self.workload.max_repeats)
+        return Timing(name, min((timed(work)[1] for _ in range(repeats)), default=first))
 
+    def python(self, name: str, program: str) -> Timing:
+        """Times a whole Python process."""
+        return self.time(name, partial(self.workload.run_python, ["-c", program], self.folder))
 
-def _ccs(folder: Path, name: str, arguments: str, repeats: int = 3) -> Timing:
-    return _process(folder, name, "-m", "ccs_cli", *arguments.split(), repeats=repeats)
+    def ccs(self, name: str, command: str, repeats: int = 3) -> Timing:
+        """Times a whole ccs process. Its stage is called "ccs NAME"."""
+        arguments = ["-m", "ccs_cli", *command.split()]
+        run = partial(self.workload.run_python, arguments, self.folder)
+        return self.time(f"ccs {name}", run, repeats)
 
+    def ccs_decode(self, name: str, arguments: str, repeats: int = 1) -> Timing:
+        return self.ccs(name, f"decode -f {arguments} --device {self.device.type}", repeats)
 
-def _starting(folder: Path) -> Iterator[Row]:
-    Image.fromarray(_collage(_colour_photos(), *_SMALL)).save(folder / "small.png")
-    imports = _process(folder, "importing numpy, Pillow, h5py, typer", "-c", "import numpy, PIL.Image, h5py, typer")
-    yield _row(_ccs(folder, "ccs --help", "--help"), imports)
-    yield _row(_ccs(folder, "ccs encode, 512×512", "encode -f small.png"), imports)
-    yield _row(_ccs(folder, "ccs info", "info small.ccs"), imports)
+    def encoding(self, name: str, image: np.ndarray | list[np.ndarray], **options: Any) -> Timing:
+        return self.time(name, lambda: encode(image, **options).to_bytes())
 
+    def to_webp(self, *images: np.ndarray) -> Timing:
+        def save_all() -> None:
+            for image in images:
+                Image.fromarray(image).save(BytesIO(), "WEBP")
 
-def _coding(photo: np.ndarray) -> Iterator[Row]:
-    """In memory. A model may code as it senses, and decode only when asked for values, so each is timed whole."""
-    encoded = encode(photo)
-    planes = zip(encoded.measurements(), encoded.headers[0].steps, strict=True)
-    integers = b"".join(np.rint(y / step).astype(np.int16).tobytes() for y, step in planes)
-    data, deflated = encoded.to_bytes(), zlib.compress(integers)
-    coding = _encoding("sensing and entropy coding, 12 MP", photo)
-    yield _row(coding, _best("zlib alone", lambda: zlib.compress(integers)))
-    decoding = _best("entropy decoding, 12 MP", lambda: load(data).measurements())
-    yield _row(decoding, _best("zlib", lambda: zlib.decompress(deflated)))
+        return self.time("Pillow to WebP", save_all)
 
+    def to_tiff(self, image: np.ndarray) -> Timing:
+        write = partial(tifffile.imwrite, data=image, compression="zlib")
+        return self.time("tifffile with zlib", lambda: write(BytesIO()))
 
-@cache
-@torch.inference_mode()
-def _paper_seconds_per_sample(device: torch.device) -> float:
-    plane = torch.rand(1, 1, *_SMALL, device=device)
-    return _best("", codec.paper_decoding(plane), 1).seconds / plane.numel()
+    def matrix_rate(self, dtype: torch.dtype) -> float:
+        """The multiply-adds per second of a large square matrix product."""
+        side = self.workload.matrix_side * (_GPU_MATRIX_FACTOR if self.device.type == "cuda" else 1)
+        matrix = torch.randn(side, side, device=self.device, dtype=dtype)
+        timing = self.time("", lambda: (matrix @ matrix)[0, 0].item(), _MATRIX_REPEATS)
+        return side**3 / timing.seconds
 
+    @cached_property
+    def small_photo(self) -> np.ndarray:
+        return _collage(_colour_photos(), self.workload.small_side, self.workload.small_side)
 
-def _paper(device: torch.device, image: np.ndarray) -> Timing:
-    return Timing("MR-CCSNet, eager float32, scaled by samples", _paper_seconds_per_sample(device) * image.size)
+    @cached_property
+    def plane(self) -> np.ndarray:
+        return grey_plane(*self.workload.plane_shape)
 
+    @cached_property
+    @torch.inference_mode()
+    def _paper_seconds_per_sample(self) -> float:
+        """Of MR-CCSNet. Its time does not depend on its weights, so they are left untrained."""
+        plane = torch.rand(1, 1, *self.small_photo.shape[:2], device=self.device)
+        network: Any = build_network(find_weights(PAPER_MODEL).config).to(self.device)
+        y = network.sensing.to(memory_format=torch.channels_last)(plane)
+        return self.time("", lambda: network(y)[1].cpu(), repeats=1).seconds / plane.numel()
 
-def _planes(device: torch.device, bfloat16: bool, rate: float) -> Iterator[Row]:
-    full, fast = (Decoder(device=device.type, fast=early, bfloat16=bfloat16) for early in (False, True))
-    small, plane = _grey_plane(*_SMALL), _grey_plane(*_PLANE)
-    decoding = _best("decode, 512×512 plane", partial(full.decode, encode(small).to_bytes()))
-    yield _row(decoding, _paper(device, small))
+    def paper_network(self, image: np.ndarray) -> Timing:
+        """The time that the paper's network would take to decode the image."""
+        seconds = self._paper_seconds_per_sample * image.size
+        return Timing("MR-CCSNet, eager float32, scaled by samples", seconds)
 
-    data = encode(plane).to_bytes()
-    decoding = _best("decode, 2 MP plane", partial(full.decode, data))
-    per_pixel = codec.Learned(codec.DEFAULT_MODEL)(Task(small, quality=75, device=device.type)).multiply_adds or 0
-    yield _row(decoding, _paper(device, plane), per_pixel * plane.size / decoding.seconds / rate)
-    yield _row(_best("decode --fast, 2 MP plane", partial(fast.decode, data)), _paper(device, plane))
+    def starting(self) -> Iterator[Record]:
+        """Commands whose time is mostly that of starting Python."""
+        Image.fromarray(self.small_photo).save(self.folder / "small.png")
+        program = "import numpy, PIL.Image, h5py, typer"
+        peer = self.python("importing numpy, Pillow, h5py, typer", program)
+        yield _record(self.ccs("--help", "--help"), peer)
+        yield _record(self.ccs(f"encode, {_sides(self.small_photo)}", "encode -f small.png"), peer)
+        yield _record(self.ccs("info", "info small.ccs"), peer)
 
-    data = encode(plane, model="global").to_bytes()
-    for name, decoder in (("decode", full), ("decode --fast", fast)):
-        yield _row(_best(f"{name}, 2 MP plane of global", partial(decoder.decode, data), 1), _paper(device, plane))
+    def decoding_planes(self, bfloat16: bool, matrix_rate: float) -> Iterator[Record]:
+        """The networks on grey planes, in memory."""
+        full = Decoder(device=self.device.type, bfloat16=bfloat16)
+        fast = Decoder(device=self.device.type, bfloat16=bfloat16, fast=True)
+        small = grey_plane(*self.small_photo.shape[:2])
+        data = encode(small).to_bytes()
+        decoding = self.time(f"decode, {_sides(small)} plane", partial(full.decode, data))
+        yield _record(decoding, self.paper_network(small))
 
+        plane = f"{_megapixels(self.plane)} plane"
+        peer = self.paper_network(self.plane)
+        data = encode(self.plane).to_bytes()
+        decoding = self.time(f"decode, {plane}", partial(full.decode, data))
+        outcome = NetworkMethod(DEFAULT_MODEL)(Task(small, quality=75, device=self.device.type))
+        rate = (outcome.multiply_adds or 0) * self.plane.size / decoding.seconds
+        yield _record(decoding, peer, rate / matrix_rate)
+        yield _record(self.time(f"decode --fast, {plane}", partial(fast.decode, data)), peer)
 
-def _to_webp(*images: np.ndarray) -> Timing:
-    def save_all() -> None:
-        for image in images:
-            Image.fromarray(image).save(BytesIO(), "WEBP")
+        data = encode(self.plane, model="global").to_bytes()
+        for name, decoder in (("decode", full), ("decode --fast", fast)):
+            decode = partial(decoder.decode, data)
+            yield _record(self.time(f"{name}, {plane} of global", decode, repeats=1), peer)
 
-    return _best("Pillow to WebP", save_all)
+    def entropy_coding(self, photo: np.ndarray) -> Iterator[Record]:
+        """Beside zlib on the same integers. Coding is timed with sensing, as they interleave."""
+        size = _megapixels(photo)
+        encoded = encode(photo)
+        planes = zip(encoded.measurements(), encoded.headers[0].steps, strict=True)
+        integers = b"".join(np.rint(y / step).astype(np.int16).tobytes() for y, step in planes)
+        coding = self.encoding(f"sensing and entropy coding, {size}", photo)
+        yield _record(coding, self.time("zlib alone", partial(zlib.compress, integers)))
+        data = encoded.to_bytes()
+        decoding = self.time(f"entropy decoding, {size}", lambda: load(data).measurements())
+        inflate = partial(zlib.decompress, zlib.compress(integers))
+        yield _record(decoding, self.time("zlib", inflate))
 
+    def large_photo(self) -> Iterator[Record]:
+        """Encoding and decoding a camera's JPEG."""
+        photo = _collage(_colour_photos(), *self.workload.photo_shape)
+        size = _megapixels(photo)
+        Image.fromarray(photo).save(self.folder / "large.jpg", quality=90)
+        program = "from PIL import Image; Image.open('large.jpg').save('large.webp')"
+        webp = self.python("Pillow to WebP", program)
 
-def _to_tiff(image: np.ndarray) -> Timing:
-    return _best("tifffile with zlib", lambda: tifffile.imwrite(BytesIO(), image, compression="zlib"))
+        def encoding_to(output: str, command: str) -> Timing:
+            return self.ccs(f"{command}, {size} JPEG", f"{command} -f large.jpg -o {output}")
 
+        yield _record(encoding_to("other.ccs", f"encode --ratio {DEFAULT_RATIO}"), webp)
+        yield _record(encoding_to("other.ccs", "encode --bpp 0.5"), webp)
+        encoding = encoding_to("large.ccs", "encode")
+        yield _record(encoding, webp)
+        yield _record(encoding_to("other.ccs", "encode --model global"), webp)
+        yield from self.entropy_coding(photo)
 
-def _encoding(name: str, image: np.ndarray | list[np.ndarray], **options: Any) -> Timing:
-    return _best(name, lambda: encode(image, **options).to_bytes())
+        decode = partial(Decoder(device=self.device.type).decode, self.folder / "large.ccs")
+        in_memory = self.time(f"decode, {size} colour", decode, repeats=1)
+        yield _record(in_memory, self.paper_network(photo))
+        yield _record(self.ccs_decode(f"decode, {size} to PNG", "large.ccs"), in_memory)
+        initial = self.ccs(f"decode --initial, {size} to PNG", "decode -f large.ccs --initial")
+        yield _record(initial, encoding)
+        thumbnail = self.ccs(f"decode --scale 1/8, {size}", "decode -f large.ccs --scale 1/8")
+        yield _record(thumbnail, initial)
+        side = self.workload.small_side
+        top, left = ((length - side) // 2 for length in self.workload.photo_shape)
+        arguments = f"large.ccs --crop {left},{top},{side},{side}"
+        crop = self.ccs_decode(f"decode --crop, {side}×{side} of {size}", arguments, repeats=2)
+        yield _record(crop, self.ccs_decode(f"decode, {side}×{side}", "small.ccs", repeats=2))
 
+    def kinds_of_image(self) -> Iterator[Record]:
+        """Encoding with alpha and with deep samples, and trimming and exporting, in memory."""
+        photo = self.small_photo
+        size = _sides(photo)
+        webp = self.to_webp(photo)
+        yield _record(self.encoding(f"encode, {size}", photo), webp)
+        yield _record(self.encoding(f"encode to a size, {size}", photo, bpp=1), webp)
+        rgba = np.dstack([photo, photo[::-1, :, 1]])
+        yield _record(self.encoding(f"encode, {size} with alpha", rgba), self.to_webp(rgba))
 
-def _kinds_of_image() -> Iterator[Row]:
-    photo, plane = _collage(_colour_photos(), *_SMALL), _grey_plane(*_PLANE)
-    webp = _to_webp(photo)
-    yield _row(_encoding("encode, 512×512", photo), webp)
-    yield _row(_encoding("encode to a size, 512×512", photo, bpp=1), webp)
-    with_alpha = np.dstack([photo, photo[::-1, :, 1]])
-    yield _row(_encoding("encode, 512×512 with alpha", with_alpha), _to_webp(with_alpha))
-    grain = np.random.default_rng(0).integers(200, size=plane.shape)
-    for dtype in ("uint16", "float32"):
-        deep = (200.0 * plane + grain).astype(dtype)
-        yield _row(_encoding(f"encode, 2 MP plane of {dtype}", deep), _to_tiff(deep))
+        plane = f"{_megapixels(self.plane)} plane"
+        grain = np.random.default_rng(0).integers(_DEEP_GAIN, size=self.plane.shape)
+        for dtype in ("uint16", "float32"):
+            deep = (_DEEP_GAIN * self.plane.astype(int) + grain).astype(dtype)
+            yield _record(self.encoding(f"encode, {plane} of {dtype}", deep), self.to_tiff(deep))
 
-    data = encode(plane).to_bytes()
-    trimming = _best("trim to a size, 2 MP plane", lambda: load(data).trim(bpp=0.5).to_bytes())
-    yield _row(trimming, _encoding("encoding it to that size", plane, bpp=0.5))
-    yield _row(_best("export, 2 MP plane", lambda: export_measurements(load(data))), _encoding("encoding it", plane))
+        data = encode(self.plane).to_bytes()
+        trim = self.time(f"trim to a size, {plane}", lambda: load(data).trim(bpp=0.5).to_bytes())
+        yield _record(trim, self.encoding("encoding it to that size", self.plane, bpp=0.5))
+        export = self.time(f"export, {plane}", lambda: export_measurements(load(data)))
+        yield _record(export, self.encoding("encoding it", self.plane))
 
+    def thumbnails(self) -> Iterator[Record]:
+        """Many small images, as the pages of one file and as files of their own."""
+        across = self.workload.thumbnails_across
+        side = across * self.workload.thumbnail_side
+        whole = _collage(_colour_photos(), side, side)
+        pages = [page for strip in np.vsplit(whole, across) for page in np.hsplit(strip, across)]
+        count, size = len(pages), _sides(pages[0])
+        encoding = self.encoding(f"encode, {count} pages of {size}", pages)
+        yield _record(encoding, self.to_webp(*pages))
+        decoder = Decoder(device=self.device.type)
+        as_one = partial(decoder.decode, encode(whole).to_bytes())
+        as_pages = partial(decoder.batch, [encode(pages).to_bytes()])
+        peer = self.time("the same pixels as one page", as_one, repeats=1)
+        yield _record(self.time("decode, those pages", as_pages, repeats=1), peer)
 
-def _many_small(folder: Path, device: torch.device) -> Iterator[Row]:
-    side = _THUMBNAIL * math.isqrt(_THUMBNAILS)
-    whole = _collage(_colour_photos(), side, side)
-    pages = [page for line in np.vsplit(whole, side // _THUMBNAIL) for page in np.hsplit(line, side // _THUMBNAIL)]
-    yield _row(_encoding("encode, 100 pages of 100×100", pages), _to_webp(*pages))
-    decoder = Decoder(device=device.type)
-    as_one = _best("the same pixels as one page", partial(decoder.decode, encode(whole).to_bytes()), 1)
-    yield _row(_best("decode, those pages", partial(decoder.batch, [encode(pages).to_bytes()]), 1), as_one)
-
-    (folder / "small").mkdir()
-    for number, page in enumerate(pages):
-        Image.fromarray(page).save(folder / f"small/{number}.png")
-    to_webp = "import glob, PIL.Image as I; [I.open(name).save('a.webp') for name in glob.glob('small/*.png')]"
-    webp = _process(folder, "Pillow to WebP", "-c", to_webp)
-    yield _row(_ccs(folder, "ccs encode -r, 100 files of 100×100", "encode -rf small -o coded"), webp)
-
-
-def _sensors(folder: Path, device: torch.device) -> Iterator[Row]:
-    scene = _grey_plane(*_SCENE)
-    Image.fromarray(scene).save(folder / "scene.png")
-    encode(scene).save(folder / "scene.ccs")
-    walsh = sensing_matrix("walsh", "1/4", pairs=True)
-    np.save(folder / "y.npy", export_measurements(encode(scene, matrix=walsh, plain=True))["y"])
-    importing = _ccs(folder, "ccs import, 256×256 Walsh", "import -f y.npy --matrix walsh --pairs --shape 256x256")
-    yield _row(importing, _ccs(folder, "ccs encode, 256×256", "encode -f scene.png"))
-    ordinary = _ccs(folder, "ccs decode, 256×256", f"decode -f scene.ccs --device {device.type}", 1)
-    yield _row(_ccs(folder, "ccs decode, 256×256 Walsh", f"decode -f y.ccs --device {device.type}", 1), ordinary)
-    yield _row(_ccs(folder, "ccs compare, two files of 256×256", "compare scene.png scene.decoded.png", 1), ordinary)
-
-    patterns = export_patterns(matrix=sensing_matrix("gaussian", "1/4"))["patterns"]
-    data = encode(scene, matrix=patterns).to_bytes()
-    general, *solvers = (
-        _best(f"{name}, 256×256", partial(Decoder(matrix=patterns, method=name, device=device.type).decode, data), 1)
-        for name in ("general", "tv", "bcs-spl")
-    )
-    yield from (_row(solver, general) for solver in solvers)
-
-
-def _large_photo(folder: Path, device: torch.device) -> Iterator[Row]:
-    photo = _collage(_colour_photos(), *_PHOTO)
-    Image.fromarray(photo).save(folder / "large.jpg", quality=90)
-    to_webp = "from PIL import Image; Image.open('large.jpg').save('large.webp')"
-    webp = _process(folder, "Pillow to WebP", "-c", to_webp)
-    for option in (f"--ratio {codec.DEFAULT_RATIO}", "--bpp 0.5"):
-        yield _row(_ccs(folder, f"ccs encode {option}, 12 MP JPEG", f"encode -f large.jpg {option}"), webp)
-    encoding = _ccs(folder, "ccs encode, 12 MP JPEG", "encode -f large.jpg")
-    yield _row(encoding, webp)
-    yield _row(
-        _ccs(folder, "ccs encode --model global, 12 MP JPEG", "encode -f large.jpg --model global -o g.ccs"), webp
-    )
-    yield from _coding(photo)
-
-    warm = _best("decode, 12 MP colour", partial(Decoder(device=device.type).decode, folder / "large.ccs"), 1)
-    yield _row(warm, _paper(device, photo))
-    decode = f"decode -f large.ccs --device {device.type}"
-    yield _row(_ccs(folder, "ccs decode, 12 MP to PNG", decode, 1), warm)
-    initial = _ccs(folder, "ccs decode --initial, 12 MP to PNG", "decode -f large.ccs --initial")
-    yield _row(initial, encoding)
-    yield _row(_ccs(folder, "ccs decode --scale 1/8, 12 MP", "decode -f large.ccs --scale 1/8"), initial)
-    crop = _ccs(folder, "ccs decode --crop, 512×512 of 12 MP", f"{decode} --crop 1800,1300,512,512", 2)
-    yield _row(crop, _ccs(folder, "ccs decode, 512×512", decode.replace("large", "small"), 2))
-
-
-def measure_speed(device_choice: str, progress: Callable[[str, float], None]) -> Iterator[Row]:
-    """A row for each stage, with the default model. On a CPU, the planes are decoded without bfloat16."""
-    progress("timing the peers", 0)
-    device = codec.pick_device(device_choice)
-    bfloat16 = device.type == "cuda" and codec.has_bfloat16(device)
-    dtype = "bfloat16" if bfloat16 else "float32"
-    rate = _matrix_rate(device, getattr(torch, dtype))
-    machine = {"device": codec.device_name(device), "dtype": dtype, "matrix_rate": rate, "version": __version__}
-    with TemporaryDirectory() as name:
-        folder = Path(name)
-        rows = chain(
-            _starting(folder),
-            _planes(device, bfloat16, rate),
-            _large_photo(folder, device),
-            _kinds_of_image(),
-            _many_small(folder, device),
-            _sensors(folder, device),
+        (self.folder / "small").mkdir()
+        for number, page in enumerate(pages):
+            Image.fromarray(page).save(self.folder / f"small/{number}.png")
+        program = (
+            "import glob, PIL.Image\n"
+            "for name in glob.glob('small/*.png'): PIL.Image.open(name).save('a.webp')"
         )
-        for done, row in enumerate(rows, 1):
+        encoding = self.ccs(f"encode -r, {count} files of {size}", "encode -rf small -o coded")
+        yield _record(encoding, self.python("Pillow to WebP", program))
+
+    def sensors(self) -> Iterator[Record]:
+        """A laboratory's Walsh readings, `compare`, and the solvers on a Gaussian matrix."""
+        side = self.workload.scene_side
+        scene = grey_plane(side, side)
+        size = _sides(scene)
+        Image.fromarray(scene).save(self.folder / "scene.png")
+        walsh = sensing_matrix("walsh", "1/4", pairs=True)
+        readings = export_measurements(encode(scene, matrix=walsh, plain=True))["y"]
+        np.save(self.folder / "y.npy", readings)
+        command = f"import -f y.npy --matrix walsh --pairs --shape {side}x{side}"
+        importing = self.ccs(f"import, {size} Walsh", command)
+        yield _record(importing, self.ccs(f"encode, {size}", "encode -f scene.png"))
+        decoding = self.ccs_decode(f"decode, {size}", "scene.ccs")
+        yield _record(self.ccs_decode(f"decode, {size} Walsh", "y.ccs"), decoding)
+        command = "compare scene.png scene.decoded.png"
+        yield _record(self.ccs(f"compare, two files of {size}", command, repeats=1), decoding)
+
+        patterns = export_patterns(matrix=sensing_matrix("gaussian", "1/4"))["patterns"]
+        data = encode(scene, matrix=patterns).to_bytes()
+
+        def solving(method: str) -> Timing:
+            decoder = Decoder(matrix=patterns, method=method, device=self.device.type)
+            return self.time(f"{method}, {size}", partial(decoder.decode, data), repeats=1)
+
+        general = solving("general")
+        yield from (_record(solving(solver), general) for solver in ("tv", "bcs-spl"))
+
+
+def measure_speed(
+    device_choice: str, progress: Progress, workload: Workload | None = None
+) -> Iterator[Record]:
+    """Yields a record for each stage. On a CPU, the grey planes are decoded without bfloat16."""
+    progress("timing the peers", 0)
+    device = pick_device(device_choice)
+    bfloat16 = device.type == "cuda" and has_bfloat16(device)
+    dtype = "bfloat16" if bfloat16 else "float32"
+    with TemporaryDirectory() as folder:
+        sweep = _Sweep(workload or Workload(), Path(folder), device)
+        matrix_rate = sweep.matrix_rate(getattr(torch, dtype))
+        machine = {
+            "device": device_name(device),
+            "dtype": dtype,
+            "matrix_rate": matrix_rate,
+            "version": ccs_cli.__version__,
+        }
+        records = chain(
+            sweep.starting(),
+            sweep.decoding_planes(bfloat16, matrix_rate),
+            sweep.large_photo(),
+            sweep.kinds_of_image(),
+            sweep.thumbnails(),
+            sweep.sensors(),
+        )
+        for done, record in enumerate(records, 1):
             progress("timing", done / _STAGES)
-            yield row | machine
+            yield record | machine

@@ -1,101 +1,117 @@
-"""What bench and compare share: checking their options, and printing and saving their rows."""
+"""What `bench` and `compare` share: checking their options, and printing and saving records.
+
+Modules that are slow to import are imported where they are used, so that `ccs --help` is quick.
+"""
 
 import sys
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from typer import Option
 
 from ccs_cli.atomic import write_atomically
 from ccs_cli.cli.console import say
-from ccs_cli.errors import OptionError
+from ccs_cli.errors import OptionError, printable
 
 if TYPE_CHECKING:
     import rich.table
 
-    from ccs_cli.bench.tables import Cell, Layout, Table
+    from ccs_cli.bench.tables import Layout, Table, TableCell
 
-Rows = Sequence[dict[str, Any]]
+Records = Sequence[dict[str, Any]]
+Value = TypeVar("Value")
+Names = list[str] | None  # an option that may be repeated
+
 MetricNames = Annotated[
-    list[str] | None, Option("--metric", help="Scores to add to PSNR and SSIM: ms-ssim, ssimulacra2 or your own.")
+    Names,
+    Option("--metric", help="Scores to add to PSNR and SSIM: ms-ssim, ssimulacra2 or your own."),
 ]
 Labels = Annotated[
-    list[str] | None, Option("--label", metavar="NAME=TEXT", help="Call a method or a file by a name of your choice.")
+    Names,
+    Option("--label", metavar="NAME=TEXT", help="Give a method or a file a name of your choice."),
 ]
-Tune = Annotated[list[str] | None, Option("--tune", metavar="[eye|psnr]", help="At a size or a quality, as in encode.")]
-Value = TypeVar("Value")
-_UNLIMITED = 1000  # columns, for a pipe
+Tune = Annotated[
+    Names, Option("--tune", metavar="[eye|psnr]", help="At a size or a quality, as in encode.")
+]
+AsFile = Annotated[bool, Option("--as-file", help="Score the file that encode writes by default.")]
+
+_PIPE_WIDTH = 1000  # characters; more than any table needs, so that none is folded in a pipe
 
 
-def only(values: Sequence[Value] | None, option: str) -> Value | None:
-    """The value of an option that takes one. Others beside it take lists, so a repeat must not be dropped unseen."""
+def single_value(values: Sequence[Value] | None, option: str) -> Value | None:
+    """The value of an option that takes one. A second is an error, since others take lists."""
     if values and len(set(values)) > 1:
         raise OptionError(f"{option} takes one value here; run the command once for each")
     return values[0] if values else None
 
 
-def parse_labels(values: Sequence[str] | None, names: Collection[str]) -> dict[str, str]:
-    """Each value is NAME=TEXT, for one of `names`. Either side may hold another equals sign."""
+def parse_labels(values: Names, names: Collection[str]) -> dict[str, str]:
+    """The TEXT of each NAME=TEXT, by its NAME in `names`. Either part may hold an equals sign."""
     labels = {}
     for value in values or []:
-        name = max((name for name in names if value.startswith(f"{name}=")), key=len, default=None)
-        if name is None or not value[len(name) + 1 :].strip():
-            raise OptionError(
-                f"--label takes NAME=TEXT, not '{value}'; the names are {', '.join(dict.fromkeys(names))}"
-            )
-        labels[name] = value[len(name) + 1 :]
+        fitting = [name for name in names if value.startswith(f"{name}=")]
+        name = max(fitting, key=len, default="")
+        text = value.removeprefix(f"{name}=")
+        if not (name and text.strip()):
+            known = ", ".join(dict.fromkeys(names))
+            raise OptionError(f"--label takes NAME=TEXT, not '{value}'; the names are {known}")
+        labels[name] = text
     return labels
 
 
-def check_outputs(paths: Sequence[Path], suffixes: Collection[str]) -> None:
-    """Refuses a path whose suffix names no format."""
+def check_suffixes(paths: Sequence[Path], suffixes: Collection[str]) -> None:
+    """Refuses an output whose suffix names no format that it can be written in."""
     for path in paths:
         if path.suffix.lower() not in suffixes:
             raise OptionError(f"{path} must end in one of {', '.join(suffixes)}")
 
 
-def save_rows(rows: Rows, path: Path, layout: "Layout | None" = None) -> None:
-    """Writes the format that the suffix names. The default layout is a line per row."""
-    from ccs_cli.bench.tables import TABLE_SUFFIXES, render, row_table
+def save_records(records: Records, path: Path, layout: "Layout") -> None:
+    """Writes the records in the format that the suffix names."""
+    from ccs_cli.bench.tables import TABLE_SUFFIXES, render
 
-    text = render(rows, TABLE_SUFFIXES[path.suffix.lower()], layout or row_table)
+    text = render(records, TABLE_SUFFIXES[path.suffix.lower()], layout)
     write_atomically(path, text.encode())
 
 
 def _for_terminal(table: "Table", columns: int, stacked: bool) -> "rich.table.Table":
-    """The first `columns` columns. With `stacked`, the parts of a cell stand one above the other."""
-    from rich import box
-    from rich.table import Table
+    """The table's first `columns` columns. If `stacked`, a cell's scores stand one to a line."""
+    import rich.table
+    from rich.box import SIMPLE_HEAD
     from rich.text import Text
 
-    from ccs_cli.bench.tables import LABELS
-    from ccs_cli.errors import printable
+    from ccs_cli.bench.tables import TEXT_HEADINGS
 
-    def shown(cell: "Cell") -> Text:
-        spans = [Text(printable(span.text), style="bold" if span.bold else "") for span in cell]
-        return Text("\n").join(spans[::2]) if stacked else Text().join(spans)  # every other span is a separator
+    def shown(cell: "TableCell") -> Text:
+        phrases = [Text(printable(text), style="bold" if bold else "") for text, bold in cell]
+        without_slashes = phrases[::2]
+        return Text("\n").join(without_slashes) if stacked else Text().join(phrases)
 
-    drawn = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True, padding=(0, 0, 0, 1))
+    tight: dict[str, Any] = {"show_edge": False, "pad_edge": False, "collapse_padding": True}
+    drawn = rich.table.Table(box=SIMPLE_HEAD, padding=(0, 0, 0, 1), **tight)
     for heading in table.head[:columns]:
-        is_label = heading in LABELS
-        justify: Literal["left", "right"] = "left" if is_label else "right"
-        drawn.add_column(heading.replace(" ", "\n", 1), justify=justify, overflow="fold", no_wrap=not is_label)
+        two_lines = heading.replace(" ", "\n", 1)
+        if heading in TEXT_HEADINGS:
+            drawn.add_column(two_lines, overflow="fold")
+        else:
+            drawn.add_column(two_lines, overflow="fold", justify="right", no_wrap=True)
     for line in table.body:
         drawn.add_row(*map(shown, line[:columns]))
     return drawn
 
 
 def _print_table(table: "Table") -> None:
+    """Prints a table. To fit a narrow terminal, it drops the last columns, then stacks scores."""
     from rich.console import Console
 
-    from ccs_cli.errors import printable
-
-    console = Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else _UNLIMITED)
-    unlimited = console.options.update_width(_UNLIMITED)
+    width = None if sys.stdout.isatty() else _PIPE_WIDTH
+    console = Console(markup=False, emoji=False, highlight=False, width=width)
+    unlimited = console.options.update_width(_PIPE_WIDTH)
 
     def fits(columns: int) -> bool:
-        return console.measure(_for_terminal(table, columns, False), options=unlimited).maximum <= console.width
+        drawn = _for_terminal(table, columns, stacked=False)
+        return console.measure(drawn, options=unlimited).maximum <= console.width
 
     columns = len(table.head)
     while columns > table.essential and not fits(columns):
@@ -107,15 +123,15 @@ def _print_table(table: "Table") -> None:
         console.print("a wider terminal or --format shows more columns", style="dim")
 
 
-def print_rows(rows: Rows, table_format: str, layout: "Layout | None" = None) -> None:
-    """Prints to standard output. The default layout is a line per row."""
-    from ccs_cli.bench.tables import render, row_table
+def print_records(records: Records, table_format: str, layout: "Layout") -> None:
+    """Prints the records to standard output, and why any are absent to standard error."""
+    from ccs_cli.bench.records import values_of
+    from ccs_cli.bench.tables import render
 
-    layout = layout or row_table
     if table_format == "table":
-        _print_table(layout(rows))
+        _print_table(layout(records))
     else:
-        print(render(rows, table_format, layout), end="", flush=True)
+        print(render(records, table_format, layout), end="", flush=True)
     if table_format not in ("json", "csv"):  # those two hold the reasons themselves
-        for reason in dict.fromkeys(row["absent"] for row in rows if row.get("absent")):
+        for reason in values_of(records, "absent"):
             say(f"absent: {reason}")

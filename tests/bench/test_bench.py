@@ -1,6 +1,7 @@
 import csv
 import json
 import os
+from contextlib import chdir
 from io import StringIO
 from pathlib import Path
 
@@ -11,12 +12,18 @@ from PIL import Image
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
 import ccs_cli
-from ccs_cli import benchmark
+from ccs_cli import benchmark, register_method
 from ccs_cli.bench import protocols, registry, speed, tables
 from ccs_cli.bench.compare import compare_files, read_given
 from ccs_cli.cli.app import app
 
 HOSTILE = "<b>=1+1.png"
+
+
+@pytest.fixture(autouse=True)
+def own_registry(monkeypatch):
+    """What a test registers is gone after it."""
+    monkeypatch.setattr(registry, "_METHODS", dict(registry._METHODS))
 
 
 @pytest.fixture
@@ -122,11 +129,11 @@ def test_users_methods_come_through_the_api_or_an_entry_point(folder, tmp_path, 
     ]
 
 
-def test_an_interrupted_run_keeps_its_finished_rows(folder, tmp_path, monkeypatch, capsys):
+def test_an_interrupted_run_keeps_its_finished_rows(folder, tmp_path, capsys):
     def interrupt(task):
         raise KeyboardInterrupt
 
-    monkeypatch.setitem(registry._METHODS, "interrupt", interrupt)
+    register_method("interrupt", interrupt)
     with pytest.raises(SystemExit) as stop:
         app(
             [
@@ -225,7 +232,7 @@ def test_given_files_are_scored_against_the_first(tmp_path, small, monkeypatch):
     def rows(*names):
         return compare_files(
             [read_given(name, ccs_cli.Decoder(), None, 10**6) for name in names], False, "cpu", {}
-        ).rows
+        ).records
 
     off, deep, coded = rows("a", "off", "deep", "coded")
     assert off["psnr"] == deep["psnr"] == pytest.approx(48.1308) and coded["ratio"] == 1 / 16
@@ -234,11 +241,32 @@ def test_given_files_are_scored_against_the_first(tmp_path, small, monkeypatch):
         rows("a", "narrow")
 
 
-def test_the_speed_sweep_prints_and_saves_its_rows(ccs_here, monkeypatch):
-    row = speed._row(speed.Timing("a stage", 1.0), speed.Timing("its peer", 4.0))
-    for stages in ("_planes", "_large_photo", "_kinds_of_image", "_many_small", "_sensors"):
-        monkeypatch.setattr(speed, stages, lambda *arguments: [])
-    monkeypatch.setattr(speed, "_starting", lambda folder: [row])
-    monkeypatch.setattr(speed, "_matrix_rate", lambda *arguments: 1e9)
-    assert "its peer" in ccs_here("bench", "--speed", "-o", "speed.json").out
-    assert [saved["relative"] for saved in json.loads(Path("speed.json").read_text())] == [0.25]
+def test_the_speed_sweep_runs_every_stage_and_saves_its_records(ccs_here, monkeypatch):
+    def run_here(arguments, folder):
+        """Starting a process for each stage would take a minute."""
+        with chdir(folder):
+            ccs_here(*arguments[2:]) if arguments[0] == "-m" else exec(arguments[1], {})
+
+    tiny = speed.Workload(
+        small_side=72,  # a smaller image has no file of 1 bit per pixel
+        plane_shape=(96, 96),
+        photo_shape=(96, 96),
+        scene_side=32,
+        thumbnail_side=16,
+        thumbnails_across=2,
+        matrix_side=64,
+        max_repeats=0,
+        run_python=run_here,
+    )
+    shares = []
+    records = list(speed.measure_speed("cpu", lambda label, done: shares.append(done), tiny))
+    stages = [record["stage"] for record in records]
+    assert len(set(stages)) == len(stages) and shares[-1] == 1
+    assert {"ccs import, 32×32 Walsh", "tv, 32×32", "encode, 4 pages of 16×16"} <= set(stages)
+    for record in records:
+        assert record["relative"] == record["seconds"] / record["peer_seconds"] > 0
+
+    monkeypatch.setattr(speed, "measure_speed", lambda device, progress: records)
+    assert "tifffile with zlib" in ccs_here("bench", "--speed", "-o", "speed.json").out
+    assert json.loads(Path("speed.json").read_text()) == records
+    assert "does not take --rgb" in ccs_here("bench", "--speed", "--rgb", status=2).err

@@ -24,17 +24,16 @@ UNPRINTABLE = re.compile("[\0-\t\x0b-\x1f\x7f-\x9f\u2028\u202e]")
 posix = pytest.mark.skipif(sys.platform == "win32", reason="Windows has no such names")
 
 
+def noisy(task):
+    sigma = 1 + task.noise + (task.step or 0)
+    return Outcome(task.image + np.random.default_rng(task.seed).normal(0, sigma, task.image.shape))
+
+
 @pytest.fixture(autouse=True)
 def folder(ccs_here, small, monkeypatch):
     Path("set").mkdir()
     Image.fromarray(small[:32, :48]).save("set/a.png")
     monkeypatch.setattr(registry, "_METHODS", dict(registry._METHODS))
-
-    def noisy(task):
-        rng = np.random.default_rng(task.seed)
-        return Outcome(
-            task.image + rng.normal(0, 1 + task.noise + (task.step or 0), task.image.shape)
-        )
 
     ccs_cli.register_method("noisy", noisy)
 
@@ -96,7 +95,7 @@ def test_every_noise_level_and_step_gets_its_row(ccs_here):
         "bench --dataset set --method noisy --protocol paper --protocol native",
         "bench --dataset set --method noisy --scale 0.5 --scale 1",
         "bench --dataset set --method noisy --seed 1 --seed 2",
-        "bench --dataset set --method initial --matrix binary --matrix gaussian",
+        "bench --dataset set --method initial --matrix binary --block 8 --block 16",
         "compare set/a.png --method noisy --ratio 1/4 --ratio 1/8",
         "compare set/a.png --method noisy --step 4 --step 8",
     ],
@@ -110,9 +109,8 @@ def test_a_paper_table_shows_each_image_with_its_own_best(ccs_here):
     ccs_cli.register_method(
         "dark", lambda task: Outcome(np.zeros_like(task.image) + (task.image > 0))
     )
-    text = ccs_here(
-        *"bench --dataset set --method noisy,dark --per-image --paper-table --format markdown".split()
-    ).out
+    command = "bench --dataset set --method noisy,dark --per-image --paper-table --format markdown"
+    text = ccs_here(*command.split()).out
     winners = re.findall(r"\| (\S+) \| (\S+) \| not stated \| \*\*", text)
     assert winners == [("a.png", "noisy"), ("black.png", "dark"), ("mean", "dark")]
 
@@ -122,9 +120,7 @@ def test_a_method_that_ignores_a_condition_gets_no_score_for_it(condition):
     ccs_cli.register_method(
         "deaf", lambda task: Outcome(task.image + np.random.normal(size=task.image.shape))
     )
-    ccs_cli.register_method(
-        "far", lambda task: registry._METHODS["noisy"](pickle.loads(pickle.dumps(task)))
-    )
+    ccs_cli.register_method("far", lambda task: noisy(pickle.loads(pickle.dumps(task))))
     deaf, *others = benchmark(["set"], ["deaf", "noisy", "far"], **{condition: 5})
     assert deaf["psnr"] is None and f"task.{condition}" in deaf["absent"]
     assert others[0]["psnr"] == others[1]["psnr"] == pytest.approx(psnr(0, 6), abs=0.5)

@@ -24,8 +24,8 @@ def noise(side):
     return np.array(samples, np.uint8).reshape(side, side, 3)
 
 
-# What the C++ program gives, as recorded in reference_data.rs of the GitHub repository imazen/ssimulacra2.
-# On flat images, its float32 rounding moves the score.
+# What the C++ program gives, as recorded in reference_data.rs of the GitHub repository
+# imazen/ssimulacra2. On flat images, its float32 rounding moves the score.
 @pytest.mark.parametrize(
     ("reference", "image", "published", "tolerance"),
     [

@@ -11,15 +11,22 @@ from hypothesis import strategies as st
 from PIL import Image
 from skimage.metrics import structural_similarity
 
-from ccs_cli import CcsError, Outcome, Task, benchmark, encode
+from ccs_cli import CcsError, Outcome, Task, benchmark, encode, register_method
 from ccs_cli.bench import registry
+from ccs_cli.bench.bd_rate import bd_rate
 from ccs_cli.bench.paper_table import paper_table
-from ccs_cli.bench.rows import bd_rate, blank_row, score
-from ccs_cli.bench.speed import _grey_plane
+from ccs_cli.bench.scoring import blank_record, score
+from ccs_cli.bench.speed import grey_plane
 from ccs_cli.bench.tables import render
 from ccs_cli.cli.app import app
 from ccs_cli.codec.models import find_weights
 from ccs_cli.images.density import draw_density
+
+
+@pytest.fixture(autouse=True)
+def own_registry(monkeypatch):
+    """What a test registers is gone after it."""
+    monkeypatch.setattr(registry, "_METHODS", dict(registry._METHODS))
 
 
 def row(method, sensing, rate, psnr, ssim=0.9, **changes):
@@ -28,7 +35,9 @@ def row(method, sensing, rate, psnr, ssim=0.9, **changes):
         if isinstance(rate, str)
         else Task(np.empty((0, 0)), bpp=rate)
     )
-    base = {"dataset": "set11", "image": None, "scale": 1} | blank_row(method, task, "native", {})
+    base = {"dataset": "set11", "image": None, "scale": 1} | blank_record(
+        method, task, "native", {}
+    )
     return base | {"sensing": sensing, "psnr": psnr, "ssim": ssim, "bpp": task.bpp} | changes
 
 
@@ -55,9 +64,7 @@ def folder(tmp_path, small, monkeypatch):
     Path("set").mkdir()
     Image.fromarray(small).save("set/a.png")
     Image.fromarray(small[::-1]).save("set/a.bmp")
-    monkeypatch.setitem(
-        registry._METHODS, "near", lambda task: Outcome(task.image ^ 1, sensing="fixed")
-    )
+    register_method("near", lambda task: Outcome(task.image ^ 1, sensing="fixed"))
     return "set"
 
 
@@ -109,13 +116,11 @@ def test_at_a_size_all_compete_but_those_over_it():
 
 
 def test_names_stay_text_in_a_latex_table_and_its_notes():
-    rows = [row("a_b\n\\input{x}", None, "1/64", 31.0, ratio=0.01), row("c", None, "1/64", 30.0)]
+    rows = [row("a_b\n\\input{x}", None, "1/64", 31.0, ratio=0.0145), row("c", None, "1/64", 30.0)]
     latex = render(rows, "latex", paper_table)
-    assert (
-        r"a\_b\textbackslash{}n\textbackslash{}input\{x\} & not stated & \textbf{31.00}/\textbf{0.9000} \\"
-        in latex
-    )
-    assert "took 1.00% for 1/64" in latex and r"\input" not in re.sub(r"(?m)^%.*", "", latex)
+    name = r"a\_b\textbackslash{}n\textbackslash{}input\{x\}"
+    assert name + r" & not stated & \textbf{31.00}/\textbf{0.9000} \\" in latex
+    assert "took 1.45% for 1/64" in latex and r"\input" not in re.sub(r"(?m)^%.*", "", latex)
 
 
 @given(st.lists(st.floats(0.5, 4), min_size=2, max_size=6), st.floats(0.3, 3), st.floats(-0.2, 0.2))
@@ -154,9 +159,7 @@ def test_luma_ssim_is_that_of_the_luma(small):
     expected = structural_similarity(
         *lumas, data_range=255, gaussian_weights=True, use_sample_covariance=False
     )
-    assert score(Task(small), Outcome(noisy), {}, False)["luma_ssim"] == pytest.approx(
-        expected, abs=1e-6
-    )
+    assert score(Task(small), Outcome(noisy), {})["luma_ssim"] == pytest.approx(expected, abs=1e-6)
 
 
 def test_save_keeps_every_reconstruction_and_replaces_nothing_unasked(folder, small):
@@ -194,7 +197,7 @@ def test_a_density_map_keeps_its_cells_in_place():
     ).all()  # blue, green
 
 
-def test_compare_shows_the_map_that_an_outcome_carries(folder, monkeypatch):
+def test_compare_shows_the_map_that_an_outcome_carries(folder):
     def mapped(task):
         return Outcome(task.image ^ 1, sensing="adaptive", density=np.full((5, 6), 1 / 4), cell=16)
 
@@ -205,13 +208,13 @@ def test_compare_shows_the_map_that_an_outcome_carries(folder, monkeypatch):
             .sum()
         )
 
-    monkeypatch.setitem(registry._METHODS, "mapped", mapped)
+    register_method("mapped", mapped)
     run("compare", "set/a.png", "--method", "mapped", "-o", "sheet.png", "-o", "page.html")
     page = Path("page.html").read_text()
     assert "mapped (adaptive sensing)" in page and "where the measurements went" in page
     assert green_pixels("sheet.png") > 10_000
 
-    monkeypatch.setitem(registry._METHODS, "again", mapped)
+    register_method("again", mapped)
     run("compare", "set/a.png", "--method", "mapped,again", "-o", "twice.html")
     page = Path("twice.html").read_text()
     assert "mapped: where the measurements went" in page and "again: where" not in page
@@ -235,7 +238,7 @@ def test_codecs_get_the_bytes_of_the_first_network(folder, small):
 
 def test_the_timed_plane_repeats_no_photo_and_is_sharp():
     tiles = (
-        _grey_plane(2000, 1000)
+        grey_plane(2000, 1000)
         .reshape(5, 400, 2, 500)
         .swapaxes(1, 2)
         .reshape(10, 400, 500)

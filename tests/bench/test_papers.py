@@ -1,4 +1,4 @@
-"""What a paper needs: metrics, labels, plots, saved rows and insets. The methods are quick stand-ins."""
+"""What a paper needs: metrics, labels, plots, saved rows and insets, with quick methods."""
 
 import json
 import re
@@ -60,7 +60,9 @@ def bench(ccs_here):
 def drawn(monkeypatch):
     """The figures of plots, which are not rendered."""
     kept = []
-    monkeypatch.setattr(plots, "saved", lambda figure, suffix, dpi: kept.append(figure) or b"")
+    monkeypatch.setattr(
+        plots, "figure_bytes", lambda figure, suffix, dpi: kept.append(figure) or b""
+    )
     return kept
 
 
@@ -176,7 +178,7 @@ def test_a_row_says_how_it_was_tuned():
 def test_the_rows_of_earlier_versions_open():
     for path in (ROOT / "docs/results").glob("*.json"):
         if "speed" not in path.name:
-            assert len(saved.read_rows([path])) == len(json.loads(path.read_bytes()))
+            assert len(saved.read_records([path])) == len(json.loads(path.read_bytes()))
 
 
 @pytest.mark.parametrize(
@@ -200,10 +202,11 @@ def test_protocols_are_not_mixed(bench, option):
         (lambda row: "[{", "not JSON"),
         (lambda row: "[" * 100_000, "not JSON"),
         (lambda row: row, "no list of rows"),
-        (lambda row: [row, 3], "row 2 is not a row"),
-        (lambda row: [{"stage": "decode"}], "has no dataset"),
-        (lambda row: [row | {"psnr": "31"}], 'impossible psnr: "31"'),
-        (lambda row: [row | {"target": "0 bpp"}], "impossible target"),
+        (lambda row: [row, 3], "row 2 is not valid"),
+        (lambda row: [{"stage": "decode"}], "missing required field `dataset`"),
+        (lambda row: [row | {"psnr": "31"}], "got `str` - at `$.psnr`"),
+        (lambda row: [row | {"ssim": float("nan")}], "at `$.ssim`"),
+        (lambda row: [row | {"target": "0 bpp"}], "at `$.target`"),
         (lambda row: [row | {"psnr": 20}], "different results for good at 1/16"),
         (lambda row: [row | {"method": "x", "images": 9}], "number of images in set"),
     ],
@@ -247,21 +250,21 @@ def test_any_saved_row_is_refused_or_shown(key, value):
     first, second = benchmark(["set"], ["good"], bpps=[1, 2], metrics=["mae"])
     Path("rows.json").write_text(json.dumps([first | {key: value}, second]))
     try:
-        rows = saved.read_rows([Path("rows.json")])
+        rows = saved.read_records([Path("rows.json")])
     except CcsError as error:
         assert "rows.json" in str(error)
     else:
         assert all(
             "good" in tables.render(rows, "latex", layout)
-            for layout in (tables.row_table, paper_table)
+            for layout in (tables.record_table, paper_table)
         )
 
 
 def test_a_pdf_figure_holds_the_very_pixels_of_each_inset(ccs_here, monkeypatch):
-    kept, save = [], figures.saved
+    kept, save = [], figures.figure_bytes
     monkeypatch.setattr(
         figures,
-        "saved",
+        "figure_bytes",
         lambda figure, *rest, **more: kept.append(figure) or save(figure, *rest, **more),
     )
     labels = "--label", "good=Ours $1/16$", "--label", "original=Truth"
