@@ -1,6 +1,6 @@
-"""From the table's names to things that run: weights, sensors, networks and decoders."""
+"""From the name of a model, a weights file or a header to a sensor and a decoder that run."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from fractions import Fraction
 from functools import cache, lru_cache
@@ -13,11 +13,13 @@ from ccs_cli.codec.table import (
     GENERAL_MODEL,
     MODELS,
     SOLVERS,
+    STATE_DICT_READER,
     Model,
     find_model,
     is_model,
     model_names,
     resolve,
+    users_factories,
 )
 from ccs_cli.container.header import Header
 from ccs_cli.decoders.base import Reconstructor, RunOptions
@@ -31,36 +33,40 @@ if TYPE_CHECKING:
     from ccs_cli.decoders.estimator import Network
     from ccs_cli.operators.matrix import Matrix
 
-ModelChoice = str | Path | Weights
+ModelChoice = str | Path | Weights  # what `--model` takes: a name, or weights
 
 
 def bundled_folder() -> Path:
-    """Where the weights that come with ccs lie."""
+    """Returns the folder of the weights that come with ccs."""
     return Path(str(files("ccs_cli.weights")))
 
 
 @cache
 def bundled() -> dict[str, Weights]:
-    """The weights that the table names, by file name."""
+    """Returns the weights that come with ccs, by the names of their files."""
     names = [name for model in MODELS.values() for name in model.weights]
     return {name: Weights.open(bundled_folder() / f"{name}.safetensors") for name in names}
 
 
 def open_weights(path: Path, network: str = "") -> Weights:
-    """A file of ours, or a plain state dict. `network` may say whose that is, as NAME or NAME@RATIO."""
-    if is_plain_state_dict(path):
-        return resolve("zoo.plain_weights:open_state_dict")(path, network)
-    return Weights.open(path)
+    """Opens a weights file of ccs, or a plain state dict.
+
+    `network` may say which network a state dict is for, as NAME or NAME@RATIO.
+    """
+    if not is_plain_state_dict(path):
+        return Weights.open(path)
+    factories = tuple(users_factories(network.partition("@")[0]).items())
+    return resolve(STATE_DICT_READER)(path, path.stat().st_mtime_ns, factories, network)
 
 
 def split_weights_name(name: str | Path) -> tuple[Path, str]:
-    """The arguments of `open_weights` for FILE or for FILE:NETWORK."""
+    """Splits FILE or FILE:NETWORK into the arguments of `open_weights`."""
     file, _, network = str(name).rpartition(":")
     return (Path(file), network) if file and not Path(name).exists() else (Path(name), "")
 
 
 def _weights_of(name: str) -> list[Weights]:
-    """Those that come with a model, from ccs or from its own package."""
+    """Returns the weights that come with a model, from ccs or from the model's own package."""
     model = find_model(name)
     given = map(split_weights_name, getattr(model.factory, "weights", ()))
     of_package = [open_weights(path, network or name) for path, network in given]
@@ -68,8 +74,9 @@ def _weights_of(name: str) -> list[Weights]:
 
 
 def _at_ratio(name: str, ratio: Fraction | None) -> Weights:
-    """A single-ratio network stands for the ratios that round down to its own."""
-    divisors, candidates = find_model(name).divisors, _weights_of(name)
+    """Picks a model's weights for a ratio. Of single-ratio networks, that is the next one below."""
+    divisors = find_model(name).divisors
+    candidates = _weights_of(name)
     if divisors:
         lower = [divisor for divisor in divisors if (ratio or DEFAULT_RATIO) * divisor >= 1]
         if not lower:
@@ -77,11 +84,13 @@ def _at_ratio(name: str, ratio: Fraction | None) -> Weights:
         ratio = Fraction(1, min(lower))
         candidates = [weights for weights in candidates if weights.config.divisor == min(lower)]
     elif ratio:
-        fitting = (each for each in candidates if not each.config.divisor or ratio * each.config.divisor >= 1)
+        # A divisor of 0 stands for weights that take any ratio.
+        fitting = (each for each in candidates if not 0 < ratio * each.config.divisor < 1)
         candidates = sorted(fitting, key=lambda weights: weights.config.divisor)
     if candidates:
         return candidates[0]
-    file, option = f"{name}-{1 / ratio}" if divisors and ratio else name, f" --ratio {ratio}" if ratio else ""
+    file = f"{name}-{1 / ratio}" if divisors and ratio else name
+    option = f" --ratio {ratio}" if ratio else ""
     raise ModelError(
         f"no {file} weights are bundled; make them with: ccs train --data bsds400 "
         f"--model {name}{option} --minutes 60 --out {file}.safetensors"
@@ -89,7 +98,7 @@ def _at_ratio(name: str, ratio: Fraction | None) -> Weights:
 
 
 def find_weights(model: ModelChoice, ratio: Fraction | None = None) -> Weights:
-    """`model` is the name of a model or of bundled weights, or a path."""
+    """Finds weights by the name of a model, by a path, or by the name of a bundled file."""
     if isinstance(model, Weights):
         return model
     if is_model(model):
@@ -103,56 +112,71 @@ def find_weights(model: ModelChoice, ratio: Fraction | None = None) -> Weights:
 
 
 def _known_weights() -> Iterator[Weights]:
-    """Other packages are asked last, since that is slow."""
+    """Yields the bundled weights, and then those of other packages, which are slow to find."""
     yield from bundled().values()
     for name in model_names():
-        with suppress(ModelError, OSError):  # a broken package is no cause here
+        with suppress(ModelError, OSError):  # a broken package must not hide the others
             yield from _weights_of(name)
 
 
 def weights_for(operator: str, model: ModelChoice | None = None) -> Weights:
-    """Weights that can decode a file sensed with `operator`."""
-    candidates = _known_weights() if model is None else _weights_of(model) if is_model(model) else [find_weights(model)]
+    """Finds weights whose operator has that digest, among those of `model` or else among all."""
+    if model is None:
+        candidates: Iterable[Weights] = _known_weights()
+    else:
+        candidates = _weights_of(model) if is_model(model) else [find_weights(model)]
     for weights in candidates:
         if weights.operator == operator:
             return weights
-    subject = "no bundled model has" if model is None else f"{getattr(model, 'path', model)} does not have"
-    raise ModelError(f"{subject} this file's sensing operator ({operator}); give the weights that made it with --model")
+    given = getattr(model, "path", model)
+    subject = "no bundled model has" if model is None else f"{given} does not have"
+    raise ModelError(
+        f"{subject} this file's sensing operator ({operator}); "
+        "give the weights that made it with --model"
+    )
 
 
 def build_network(config: ModelConfig) -> "Network":
-    """An untrained network, with its decoder's convolutions in channels-last memory."""
+    """Builds an untrained network, with its decoder's convolutions in channels-last memory."""
     import torch
 
     model = find_model(config.architecture)
-    kind = resolve(model.network)
-    network = kind(config.architecture, model.factory, Fraction(1, config.divisor)) if model.factory else kind(config)
+    make = resolve(model.network)
+    if model.factory:
+        network = make(config.architecture, model.factory, Fraction(1, config.divisor))
+    else:
+        network = make(config)
     for name, part in network.named_children():
         if network.tuned and name != "sensing":
             part.to(memory_format=torch.channels_last)
     return network
 
 
-def _least_size(config: ModelConfig) -> int:
-    """Each block has at least a 3x3 convolution of each width."""
+def _min_parameters(config: ModelConfig) -> int:
+    """A lower bound on a network's size: each block has a 3×3 convolution of each width."""
     return config.blocks * sum(9 * width**2 for width in config.widths)
 
 
 def load_network(weights: Weights, config: ModelConfig | None = None) -> "Network":
-    """`config` may add attention to the stored network; its gates start neutral."""
+    """Builds the network that the weights name, and loads them.
+
+    A `config` may add attention, which the weights lack. Its gates then start neutral.
+    """
     import torch
 
     tensors = weights.tensors()
     no_fit = ModelError(f"{weights.path} does not fit the network that it names")
     # A small file must not make us build a huge network.
     stored = sum(array.size for array in tensors.values())
-    if _least_size(weights.config) > max(stored, _least_size(ModelConfig(weights.config.architecture))):
+    usual = _min_parameters(ModelConfig(weights.config.architecture))
+    if _min_parameters(weights.config) > max(stored, usual):
         raise no_fit
     try:
         with torch.random.fork_rng([]):  # loading must not disturb the caller's random numbers
             network = build_network(config or weights.config)
-        gates = {name: tensor for name, tensor in network.state_dict().items() if ".attend." in name and config}
-        network.load_state_dict(gates | {name: torch.tensor(array) for name, array in tensors.items()})
+        untrained = network.state_dict() if config else {}
+        gates = {name: tensor for name, tensor in untrained.items() if ".attend." in name}
+        network.load_state_dict(gates | {name: torch.tensor(x) for name, x in tensors.items()})
     except (KeyError, RuntimeError, TypeError, ValueError) as error:
         raise no_fit from error
     return network
@@ -160,6 +184,7 @@ def load_network(weights: Weights, config: ModelConfig | None = None) -> "Networ
 
 @lru_cache(8)
 def sensor_for(weights: Weights) -> Sensor:
+    """Returns the sensor of the operator that the weights were trained for."""
     model = find_model(weights.config.architecture)
     if not model.sensor:
         network: Any = load_network(weights).requires_grad_(False).eval()
@@ -174,28 +199,34 @@ def sensor_for(weights: Weights) -> Sensor:
 
 @cache
 def _format_sensor(model: Model) -> Sensor:
+    """The sensor of a model whose operator is part of the format. It reads no weights."""
     return resolve(model.sensor)({}, model.operator)
 
 
 def find_sensor(model: ModelChoice, ratio: Fraction | None = None) -> Sensor:
-    """The encoder's half of a model, or of weights."""
+    """Returns the sensor of a model, or of weights."""
     if is_model(model) and find_model(model).operator:
         return _format_sensor(find_model(model))
     return sensor_for(find_weights(model, ratio))
 
 
 def format_model(header: Header) -> str | None:
-    """The name of the model whose operator sensed a page, if that operator is part of the format."""
+    """Names the model that sensed a page, if its operator is part of the format."""
     return next((name for name, model in MODELS.items() if model.operator == header.operator), None)
 
 
 def takes_any_operator(model: ModelChoice) -> bool:
-    """Whether those are weights of the general decoder, for no operator in particular."""
+    """Says whether `model` is the general decoder, and not trained for one operator."""
     return (model if is_model(model) else find_weights(model).config.architecture) == GENERAL_MODEL
 
 
-def identify(header: Header, model: ModelChoice | None, matrix: "Matrix | str | None") -> tuple[Sensor, Weights | str]:
-    """The sensor that a page names, and its default decoder: weights, or the name of a method."""
+def identify(
+    header: Header, model: ModelChoice | None, matrix: "Matrix | str | None"
+) -> tuple[Sensor, Weights | str]:
+    """Returns the sensor that a page names, and its decoder: weights, or the name of a method.
+
+    `model` and `matrix` are what the user gave, if anything.
+    """
     if model and takes_any_operator(model):
         return identify(header, None, matrix)[0], find_weights(model)
     if matrix or (header.matrix and not model):
@@ -212,17 +243,17 @@ def identify(header: Header, model: ModelChoice | None, matrix: "Matrix | str | 
 
 @lru_cache(4)
 def load_reconstructor(decoder: Weights | str, options: RunOptions) -> Reconstructor:
+    """Returns the decoder for weights, or for the name of a method."""
     if decoder in SOLVERS:
         return resolve(SOLVERS[str(decoder)])(options)
     from ccs_cli.decoders.estimator import NetworkEstimator
 
-    return NetworkEstimator(
-        load_network(find_weights(GENERAL_MODEL if decoder == GENERAL_METHOD else decoder)), options
-    )
+    weights = find_weights(GENERAL_MODEL if decoder == GENERAL_METHOD else decoder)
+    return NetworkEstimator(load_network(weights), options)
 
 
 def own_ratio(weights: Weights) -> Fraction | None:
-    """The one ratio at which the weights sense; None if they take any."""
+    """Returns the one ratio at which the weights sense, or None if they take any."""
     if weights.config.divisor:
         return Fraction(1, weights.config.divisor)
     matrix = getattr(sensor_for(weights), "matrix", None)

@@ -1,11 +1,13 @@
-"""The table of models, each a sensor and its default decoder; and of the decoders that need no weights.
+"""The table of models, each a sensor and its default decoder, and the table of solvers.
 
-Code is named here as "module:name", and imported when it is first used.
+Code is named here as "module:name" and imported when it is first used, so that a command loads
+only the parts that it needs. This is the codec's only way into zoo/.
 """
 
 import pkgutil
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from fractions import Fraction
 from functools import cache
 from typing import Any, NamedTuple, TypeGuard
@@ -13,26 +15,30 @@ from typing import Any, NamedTuple, TypeGuard
 from ccs_cli.errors import ModelError, OptionError
 
 Factory = Callable[[Fraction], Any]  # from a ratio to a user's untrained torch module
-PAPER_DIVISORS = (64, 32, 16, 8, 4, 2)  # the ratios of MR-CCSNet, which most papers share
+PAPER_DIVISORS = (64, 32, 16, 8, 4, 2)  # 1 / ratio, for the ratios of the MR-CCSNet paper
 
 
 class Model(NamedTuple):
-    sensor: str = ""  # made from the tensors and the digest of its operator; if empty, the network makes it
-    network: str = ""  # made from a ModelConfig
-    objective: str = ""  # in training/objectives
-    weights: tuple[str, ...] = ()  # its files in weights/. Every released operator stays there
-    operator: str = ""  # the digest of an operator that is part of the format, and so needs no weights
-    method: str = ""  # the default decoder of a model with no network
-    divisors: tuple[int, ...] = ()  # if there is a network for each ratio: one over each
+    """Where the parts of one model are, and what it can do."""
+
+    # Makes the sensor from its operator's tensors and digest. If empty, the network makes it.
+    sensor: str = ""
+    network: str = ""  # makes the network from a ModelConfig
+    objective: str = ""  # its loss, named from the folder training/objectives
+    weights: tuple[str, ...] = ()  # its files in weights/, where every released operator stays
+    operator: str = ""  # its digest, if the operator is part of the format and needs no weights
+    method: str = ""  # the default decoder, if the model has no network
+    divisors: tuple[int, ...] = ()  # 1 / ratio for each ratio, if each has a network of its own
     switches: tuple[str, ...] = ()  # the fields of ModelConfig that `train` may set
-    widths: tuple[int, ...] = (48, 96, 128)
+    widths: tuple[int, ...] = (48, 96, 128)  # the default of ModelConfig.widths in training
     listed: bool = True  # whether users can name it
     factory: Factory | None = None  # of a user's own network
 
 
 def _published(network: str, weights: str, switches: tuple[str, ...] = ()) -> Model:
+    """The model of a published network, which is trained for one ratio at a time."""
     return Model(
-        network=f"zoo.mrccsnet:{network}",
+        network=f"zoo.{network}",
         objective="single_ratio:PaperObjective",
         weights=(weights,),
         divisors=PAPER_DIVISORS,
@@ -65,9 +71,9 @@ MODELS = {
         weights=("multirate",),
         switches=("attention",),
     ),
-    "mrccsnet": _published("MRCCSNet", "mrccsnet-16", switches=("sensing", "reuse")),
-    "csnet": _published("CSNetPlus", "csnet-16"),
-    "rkccsnet": _published("RKCCSNet", "rkccsnet-16"),
+    "mrccsnet": _published("mrccsnet:MRCCSNet", "mrccsnet-16", switches=("sensing", "reuse")),
+    "csnet": _published("csnet:CSNetPlus", "csnet-16"),
+    "rkccsnet": _published("rkccsnet:RKCCSNet", "rkccsnet-16"),
     "matrix-general": Model(
         sensor="sensing.matrix:held_matrix_sensor",
         network="decoders.mrb.general:MatrixGeneralNetwork",
@@ -82,31 +88,37 @@ MODELS = {
         listed=False,
     ),
 }
+_USERS_MODEL = Model(network="zoo.custom:CustomNetwork", objective="single_ratio:CustomObjective")
 DEFAULT_MODEL = "adaptive"
-GENERAL_MODEL = "global"  # the best fixed sensing
+GENERAL_MODEL = "global"  # the model whose weights are the general decoder
 MATRIX_MODEL = "matrix-general"  # what `train --matrix` makes
-PAPER_MODEL = "mrccsnet"  # the peer in speed
-BENCH_MODELS = DEFAULT_MODEL, GENERAL_MODEL
+PAPER_MODEL = "mrccsnet"  # the network that `bench` compares speed with
+BENCH_MODELS = DEFAULT_MODEL, GENERAL_MODEL  # what `bench` and `compare` score by default
 
 SOLVERS = {
     "tv": "decoders.solvers.tv:TotalVariation",
     "bcs-spl": "decoders.solvers.bcs_spl:SmoothedLandweber",
     "gsr": "decoders.solvers.gsr:GroupSparse",
 }
-GENERAL_METHOD = "general"  # the weights of GENERAL_MODEL on any operator, and the default for a matrix
-METHODS = GENERAL_METHOD, *SOLVERS
+GENERAL_METHOD = "general"  # the general decoder on any operator; the default for a matrix
+METHODS = GENERAL_METHOD, *SOLVERS  # the choices of --method
 
-_ENTRY_POINTS = "ccs.models"
-_registered: dict[str, Factory] = {}
+STATE_DICT_READER = "zoo.plain_weights:open_state_dict"  # for weights that ccs did not write
+
+_ENTRY_POINTS = "ccs.models"  # the group in which other packages offer their factories
+_registered: dict[str, Factory] = {}  # by `register_model`
 
 
 def resolve(name: str) -> Any:
-    """The code that a table names."""
+    """Imports and returns the code that a table names."""
     return pkgutil.resolve_name(f"ccs_cli.{name}")
 
 
 def register_model(name: str, factory: Factory) -> None:
-    """Makes the networks of `factory` a model. Packages do the same with an entry point in the group `ccs.models`."""
+    """Makes the networks of `factory` a model of that name.
+
+    A package does the same with an entry point in the group `ccs.models`.
+    """
     if name in MODELS or name == "all" or not re.fullmatch(r"\w[\w+-]*", name):
         raise OptionError(f"'{name}' is taken or cannot name a model")
     if _registered.setdefault(name, factory) is not factory:
@@ -115,36 +127,52 @@ def register_model(name: str, factory: Factory) -> None:
 
 @cache
 def _installed() -> dict[str, Any]:
-    """The entry points. Scanning for them takes long enough to be put off until a name is unknown."""
+    """The entry points of other packages. Scanning is slow, so only an unknown name asks for it."""
     from importlib.metadata import entry_points
 
     return {point.name: point for point in entry_points(group=_ENTRY_POINTS)}
 
 
 def built_in_names() -> list[str]:
-    """The models that come with ccs."""
+    """Returns the names of the models that come with ccs."""
     return [name for name, model in MODELS.items() if model.listed]
 
 
 def model_names() -> list[str]:
-    """All models, with those of the user and of installed packages."""
+    """Returns the names of all models, with those of the user and of installed packages."""
     return list(dict.fromkeys([*built_in_names(), *_registered, *_installed()]))
 
 
 def is_model(name: object) -> TypeGuard[str]:
-    """Scans the installed packages only if it must. A name with a dot or a slash is a path."""
+    """Says whether `name` names a model. A name with a dot or a slash is a path."""
     if not isinstance(name, str) or re.search(r"[./\\]", name):
         return False
-    return name in built_in_names() or name in model_names()
+    return name in built_in_names() or name in model_names()  # the first needs no scan
 
 
 def find_model(name: str) -> Model:
+    """Returns the model of that name, be it built in, registered or installed."""
     if name in MODELS:
         return MODELS[name]
     if name not in model_names():
-        raise ModelError(f"no model '{name}' is installed or registered; the models are {', '.join(model_names())}")
+        known = ", ".join(model_names())
+        raise ModelError(f"no model '{name}' is installed or registered; the models are {known}")
     try:
         factory = _registered.get(name) or _installed()[name].load()
     except (ImportError, AttributeError) as error:
         raise ModelError(f"the model '{name}' does not load: {error}") from error
-    return Model(network="zoo.custom:CustomNetwork", objective="single_ratio:CustomObjective", factory=factory)
+    return _USERS_MODEL._replace(factory=factory)
+
+
+def users_factories(name: str = "") -> dict[str, Factory]:
+    """Returns the factory of the user's model `name`, or else those of all that load."""
+    if name in built_in_names():
+        raise ModelError(
+            f"{name} is built in; "
+            "after a file's colon goes the name of a network that you registered"
+        )
+    found = {name: find_model(name)} if name else {}
+    for each in () if name else model_names():
+        with suppress(ModelError):  # a broken package must not get in the way of others
+            found[each] = find_model(each)
+    return {each: model.factory for each, model in found.items() if model.factory}

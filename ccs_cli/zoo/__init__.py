@@ -1,1 +1,5 @@
-"""Other networks: the published ones, users' own, and our earlier ones."""
+"""Other networks, a file for each. The codec reaches them only through the table of models.
+
+mrccsnet.py, csnet.py and rkccsnet.py are published networks, custom.py wraps a user's own, and
+multirate.py and matrix_mrb.py are designs of ours that `adaptive` and the general decoder outdo.
+"""

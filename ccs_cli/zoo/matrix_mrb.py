@@ -1,4 +1,7 @@
-"""The MRBs of multirate, trained for one block matrix."""
+"""`matrix-mrb`: the MRBs of `multirate`, trained for one block matrix.
+
+It opens the weights that `train --matrix` of ccs 0.2.0 made.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -18,26 +21,35 @@ from ccs_cli.operators.block import BlockOperator, Spectrum, estimate, spectrum
 from ccs_cli.operators.matrix import read_matrix
 from ccs_cli.operators.prior import PHOTO_SPREAD
 from ccs_cli.sensing.sensor import Measurements
-from ccs_cli.zoo.multirate import FixedConditions
+from ccs_cli.zoo.multirate import INPUTS, FixedConditions
 
-# What an estimate gets wrong is nearer to white noise than a photograph is.
+# The weights were trained with these constants.
+# The power of an estimate's error falls as frequency to this exponent: half as fast as a photo's.
 _ERROR_SLOPE = 1.3
-# The MRBs are told a number of learned rows. At ratio 1, a matrix is worth about this many.
+# The MRBs are told how many rows of `multirate` a matrix is worth: its ratio times this.
 _WORTH_IN_ROWS = 192
-_COARSEST_SCALE = 8
+_COARSEST_SCALE = 8  # pixels: the side of a feature at the MRBs' coarsest scale
 
 
-def _widened(plane: Tensor) -> Tensor:
-    """(n, H, W), with its far edges repeated out to whole cells of the coarsest scale."""
-    height, width = plane.shape[1:]
-    return F.pad(plane, (0, -width % _COARSEST_SCALE, 0, -height % _COARSEST_SCALE), mode="replicate")
+def _padded(plane: Tensor) -> Tensor:
+    """Repeats the far edges of planes (n, H, W), out to a size that the MRBs take."""
+    below, beside = (-side % _COARSEST_SCALE for side in plane.shape[1:])
+    return F.pad(plane, (0, beside, 0, below), mode="replicate")
 
 
 class _Feedback(Operator):
-    """What the MRBs take for an operator. Its way back is no transpose, but the error that a residual suggests."""
+    """The operator that the MRBs get, on padded planes of that many `cells`.
 
-    def __init__(self, rows: GridOperator, errors: Spectrum, noise_share: Tensor, cells: torch.Size) -> None:
-        self.operator, self.errors, self.noise_share = rows, errors, noise_share
+    Its `adjoint` is no transpose, but the best linear estimate of the error that left a residual.
+    `noise_share` is the variance of the measurements over that of this error.
+    """
+
+    def __init__(
+        self, rows: GridOperator, errors: Spectrum, noise_share: Tensor, cells: torch.Size
+    ) -> None:
+        self.operator = rows
+        self.errors = errors
+        self.noise_share = noise_share
         self.block = rows.grid.block
         self.height, self.width = (count * self.block for count in cells)
 
@@ -47,7 +59,7 @@ class _Feedback(Operator):
 
     def adjoint(self, y: Array) -> Array:
         with in_float32(y):
-            return _widened(estimate(y, self.errors, self.block, self.noise_share))
+            return _padded(estimate(y, self.errors, self.block, self.noise_share))
 
 
 class _EqualWeights(nn.Module):
@@ -58,12 +70,14 @@ class _EqualWeights(nn.Module):
 
 
 class _Stack(MRBStack):
+    """MRBs whose last step trusts the residual fully."""
+
     def finish(self, state: State, conditioning: Conditioning, blocks: int) -> Tensor:
         return state.correction + conditioning.operator.adjoint(state.residual)[:, None]
 
 
 class MatrixSensing(nn.Module):
-    """Stores the matrix alone, whatever its shape, and works out the rest when it is loaded."""
+    """Stores a matrix of any shape, and derives its linear estimators when it is loaded."""
 
     values: Tensor
     unit_rows: Tensor
@@ -72,56 +86,71 @@ class MatrixSensing(nn.Module):
         super().__init__()
         self.register_buffer("values", torch.empty(0))
 
-    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *others: Any) -> None:
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Tensor], prefix: str, *others: Any
+    ) -> None:
         matrix = read_matrix(state_dict[f"{prefix}values"].numpy())
         self.values = torch.from_numpy(matrix.values)
-        self.register_buffer("unit_rows", torch.from_numpy(matrix.operator.matrix), persistent=False)
+        self.register_buffer(
+            "unit_rows", torch.from_numpy(matrix.operator.matrix), persistent=False
+        )
         for_errors = spectrum(matrix.operator.matrix, matrix.block, _ERROR_SLOPE)
         for use, parts in (("photo", matrix.operator.for_photos), ("error", for_errors)):
             for name, part in parts._asdict().items():
                 self.register_buffer(f"{use}_{name}", torch.from_numpy(part), persistent=False)
 
     def spectrum(self, use: str) -> Spectrum:
+        """The linear estimator for a "photo", or for the "error" of an estimate."""
         return Spectrum(*(self.get_buffer(f"{use}_{name}") for name in Spectrum._fields))
 
 
 class MatrixNetwork(Network):
-    """Decodes each plane alone. It starts from the best linear estimate, as the transpose would give only noise."""
+    """Decodes each plane alone, from its best linear estimate. The adjoint would be too poor."""
 
     sensing: MatrixSensing
-    cpu_tile, bytes_per_pixel = 1088, 400
+    cpu_tile = 1088
+    bytes_per_pixel = 400
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.sensing = MatrixSensing()
-        self.decoder = _Stack(config, 3, _EqualWeights)
+        self.decoder = _Stack(config, INPUTS, _EqualWeights)
 
     @property
     def operator(self) -> BlockOperator:
         return BlockOperator(self.sensing.unit_rows)
 
     def own(self, operator: Operator) -> Operator:
-        return operator  # which knows its linear estimate
+        return operator  # the file's own can give the linear image, which the guarantee needs
 
     def conditions(self, measured: Measurements) -> FixedConditions:
+        """Describes the measurements in the terms of `multirate`."""
         rows, pixels = self.sensing.values.shape
         worth = min(max(_WORTH_IN_ROWS * rows / pixels, 1), MOST_ROWS)
         return FixedConditions.of(measured)._replace(rows=torch.full_like(measured.step, worth))
 
     def forward(self, measured: Measurements, low_precision: bool) -> Tensor:
-        """(n, H, W)."""
-        y, conditions, operator = measured.values, self.conditions(measured), self.operator
-        variance, scale = conditions.step**2 / 12 + conditions.noise**2, conditions.typical_error()
-        feedback = _Feedback(operator, self.sensing.spectrum("error"), variance / scale**2, y.shape[2:])
-        initial = _widened(estimate(y, self.sensing.spectrum("photo"), operator.grid.block, variance / PHOTO_SPREAD**2))
+        """Estimates the planes, (n, H, W), in centred grey levels."""
+        y = measured.values
+        conditions = self.conditions(measured)
+        variance = conditions.step**2 / 12 + conditions.noise**2
+        scale = conditions.typical_error()
+        of_photos, of_errors = map(self.sensing.spectrum, ("photo", "error"))
+        feedback = _Feedback(self.operator, of_errors, variance / scale**2, y.shape[2:])
+        initial = _padded(estimate(y, of_photos, feedback.block, variance / PHOTO_SPREAD**2))
         conditioning = Conditioning(feedback, self.decoder.embed(conditions.levels()), scale)
-        residual, exits = y - feedback.sense(initial), [len(self.decoder.blocks)]
-        final = self.decoder.refine(initial[:, None], residual, conditioning, exits, low_precision)[-1]
+        residual = y - feedback.sense(initial)
+        exits = [len(self.decoder.blocks)]
+        _, final = self.decoder.refine(
+            initial[:, None], residual, conditioning, exits, low_precision
+        )
         return final[:, 0, : feedback.height, : feedback.width]
 
-    def reconstruct(self, planes: Sequence[Measurements], fast: bool, low_precision: bool) -> Sequence[Tensor]:
+    def reconstruct(
+        self, planes: Sequence[Measurements], fast: bool, low_precision: bool
+    ) -> Sequence[Tensor]:
         # A plane of zeros, such as neutral chroma, stays exactly that.
-        return [self(plane, low_precision) * plane.values.any((1, 2, 3))[:, None, None] for plane in planes]
+        return [self(y, low_precision) * y.values.any((1, 2, 3))[:, None, None] for y in planes]
 
     def compilable(self) -> Iterable[nn.Module]:
         return self.decoder.blocks

@@ -1,6 +1,7 @@
-"""Networks that work on planes in [0, 1], with measurements of any scale.
+"""The base of networks that sense at one ratio, as published networks and users' networks do.
 
-Files hold measurements of centred planes in grey levels, with every row of the operator scaled to unit length.
+Such a network has its own units: images go from 0 to 1, and its operator's rows have any length.
+A `.ccs` file holds measurements of centred grey levels, by rows of unit length. This converts.
 """
 
 from abc import abstractmethod
@@ -18,43 +19,53 @@ from ccs_cli.sensing.sensor import Measurements
 
 
 class SingleRatioNetwork(Network):
-    """`sensing` is linear, from (n, 1, H, W) to (n, rows, H/stride, W/stride). H and W are multiples of `block`."""
+    """Its `sensing` is linear, from (n, 1, H, W) to (n, rows, H / stride, W / stride).
 
-    rows: int
-    stride: int
-    block: int
-    black, white = 0.0, 1.0  # what grey levels 0 and 255 are to the network
+    H and W are multiples of `block`.
+    """
+
+    black = 0.0  # grey level 0, in the network's units
+    white = 1.0  # grey level 255
+
+    def __init__(self, rows: int, stride: int, block: int) -> None:
+        super().__init__()
+        self.rows, self.stride, self.block = rows, stride, block
 
     @abstractmethod
     def initial_image(self, y: Tensor) -> Tensor:
-        """The linear reconstruction of a file's measurements: (n, rows, h, w) to (n, H, W), in centred grey levels."""
+        """From a file's measurements to the linear image, (n, H, W), in centred grey levels."""
 
     @abstractmethod
     def forward(self, y: Tensor, low_precision: bool = False) -> tuple[Tensor, Tensor]:
-        """The initial and the final reconstruction."""
-
-    @cached_property
-    def operator(self) -> ModuleOperator:
-        """For a network that is trained, and on the device where it stays."""
-        return ModuleOperator(self.sensing, self.rows, Grid(self.block, self.stride, ordered=False), self.initial_image)
-
-    def in_own_units(self, y: Tensor) -> Tensor:
-        """A file's measurements, (n, rows, h, w), as the network expects them."""
-        grey = y.new_full((1, 1, y.shape[2] * self.stride, y.shape[3] * self.stride), (self.black + self.white) / 2)
-        return y * self.operator.lengths * (self.white - self.black) / 255 + self.sensing(grey)
-
-    def in_grey_levels(self, plane: Tensor) -> Tensor:
-        return (plane - (self.black + self.white) / 2) * (255 / (self.white - self.black))
-
-    def reconstruct(self, planes: Sequence[Measurements], fast: bool, low_precision: bool) -> Sequence[Tensor]:
-        estimates = []
-        for plane in planes:
-            y = plane.values.contiguous()
-            final = self(self.in_own_units(y), low_precision)[1]
-            # A plane of zeros, such as neutral chroma, stays exactly that.
-            estimates.append(self.in_grey_levels(final)[:, 0] * y.any((1, 2, 3))[:, None, None])
-        return estimates
+        """Returns the initial and the final reconstruction, all in the network's own units."""
 
     @abstractmethod
     def sensor(self, weights: Weights) -> FixedSensor:
-        """The encoder's half. Unlike our own, it needs torch."""
+        """Returns the encoder's half of the model. Unlike our own sensors, it needs torch."""
+
+    @cached_property
+    def operator(self) -> ModuleOperator:
+        """It is made once, so ask only when the network is trained and on its final device."""
+        grid = Grid(self.block, self.stride, ordered=False)
+        return ModuleOperator(self.sensing, self.rows, grid, self.initial_image)
+
+    def in_own_units(self, y: Tensor) -> Tensor:
+        """Converts a file's measurements, (n, rows, h, w), to those that the network expects."""
+        height, width = (cells * self.stride for cells in y.shape[2:])
+        mid_grey = y.new_full((1, 1, height, width), (self.black + self.white) / 2)
+        return y * self.operator.lengths * (self.white - self.black) / 255 + self.sensing(mid_grey)
+
+    def in_grey_levels(self, plane: Tensor) -> Tensor:
+        """Converts the network's image to centred grey levels."""
+        return (plane - (self.black + self.white) / 2) * (255 / (self.white - self.black))
+
+    def reconstruct(
+        self, planes: Sequence[Measurements], fast: bool, low_precision: bool
+    ) -> Sequence[Tensor]:
+        estimates = []
+        for plane in planes:
+            y = plane.values.contiguous()
+            _, final = self(self.in_own_units(y), low_precision)
+            # A plane of zeros, such as neutral chroma, stays exactly that.
+            estimates.append(self.in_grey_levels(final)[:, 0] * y.any((1, 2, 3))[:, None, None])
+        return estimates

@@ -1,4 +1,4 @@
-"""The authors' checkpoints, stood in for by random tensors under their names. Their real files are not used."""
+"""The authors' checkpoints. Random tensors under their names stand in for the real files."""
 
 import json
 import os
@@ -18,7 +18,8 @@ from ccs_cli.decoders.weights import ModelConfig
 from ccs_cli.images import datasets
 from ccs_cli.zoo import authors
 
-# divisor -> levels, rows, and the output channels of a block's convolutions after those that halve the size
+# For each divisor: the levels, the rows, and the output channels of those of a block's
+# convolutions that do not halve the size.
 NETWORKS = {
     2: (1, 2, [64, 256, 64, 64]),
     4: (2, 4, [256, 64, 256, 64, 64]),
@@ -52,7 +53,10 @@ def shapes(divisor):
 
 
 def random_state(divisor):
-    """Overlapping views of one pool, which keeps the files small. Weights keep the signal's size; no ReLU is dead."""
+    """Weights that keep the signal's size and leave no ReLU dead.
+
+    They are overlapping views of one pool, which keeps the files small.
+    """
     state, scaled = {}, {}
     for offset, (name, shape) in enumerate(shapes(divisor).items()):
         fan_in = int(np.prod(shape[1:]))
@@ -167,7 +171,8 @@ def test_their_networks_always_see_studio_range_luma(save, tmp_path, photo, monk
     )
     assert decoded == pytest.approx((theirs(16 + grey / 255 * 219) - 16) * 255 / 219, abs=0.05)
 
-    # The protocol hands over studio range itself. The folder stands for its one file, at that file's ratio.
+    # The protocol hands over studio range itself.
+    # The folder stands for its one file, at that file's ratio.
     monkeypatch.setattr(protocols, "_PAPER_SIZE", (32, 32))
     Image.fromarray(rgb).save(tmp_path / "image.png")
     (row,) = benchmark([str(tmp_path)], [str(tmp_path)], protocol="paper", device="cpu")
@@ -218,14 +223,8 @@ def test_a_bad_file_gets_one_line_and_runs_no_code(zipped, save, tmp_path):
 def test_weights_trained_by_ccs_keep_their_coarsest_fusion(divisor):
     record = {"architecture": "mrccsnet", "divisor": divisor, "widths": [48, 96, 128]}
     with torch.device("meta"):
-        assert build_network(ModelConfig.from_record(record)).state_dict()[
-            "blocks.0.fuse.0.weight"
-        ].shape == (
-            64,
-            128,
-            3,
-            3,
-        )
+        state = build_network(ModelConfig.from_record(record)).state_dict()
+    assert state["blocks.0.fuse.0.weight"].shape == (64, 128, 3, 3)
 
 
 def test_the_method_fetches_their_files_once_and_checks_them(save, ccs_here, tmp_path, monkeypatch):

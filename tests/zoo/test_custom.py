@@ -23,7 +23,7 @@ from ccs_cli.operators.dct import dct_rows
 
 
 class Mine(nn.Module):
-    """Good from the start, with the habits of research code: batch norm, `view`, and sensing under two names."""
+    """Good untrained, with habits of research code: batch norm, `view`, sensing under two names."""
 
     margin = 16
 
@@ -46,7 +46,7 @@ class Mine(nn.Module):
 
 
 class Scrambled(Mine):
-    """Its least-norm image is poor: each row also holds a high frequency, which the decoder knows to be absent."""
+    """Its linear image is poor: each row also holds a high frequency, which its decoder ignores."""
 
     def __init__(self, ratio):
         super().__init__(ratio)

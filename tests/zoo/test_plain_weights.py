@@ -131,3 +131,39 @@ def test_a_wrong_state_dict_gets_one_line(ccs_here, changes, network, message):
         "encode", "photo.png", "--model", f"lab.pth{network}", status=status
     ).err.splitlines()
     assert message in line
+
+
+def without_sensing(ratio):
+    return nn.Conv2d(1, 4, 8)
+
+
+def picky_and_without_sensing(ratio):
+    return without_sensing({Fraction(1, 4): 16}[ratio])
+
+
+def with_a_huge_block(ratio):
+    network = Lab(ratio)
+    network.block = 10**6
+    return network
+
+
+def lacking_a_file(ratio):
+    raise FileNotFoundError("phi.mat\nand a second line")
+
+
+@pytest.mark.parametrize("network", ["", ":mine", ":mine@1/4"])
+@pytest.mark.parametrize(
+    ("factory", "reason"),
+    [
+        (without_sensing, "module named sensing"),
+        (picky_and_without_sensing, "module named sensing"),
+        (with_a_huge_block, "the block of mine must be"),
+        (lacking_a_file, "FileNotFoundError: phi.mat"),
+    ],
+)
+def test_a_network_that_cannot_be_built_gets_the_real_reason(factory, reason, network):
+    ccs_cli.register_model("mine", factory)
+    torch.save(without_sensing(0.25).state_dict(), "mine.pth")
+    with pytest.raises(ccs_cli.CcsError, match=reason) as refusal:
+        find_weights(f"mine.pth{network}")
+    assert "\n" not in str(refusal.value)

@@ -4,7 +4,7 @@ import torch
 from ccs_cli.codec.models import build_network
 from ccs_cli.codec.table import PAPER_DIVISORS
 from ccs_cli.decoders.weights import ModelConfig
-from ccs_cli.zoo.mrccsnet import PooledSensing
+from ccs_cli.zoo.mrccsnet import GlobalSensingModule
 
 CONFIGS = [
     ModelConfig(name, divisor)
@@ -34,6 +34,6 @@ def test_published_networks_sense_linearly_at_their_ratio(config):
 
 def test_mrccsnet_at_one_sixteenth_is_the_authors_network():
     network = build_network(ModelConfig("mrccsnet", 16))
-    assert isinstance(network.sensing, PooledSensing)
+    assert isinstance(network.sensing, GlobalSensingModule)
     assert sum(parameter.numel() for parameter in network.parameters()) == 10_975_401
     assert network.sensing(torch.zeros(1, 1, 96, 64)).shape == (1, 4, 12, 8)
