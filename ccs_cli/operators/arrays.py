@@ -1,6 +1,7 @@
 """The few array steps that numpy and torch spell differently. Nothing here imports torch."""
 
 import sys
+import weakref
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -10,17 +11,61 @@ import numpy as np
 Array = Any  # a numpy array or a torch tensor
 Sides = tuple[int, int]  # height and width
 
+# The torch copies of numpy constants. Each is dropped when its numpy array is.
+_tensors: dict[tuple, Array] = {}
+
 
 def library(x: Array) -> Any:
     """The module that `x` belongs to: numpy or torch."""
     return np if isinstance(x, np.ndarray) else sys.modules["torch"]
 
 
+def as_numpy(array: Any) -> np.ndarray:
+    """A tensor from any device, or anything else that holds numbers, as a numpy array."""
+    return array.numpy(force=True) if hasattr(array, "detach") else np.asarray(array)
+
+
+def _kept_tensor(constant: np.ndarray, dtype: Any, device: Any) -> Array:
+    """`constant` as a tensor. It is converted and uploaded once, even if it is a fresh view."""
+    address = constant.ctypes.data
+    key = address, constant.shape, constant.strides, constant.dtype, dtype, device
+    if key in _tensors:
+        return _tensors[key]
+    torch = sys.modules["torch"]
+    with torch.inference_mode(False):  # so that training can use a tensor that decoding made
+        tensor = torch.as_tensor(constant, dtype=dtype, device=device)
+    if tensor.data_ptr() != address:  # a tensor that shares the array's memory costs nothing
+        owner = constant.base if isinstance(constant.base, np.ndarray) else constant
+        weakref.finalize(owner, _tensors.pop, key, None)
+        _tensors[key] = tensor
+    return tensor
+
+
 def like(constant: Array, x: Array) -> Array:
-    """`constant` as the same kind of array as `x`, on its device and of its type."""
+    """`constant` as the same kind of array as `x`, on its device and of its type.
+
+    A numpy constant stays on the device for as long as it lives, so it must not be changed.
+    """
     if isinstance(x, np.ndarray):
         return np.asarray(constant, x.dtype)
+    if isinstance(constant, np.ndarray):
+        return _kept_tensor(constant, x.dtype, x.device)
     return library(x).as_tensor(constant, dtype=x.dtype, device=x.device)
+
+
+def gather(x: Array, indices: np.ndarray) -> Array:
+    """`x[..., indices]`, for constant indices."""
+    if isinstance(x, np.ndarray):
+        return x.take(indices, -1)
+    return x.index_select(-1, _kept_tensor(indices, None, x.device))
+
+
+def scatter(x: Array, indices: np.ndarray, length: int) -> Array:
+    """The transpose of `gather`: (..., length), with `x` at the distinct `indices` and 0 elsewhere."""
+    scattered = zeros_as(x, *x.shape[:-1], length)
+    places = indices if isinstance(x, np.ndarray) else _kept_tensor(indices, None, x.device)
+    scattered[..., places] = x
+    return scattered
 
 
 def zeros_as(x: Array, *shape: int) -> Array:
@@ -28,12 +73,38 @@ def zeros_as(x: Array, *shape: int) -> Array:
     return np.zeros(shape, x.dtype) if isinstance(x, np.ndarray) else x.new_zeros(shape)
 
 
+def _is_multiplied_roughly(x: Array) -> bool:
+    """Whether the program has told torch to multiply this float32 tensor in TF32 or bfloat16."""
+    torch = library(x)
+    if torch is np or x.dtype != torch.float32 or torch.compiler.is_compiling():
+        return False
+    if not (x.is_cuda or x.is_cpu) or torch.is_autocast_enabled(x.device.type):
+        return False
+    backend = torch.backends.cuda if x.is_cuda else torch.backends.mkldnn
+    return backend.matmul.fp32_precision in ("tf32", "bf16")
+
+
+def matmul(first: Array, second: Array) -> Array:
+    """`first @ second`, in full precision whatever `torch.set_float32_matmul_precision` says."""
+    if _is_multiplied_roughly(first):
+        return (first.double() @ second.double()).float()
+    return first @ second
+
+
+def separable(down: np.ndarray, planes: Array, across: np.ndarray) -> Array:
+    """A separable transform of (..., H, W): `down` acts on each column, `across` on each line."""
+    return matmul(matmul(like(down, planes), planes), like(across, planes).T)
+
+
 def _onednn_product(x: Array, matrix: Array) -> Array:
     return library(x).ops.mkldnn._linear_pointwise(x, matrix.T.contiguous(), None, "none", [], "")
 
 
 def passes_trial(kernel: Callable[[], Array], expected: Array, tolerance: float) -> bool:
-    """Whether one of torch's private kernels for x86 is there, and right. Any release may change or drop them."""
+    """Whether one of torch's private kernels for x86 exists and gives the `expected` result.
+
+    Any release of torch may change or drop those kernels. `tolerance` is a relative error.
+    """
     backends = sys.modules["torch"].backends
     if not (backends.mkldnn.is_available() and backends.cpu.get_cpu_capability().startswith("AVX")):
         return False
@@ -45,38 +116,43 @@ def passes_trial(kernel: Callable[[], Array], expected: Array, tolerance: float)
 
 @cache
 def has_onednn_product() -> bool:
+    """Whether oneDNN's matrix product can be used on this machine."""
     x = sys.modules["torch"].linspace(-1, 2, 16, device="cpu").view(4, 4)
     return passes_trial(lambda: _onednn_product(x, x), x @ x, 1e-5)
 
 
-def _decodes_on_x86(x: Array) -> bool:
+def _suits_onednn(x: Array) -> bool:
+    """Whether `x` is a float32 tensor on an x86 CPU, for which no gradient will be needed."""
     torch = library(x)
     if torch is np or not (x.is_cpu and torch.is_inference_mode_enabled()):
         return False
-    return x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu") and has_onednn_product()
+    is_float32 = x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    return is_float32 and not _is_multiplied_roughly(x) and has_onednn_product()
 
 
 def times(x: Array, matrix: Array) -> Array:
-    """(..., k) by (k, m), as one large product; numpy would make a small one of each line."""
-    flat, matrix = x.reshape(-1, x.shape[-1]), like(matrix, x)
-    # torch's own product is MKL's, which on AMD's CPUs has half the speed.
-    product = _onednn_product(flat, matrix) if _decodes_on_x86(x) else flat @ matrix
+    """Multiplies (..., k) by a constant (k, m) in one large product, not many small ones."""
+    # torch's own product is MKL's, which has half the speed of oneDNN's on AMD's CPUs.
+    multiply = _onednn_product if _suits_onednn(x) else matmul
+    product = multiply(x.reshape(-1, x.shape[-1]), like(matrix, x))
     return product.reshape(*x.shape[:-1], matrix.shape[1])
 
 
 def to_cells(x: Array, side: int | Sides) -> Array:
-    """(..., H, W) to (..., H/side, W/side, side²), each cell flattened by rows."""
+    """Cuts (..., H, W) into cells, (..., H/side, W/side, side²), each flattened line by line."""
     *batch, height, width = x.shape
     tall, wide = side if isinstance(side, tuple) else (side, side)
     down, across = height // tall, width // wide
-    return x.reshape(*batch, down, tall, across, wide).swapaxes(-3, -2).reshape(*batch, down, across, tall * wide)
+    cells = x.reshape(*batch, down, tall, across, wide).swapaxes(-3, -2)
+    return cells.reshape(*batch, down, across, tall * wide)
 
 
 def from_cells(cells: Array, side: int | Sides) -> Array:
     """The inverse of `to_cells`."""
     *batch, down, across, _ = cells.shape
     tall, wide = side if isinstance(side, tuple) else (side, side)
-    return cells.reshape(*batch, down, across, tall, wide).swapaxes(-3, -2).reshape(*batch, down * tall, across * wide)
+    lines = cells.reshape(*batch, down, across, tall, wide).swapaxes(-3, -2)
+    return lines.reshape(*batch, down * tall, across * wide)
 
 
 def rows_first(y: Array) -> Array:
@@ -91,6 +167,6 @@ def rows_last(y: Array) -> Array:
 
 def mirror(x: Array, width: int) -> Array:
     """(..., H, W) with `width` mirrored pixels added on every side."""
-    xp = library(x)
-    x = xp.concatenate([xp.flip(x[..., :width, :], (-2,)), x, xp.flip(x[..., -width:, :], (-2,))], -2)
-    return xp.concatenate([xp.flip(x[..., :width], (-1,)), x, xp.flip(x[..., -width:], (-1,))], -1)
+    flip, concatenate = library(x).flip, library(x).concatenate
+    x = concatenate([flip(x[..., :width, :], (-2,)), x, flip(x[..., -width:, :], (-2,))], -2)
+    return concatenate([flip(x[..., :width], (-1,)), x, flip(x[..., -width:], (-1,))], -1)

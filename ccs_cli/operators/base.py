@@ -2,30 +2,30 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from fractions import Fraction
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ccs_cli.container.header import Grid
-from ccs_cli.errors import OptionError
-from ccs_cli.images.planes import Planes, Span, in_cells, tiles
-from ccs_cli.operators.arrays import Array
+from ccs_cli.container.header import Header
+from ccs_cli.errors import ModelError, OptionError
+from ccs_cli.images.planes import Span, in_cells
+from ccs_cli.operators.arrays import Array, Sides
+from ccs_cli.operators.conjugate_gradient import conjugate_gradient
+from ccs_cli.operators.family import Family, header_mismatch
+from ccs_cli.operators.ratio import share_rows
 
-MOST_NOISE = 32.0  # grey levels; no network is trained for more
-_TILE = 448  # small enough to stay in the cache
+# The largest sigma of noise that any network is trained for, in grey levels.
+MOST_NOISE = 32.0
+# A correction takes at most this many steps of conjugate gradients, which bounds its time.
 _MOST_ITERATIONS = 40
-_CLOSE_ENOUGH = 0.1  # grey levels
-_USUAL_SIZE = 255.0
+# It stops earlier once no measurement is off by this many grey levels.
+_TOLERANCE = 0.1
+# The largest value of a usual plane, in grey levels, for which that tolerance was chosen.
+_USUAL_PEAK = 255.0
+# Keeps a plane of zeros from being divided by 0.
 _TINY = 1e-20
-
-
-def _dot(first: Array, second: Array) -> Array:
-    """For each item of a batch."""
-    return (first * second).reshape(len(first), -1).sum(1)
-
-
-def _scaled(batch: Array, factors: Array) -> Array:
-    return batch * factors.reshape(-1, *[1] * (batch.ndim - 1))
 
 
 class LatticeForm(NamedTuple):
@@ -37,24 +37,28 @@ class LatticeForm(NamedTuple):
     project: Callable[[Array], Array]  # ΦᵀΦ on the coefficients of one region
 
 
+class Orthonormalised(NamedTuple):
+    """An operator with orthonormal rows that senses the same as another."""
+
+    operator: "Operator"
+    combine: Callable[[Array], Array]  # gives its measurements from those of the other
+    noise: float  # the sigma of its measurements, in grey levels
+
+
 class Operator(ABC):
-    """A linear map y = Φx, for float numpy arrays and torch tensors alike. Gradients pass through it."""
+    """A linear map y = Φx, for float numpy arrays and torch tensors. Gradients pass through it.
+
+    A subclass needs only `sense` and `adjoint`. With the rest, it can say what else it is.
+    """
 
     orthonormal = False  # whether ΦΦᵀ is the identity
     rows = 0  # measurements in each cell; 0 if the operator does not say
-    on_grid = False  # whether y's last two axes are cells, so that a residual has a place in the plane
+    on_grid = False  # whether y's last axes are cells, so that a residual has a place in the plane
     senses_cells_apart = False  # whether each measurement sees its own cell and nothing else
     has_low_rows = False  # whether the first rows hold a coarse picture, in cells of 16 pixels
-    shares: tuple[int, ...] = ()  # for a file's header: how much of each band is kept, if it has bands
+    shares: tuple[int, ...] = ()  # for a file's header: how much of each band is kept, if any
     kernel: Array = None  # the operator as one (rows, 48, 48) kernel at stride 16, if it is one
     lattice_form: LatticeForm | None = None  # None unless it senses the lattice's coefficients
-
-    def variances(self, slope: float) -> np.ndarray | None:
-        """Each row's variance, up to a factor, for scenes whose power falls as frequency^-slope.
-
-        None if the operator has no formula for it.
-        """
-        return None
 
     @abstractmethod
     def sense(self, x: Array) -> Array:
@@ -65,74 +69,87 @@ class Operator(ABC):
         """Φᵀy: (..., rows, h, w) to (..., H, W)."""
 
     def initial(self, y: Array) -> Array:
-        """The linear reconstruction of a batch of planes, in centred grey levels."""
+        """The initial reconstruction of a batch of planes, in centred grey levels."""
         return self.adjoint(y)
 
-    def to(self, device: Any) -> "Operator":
-        """The same operator, with any large constants on a torch device."""
+    def noise_gain(self) -> float:
+        """How much the initial reconstruction amplifies errors in the measurements."""
+        return 1.0
+
+    def variances(self, slope: float) -> np.ndarray | None:
+        """Each row's variance, up to a factor, for scenes whose power falls as frequency^-slope.
+
+        None if the operator has no formula for it.
+        """
+        return None
+
+    def with_noise(self, noise: float, weights: np.ndarray | None) -> "Operator":
+        """The operator for noisy measurements, if its initial reconstruction can allow for that.
+
+        Each measurement is multiplied by its weight, (h, w, rows), and then has the sigma `noise`.
+        """
         return self
 
-    def orthonormalised(self, noise: float, weighted: bool = False) -> "Orthonormalised":
+    def to(self, device: Any) -> "Operator":
+        return self
+
+    def orthonormalised(self, noise: float, weighted: bool = False) -> Orthonormalised:
         """The same sensing with orthonormal rows. `noise` is the sigma of the measurements.
 
-        Directions that are far noisier than most are left out or, if `weighted`, shortened until they are not.
+        Directions that are far noisier than most are left out. If `weighted`, they are instead
+        shortened until their noise is the usual one.
         """
         if self.orthonormal:
             return Orthonormalised(self, lambda y: y, noise)
-        return Orthonormalised(_RowSpace(self), self.correction, noise)
+        return Orthonormalised(RowSpace(self._project), self.correction, noise)
 
-    def correction(self, residual: Array, excess_of: Callable[[Array], Array] = lambda residual: residual) -> Array:
-        """The least change to a batch of planes that removes the excess from their `residual`, y - Φx.
+    def _project(self, x: Array) -> Array:
+        """The part of each plane that the operator sees."""
+        scale = _USUAL_PEAK / (abs(x).max() + _TINY)  # so that faint planes are found as precisely
+        return self.correction(self.sense(x * scale)) / scale
 
-        By default all of it is excess, and this is the pseudo-inverse. It is found by conjugate gradients.
+    def correction(
+        self, residual: Array, excess_of: Callable[[Array], Array] = lambda residual: residual
+    ) -> Array:
+        """The least change to a batch of planes that explains their `residual`, y − Φx.
+
+        `excess_of` gives the part of a residual that needs explaining. By default that is all of
+        it, and the result is the pseudo-inverse.
         """
-        excess = excess_of(residual)
-        direction = gradient = self.adjoint(excess)
         if self.orthonormal:
-            return gradient
-        change = 0 * gradient
-        for _ in range(_MOST_ITERATIONS):
-            if abs(excess).max() < _CLOSE_ENOUGH:
-                break
-            sensed = self.sense(direction)
-            # As if every measurement were outside its interval, so that a step never goes too far.
-            length = _dot(gradient, direction) / (_dot(sensed, sensed) + _TINY)
-            change = change + _scaled(direction, length)
-            residual = residual - _scaled(sensed, length)
-            excess = excess_of(residual)
-            previous, gradient = gradient, self.adjoint(excess)
-            momentum = _dot(gradient, gradient) / (_dot(previous, previous) + _TINY)
-            direction = gradient + _scaled(direction, momentum)
-        return change
+            return self.adjoint(excess_of(residual))
+        return conjugate_gradient(
+            self.sense,
+            residual,
+            _MOST_ITERATIONS,
+            batch_axes=1,
+            has_converged=lambda left: abs(excess_of(left)).max() < _TOLERANCE,
+            back_project=lambda left: self.adjoint(excess_of(left)),
+        ).x
 
 
-class Orthonormalised(NamedTuple):
-    """An operator with orthonormal rows, how to get its measurements from those of another, and their noise."""
+class RowSpace(Operator):
+    """Stands for another operator, by measuring the part of a plane that the other sees.
 
-    operator: Operator
-    combine: Callable[[Array], Array]
-    noise: float
+    Its measurements are planes. This needs no factorisation, but each call solves a system.
+    """
 
-
-class _RowSpace(Operator):
-    """Measures the part of a plane that another operator sees. That takes many of its steps, but needs nothing else."""
-
-    def __init__(self, inner: Operator) -> None:
-        self.inner = inner
+    def __init__(self, project: Callable[[Array], Array]) -> None:
+        self.project = project
 
     def sense(self, x: Array) -> Array:
-        scale = _USUAL_SIZE / (abs(x).max() + _TINY)  # so that small planes are found as precisely as large ones
-        return self.inner.correction(self.inner.sense(x * scale)) / scale
+        return self.project(x)
 
     def adjoint(self, y: Array) -> Array:
         return y
 
 
-class GridOperator(Operator):
-    """An operator that treats all blocks of a plane alike, and sees little around each. So it works tile by tile."""
+class GridOperator(Operator, Family):
+    """An operator that treats all blocks of a plane alike, and sees little around each.
 
-    grid: Grid
-    margin: int  # how many pixels around its block a measurement sees, in whole blocks
+    So it works tile by tile, on images of any size. A subclass sets `grid`, `margin` and `rows`.
+    """
+
     on_grid = True
 
     def first(self, rows: int) -> "GridOperator":
@@ -141,21 +158,46 @@ class GridOperator(Operator):
             raise OptionError(f"this operator has {self.rows} rows, and no other ratio")
         return self
 
+    @cached_property
+    def _cached_first(self) -> Callable[[int], "GridOperator"]:
+        """`first`, with the same object for the same rows, so that decoders' caches find it."""
+        return cache(self.first)
+
+    def operators(self, ratio: Fraction | None, shape: Sides, planes: int) -> Sequence[Any]:
+        if ratio and self.grid.ordered:
+            return [self.first(rows) for rows in share_rows(ratio, planes)]
+        own = Fraction(self.rows, self.grid.cell_area(*shape))
+        if ratio and ratio < own:
+            raise ModelError(f"these weights sense at {own}, which is more than {ratio}")
+        return [self] * planes
+
+    def operator_of(self, header: Header, plane: int) -> "GridOperator":
+        fewest = 1 if self.grid.ordered else self.rows
+        has_rows = fewest <= header.rows[plane] <= self.rows
+        if header.grid != self.grid or header.selection or not has_rows:
+            raise header_mismatch()
+        return self._cached_first(header.rows[plane])
+
+    def cell_patterns(self, ratio: Fraction | None) -> np.ndarray:
+        (operator,) = self.operators(ratio, (self.grid.block, self.grid.block), 1)
+        return operator.patterns()
+
     def check_plane(self, x: Array) -> None:
-        """Raises unless `x` can be sensed as it is."""
+        """Raises OptionError unless `x` can be sensed as it is."""
         block = self.grid.block
         if x.ndim < 2 or x.shape[-2] % block or x.shape[-1] % block or "float" not in str(x.dtype):
             raise OptionError(f"sensing needs floats, with sides that are multiples of {block}")
 
     def sense_core(self, window: np.ndarray, down: Span, across: Span) -> np.ndarray:
         """The measurements of a tile's core, (rows, h, w), from the pixels of its window."""
-        stride = self.grid.stride
-        return self.sense(window)[:, in_cells(down.core_in_window, stride), in_cells(across.core_in_window, stride)]
+        tall, wide = self.grid.cell_shape(*window.shape)
+        core = in_cells(down.core_in_window, tall), in_cells(across.core_in_window, wide)
+        return self.sense(window)[:, *core]
 
     def patterns(self) -> np.ndarray:
         """What each row sees around one cell that is far from every border, (rows, side, side)."""
         block, stride = self.grid.block, self.grid.stride
-        corner = self.margin + block
+        corner = self.margin + block  # of that cell, in pixels
         cells = (2 * corner + block) // stride
         around = slice(block, block + stride + 2 * self.margin)
         patterns = []
@@ -164,16 +206,3 @@ class GridOperator(Operator):
             impulse[row, corner // stride, corner // stride] = 1
             patterns.append(self.adjoint(impulse)[around, around])
         return np.stack(patterns)
-
-
-def sense_planes(operators: Sequence[GridOperator], planes: Planes) -> list[np.ndarray]:
-    """A float32 (rows, h, w) array for each plane, by that plane's operator. Works tile by tile."""
-    height, width = planes.pixels.shape[:2]
-    grid, margin = operators[0].grid, operators[0].margin
-    ys = [np.empty((operator.rows, *grid.cells(height, width)), np.float32) for operator in operators]
-    for down, across in tiles(height, width, grid.block, _TILE, margin):
-        cells = np.s_[:, in_cells(down.core, grid.stride), in_cells(across.core, grid.stride)]
-        windows = planes.window(down.window, across.window, grid.block)
-        for y, operator, window in zip(ys, operators, windows, strict=True):
-            y[cells] = operator.sense_core(window, down, across)
-    return ys

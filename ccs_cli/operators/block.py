@@ -1,80 +1,101 @@
-"""One matrix on every cell, and the best linear estimate from its measurements, whatever the rows are like."""
+"""One dense matrix on every cell, and the best linear estimate from its measurements."""
 
 import math
-import sys
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from ccs_cli.operators.arrays import Array, Sides, from_cells, library, like, rows_last
-from ccs_cli.operators.cells import LEAST_LENGTH, USUAL_ERROR, CellOperator, Reduced, grid_of
+from ccs_cli.operators.arrays import (
+    Array,
+    Sides,
+    as_numpy,
+    from_cells,
+    library,
+    like,
+    matmul,
+    rows_last,
+)
+from ccs_cli.operators.cells import LEAST_LENGTH, USUAL_ERROR, CellOperator, Decomposition, grid_of
 from ccs_cli.operators.prior import PHOTO_SLOPE, PHOTO_SPREAD, cosine_powers, filtered
 from ccs_cli.operators.showing import Showing, is_orthonormal, recognise
 
-FEW_ROWS = 1024  # that are factorised in a moment, whatever they are like
-_LEAST_SHARE = 1e-7  # of the longest direction; float64 resolves no less in a product of rows
+# Up to this many rows are factorised in a moment. More are first searched for a short cut.
+FEW_ROWS = 1024
+# The least singular value, over the largest, that float64 resolves in the product AAᵀ.
+_LEAST_SINGULAR_RATIO = 1e-7
 
 
 class Spectrum(NamedTuple):
-    """For rows A and blocks of covariance C: the eigenvectors U and eigenvalues of ACAᵀ, and UᵀAC."""
+    """The eigendecomposition of ACAᵀ, for M rows A and cells of covariance C."""
 
-    vectors: Array  # (M, M)
-    powers: Array  # (M,)
-    lift: Array  # (M, B²)
+    vectors: Array  # (M, M): the eigenvectors U, as columns
+    powers: Array  # (M,): the eigenvalues
+    lift: Array  # (M, pixels): UᵀAC, which takes each eigenvector back to a cell
 
 
 def spectrum(unit_rows: np.ndarray, block: int | Sides, slope: float) -> Spectrum:
-    """A `slope` of 0 is white. Combinations of rows that measure nothing get no lift."""
+    """The spectrum for scenes whose power falls with `slope`, where 0 is white.
+
+    Combinations of rows that measure nothing add nothing to an estimate.
+    """
+    shape = block if isinstance(block, tuple) else (block, block)
     rows = unit_rows.astype(np.float64)
-    shaped = filtered(rows, cosine_powers(block if isinstance(block, tuple) else (block, block), slope))
-    powers, vectors = np.linalg.eigh(shaped @ rows.T)
+    rows_by_covariance = filtered(rows, cosine_powers(shape, slope))
+    powers, vectors = np.linalg.eigh(rows_by_covariance @ rows.T)
     vectors = vectors.astype(np.float32)
     measured = np.linalg.norm(vectors.T @ unit_rows, axis=1) > LEAST_LENGTH
-    lift = vectors.T.astype(np.float64) @ shaped
+    lift = vectors.T.astype(np.float64) @ rows_by_covariance
     lift[~measured] = 0
-    return Spectrum(vectors, np.where(measured, powers, 1).astype(np.float32), lift.astype(np.float32))
+    powers[~measured] = 1
+    return Spectrum(vectors, powers.astype(np.float32), lift.astype(np.float32))
 
 
 def estimate(y: Array, of_rows: Spectrum, block: int | Sides, noise_share: Array) -> Array:
-    """CAᵀ(ACAᵀ + `noise_share`)⁻¹y: (..., M, h, w) to (..., H, W).
+    """The linear estimate CAᵀ(ACAᵀ + `noise_share`)⁻¹y: (..., M, h, w) to (..., H, W).
 
     `noise_share` is the variance of the measurements' errors over that of a pixel.
     """
     vectors, powers, lift = (like(part, y) for part in of_rows)
-    return from_cells(rows_last(y) @ vectors / (powers + noise_share) @ lift, block)
+    weights = matmul(rows_last(y), vectors) / (powers + noise_share)
+    return from_cells(matmul(weights, lift), block)
 
 
 def singular(rows: np.ndarray, least: float = 0.0) -> tuple[np.ndarray, np.ndarray]:
-    """The left singular vectors of float64 rows, as columns, and their singular values; only those above `least`."""
+    """The left singular vectors of float64 rows, as columns, and the singular values.
+
+    Those with values up to `least` are left out.
+    """
     is_tall = len(rows) > rows.shape[1]
     powers, vectors = np.linalg.eigh(rows.T @ rows if is_tall else rows @ rows.T)
-    kept = powers > max(least**2, _LEAST_SHARE**2 * powers[-1], 0)
+    kept = powers > max(least**2, _LEAST_SINGULAR_RATIO**2 * powers[-1], 0)
     vectors, lengths = vectors[:, kept], np.sqrt(powers[kept])
     return rows @ vectors / lengths if is_tall else vectors, lengths
 
 
 class BlockOperator(CellOperator):
-    """A (rows, pixels) matrix on cells of `shape`, which are flattened by rows. By default they are square."""
+    """A (rows, pixels) matrix on cells that are flattened line by line; square ones by default."""
 
     def __init__(self, matrix: Array, shape: Sides | None = None) -> None:
         shape = shape or (math.isqrt(matrix.shape[1]),) * 2
         super().__init__(len(matrix), shape, grid_of(shape))
         self.matrix = matrix
-        self._weighed = lru_cache(1)(self._reduced_with)  # the frames of a file often share their weights
+        # The frames of a file often share their weights.
+        self._decomposed_with = lru_cache(1)(self._decompose_with)
 
     def measure(self, cells: Array) -> Array:
-        return (cells.reshape(-1, cells.shape[-1]) @ like(self.matrix, cells).T).reshape(*cells.shape[:-1], -1)
+        y = matmul(cells.reshape(-1, cells.shape[-1]), like(self.matrix, cells).T)
+        return y.reshape(*cells.shape[:-1], -1)
 
     def spread(self, y: Array) -> Array:
-        return (y.reshape(-1, self.rows) @ like(self.matrix, y)).reshape(*y.shape[:-1], -1)
-
-    def to(self, device: Any) -> "BlockOperator":
-        return BlockOperator(sys.modules["torch"].as_tensor(self.matrix, device=device), self.shape)
+        return matmul(y.reshape(-1, self.rows), like(self.matrix, y)).reshape(*y.shape[:-1], -1)
 
     @cached_property
     def orthogonal(self) -> "tuple[BlockOperator, Showing | None] | None":
-        """For many rows that need no factorising: their basis, and unless they are just that, how they show it."""
+        """The short cut for many rows that come from an orthonormal basis; else None.
+
+        It is that basis, and how the rows follow from it. The latter is None if they are the basis.
+        """
         if self.rows <= FEW_ROWS:
             return None
         if is_orthonormal(self.matrix):
@@ -83,48 +104,62 @@ class BlockOperator(CellOperator):
         return found and (BlockOperator(found[0], self.shape), found[1])
 
     @cached_property
-    def _factors(self) -> tuple[np.ndarray, np.ndarray, "BlockOperator"]:
-        """The singular value decomposition."""
+    def _svd(self) -> tuple[np.ndarray, np.ndarray, "BlockOperator"]:
+        """The singular value decomposition: U, the singular values, and Vᵀ as an operator."""
         rows = self.matrix.astype(np.float64)
         vectors, lengths = singular(rows, LEAST_LENGTH)
-        return vectors, lengths, BlockOperator(((vectors / lengths).T @ rows).astype(np.float32), self.shape)
+        basis = (vectors / lengths).T @ rows
+        return vectors, lengths, BlockOperator(basis.astype(np.float32), self.shape)
 
-    def reduced(self, weights: np.ndarray | None = None) -> Reduced:
+    def decomposed(self, weights: np.ndarray | None = None) -> Decomposition:
         if self.orthogonal:
             basis, showing = self.orthogonal
-            return _reduced_showing(basis, showing, weights) if showing else super().reduced(weights)
+            if showing:
+                return _decompose_shown(basis, showing, weights)
+            return super().decomposed(weights)
         if weights is not None:
-            return self._weighed(weights.astype(np.float32).tobytes(), weights.shape)
-        vectors, lengths, basis = self._factors
-        return Reduced(basis, lengths, lambda y: y @ like(vectors / lengths, y))
+            return self._decomposed_with(weights.astype(np.float32).tobytes(), weights.shape)
+        vectors, lengths, basis = self._svd
+        to_basis = vectors / lengths
+        return Decomposition(basis, lengths, lambda y: matmul(y, like(to_basis, y)))
 
-    def _reduced_with(self, weight_bytes: bytes, shape: tuple[int, ...]) -> Reduced:
-        """All cells share the basis of the rows, and each set of weights turns that into directions of its own."""
-        vectors, lengths, basis = self._factors
-        weights, mixing = np.frombuffer(weight_bytes, np.float32).reshape(shape), vectors * lengths
-        kinds, kind_of = np.unique(weights.reshape(-1, self.rows), axis=0, return_inverse=True)
-        powers, turns = np.zeros((*shape[:-1], len(lengths))), []
-        for index, kind in enumerate(kinds):
-            weighed, cells = kind[:, None] * mixing, np.flatnonzero(kind_of == index)
-            powers.reshape(-1, len(lengths))[cells], turn = np.linalg.eigh(weighed.T @ weighed)
-            turns.append((cells, turn.astype(np.float32)))
-        turned, measured = _Turned(basis, turns), powers > LEAST_LENGTH**2
-        inverse = 1 / np.where(measured, powers, np.inf)
+    def _decompose_with(self, weight_bytes: bytes, shape: tuple[int, ...]) -> Decomposition:
+        """`decomposed` for float32 weights of `shape`, which come as bytes for the cache's sake.
+
+        All cells share the basis of the rows. Each set of weights rotates it in its own way.
+        """
+        vectors, lengths, basis = self._svd
+        weights = np.frombuffer(weight_bytes, np.float32).reshape(shape)
+        rows_in_basis = vectors * lengths
+        by_cell = weights.reshape(-1, self.rows)
+        distinct, set_of_cell = np.unique(by_cell, axis=0, return_inverse=True)
+        powers = np.zeros((*shape[:-1], len(lengths)))
+        rotations = []
+        for index, cell_weights in enumerate(distinct):
+            cells = np.flatnonzero(set_of_cell == index)
+            weighted = cell_weights[:, None] * rows_in_basis
+            eigenvalues, rotation = np.linalg.eigh(weighted.T @ weighted)
+            powers.reshape(-1, len(lengths))[cells] = eigenvalues
+            rotations.append((cells, rotation.astype(np.float32)))
+        rotated = _Rotated(basis, rotations)
+        measured = powers > LEAST_LENGTH**2
+        inverse_powers = 1 / np.where(measured, powers, np.inf)
 
         def coefficients(y: Array) -> Array:
             # In float64, since dividing by small powers magnifies what is rounded here.
-            exact = _as_numpy(y).astype(np.float64) * weights @ mixing
-            return like(turned.turn(exact) * inverse, y)
+            in_basis = as_numpy(y).astype(np.float64) * weights @ rows_in_basis
+            return like(rotated.rotate(in_basis) * inverse_powers, y)
 
-        return Reduced(turned, np.sqrt(powers * measured), coefficients)
+        return Decomposition(rotated, np.sqrt(powers * measured), coefficients)
 
     @cached_property
     def for_photos(self) -> Spectrum:
+        """The spectrum of the rows for photographs."""
         return spectrum(self.matrix, self.shape, PHOTO_SLOPE)
 
     @property
     def _has_closed_form(self) -> bool:
-        """Whether factorising for photos is quicker than iterating."""
+        """Whether the linear estimate is found sooner by factorising than by iterating."""
         return self.rows <= FEW_ROWS or not (self.orthogonal or self.rows > self.matrix.shape[1])
 
     def noise_gain(self) -> float:
@@ -137,37 +172,41 @@ class BlockOperator(CellOperator):
     def initial(self, y: Array, noise: float = 0.0) -> Array:
         if not self._has_closed_form:
             return super().initial(y, noise)
-        return estimate(y, self.for_photos, self.shape, (noise**2 + USUAL_ERROR**2) / PHOTO_SPREAD**2)
+        noise_share = (noise**2 + USUAL_ERROR**2) / PHOTO_SPREAD**2
+        return estimate(y, self.for_photos, self.shape, noise_share)
 
 
-def _as_numpy(y: Array) -> np.ndarray:
-    return y if isinstance(y, np.ndarray) else y.cpu().numpy()
-
-
-def _reduced_showing(basis: BlockOperator, showing: Showing, weights: np.ndarray | None) -> Reduced:
+def _decompose_shown(
+    basis: BlockOperator, showing: Showing, weights: np.ndarray | None
+) -> Decomposition:
+    """The decomposition of rows that are a projector's way to show an orthonormal `basis`."""
     each = np.ones(showing.on_mean.size) if weights is None else weights
-    return Reduced(basis, showing.solve(each, each)[1], lambda y: like(showing.solve(_as_numpy(y), each)[0], y))
+    _, lengths = showing.solve(each, each)
+    return Decomposition(basis, lengths, lambda y: like(showing.solve(as_numpy(y), each)[0], y))
 
 
-class _Turned(CellOperator):
-    """A basis, and for each group of cells an orthogonal matrix that turns it."""
+class _Rotated(CellOperator):
+    """A basis that is rotated differently in different cells.
 
-    def __init__(self, basis: CellOperator, turns: list[tuple[np.ndarray, np.ndarray]]) -> None:
+    `rotations` pairs the flat indices of some cells with their orthogonal matrix.
+    """
+
+    def __init__(self, basis: CellOperator, rotations: list[tuple[np.ndarray, np.ndarray]]) -> None:
         super().__init__(basis.rows, basis.shape, basis.grid)
-        self.basis, self.turns = basis, turns
+        self.basis = basis
+        self.rotations = rotations
 
-    def turn(self, y: Array, back: bool = False) -> Array:
+    def rotate(self, y: Array, back: bool = False) -> Array:
+        """Takes coefficients in the basis to those in each cell's own directions, or back."""
         by_cell = y.reshape(*y.shape[:-3], -1, self.rows)
-        turned = library(y).empty_like(by_cell)
-        for cells, turn in self.turns:
-            turned[..., cells, :] = by_cell[..., cells, :] @ like(turn.T if back else turn, y)
-        return turned.reshape(y.shape)
+        rotated = library(y).empty_like(by_cell)
+        for cells, rotation in self.rotations:
+            matrix = like(rotation.T if back else rotation, y)
+            rotated[..., cells, :] = matmul(by_cell[..., cells, :], matrix)
+        return rotated.reshape(y.shape)
 
     def measure(self, cells: Array) -> Array:
-        return self.turn(self.basis.measure(cells))
+        return self.rotate(self.basis.measure(cells))
 
     def spread(self, y: Array) -> Array:
-        return self.basis.spread(self.turn(y, back=True))
-
-    def to(self, device: Any) -> "_Turned":
-        return _Turned(self.basis.to(device), self.turns)
+        return self.basis.spread(self.rotate(y, back=True))

@@ -1,54 +1,68 @@
-"""Operators that sense each cell of a plane by itself, where a cell is a square block or the whole scene.
+"""Operators that sense each cell of a plane by itself. A cell is a block, or the whole scene.
 
-Whatever their rows are like, each is an orthonormal basis whose directions are measured more or less precisely.
-Arrays that are called cells are (..., h, w, pixels), and their measurements are (..., h, w, rows).
+By its singular value decomposition, any such operator is an orthonormal basis whose directions
+are measured more or less precisely. Here, arrays that are called cells are (..., h, w, pixels),
+and their measurements are (..., h, w, rows).
 """
 
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ccs_cli.container.header import LARGEST_BLOCK, Grid
 from ccs_cli.operators.arrays import Array, Sides, from_cells, like, rows_first, rows_last, to_cells
 from ccs_cli.operators.base import MOST_NOISE, GridOperator, Orthonormalised
+from ccs_cli.operators.conjugate_gradient import conjugate_gradient
 from ccs_cli.operators.prior import PHOTO_SLOPE, PHOTO_SPREAD, cosine_powers, filtered
 
 WHOLE_SCENE = Grid(1, 0, ordered=False)
-# Rows have length 1. A combination of them that is this much shorter holds little but rounding errors.
+# Rows have length 1. A direction with a singular value below this holds only rounding errors.
 LEAST_LENGTH = 1e-3
-USUAL_ERROR = 1.0  # grey levels; allowing for it keeps nearly dependent rows from amplifying what was rounded
-# Orthonormal rows have one noise level, so combinations of rows that are far noisier than most are left out.
-_MOST_OVER_MEDIAN = 4
-_HARMLESS_NOISE = 1.0  # grey levels
+# The error in grey levels that the linear estimate always allows for. It keeps nearly dependent
+# rows from amplifying what was rounded.
+USUAL_ERROR = 1.0
+
+# Decoders take one sigma for all directions. So a direction is left out if it is this many times
+# as noisy as the median one.
+_MOST_NOISE_RATIO = 4
+# A direction with a sigma below this, in grey levels, is always kept.
+_HARMLESS_NOISE = 1.0
+# Random scenes from which the preconditioner estimates the variance of each direction.
 _PROBES = 8
-_MOST_ITERATIONS, _CLOSE_ENOUGH = 100, 0.3  # the latter in sigmas
-_TINY = 1e-30
+# The linear estimate takes at most this many steps of conjugate gradients.
+_MOST_ITERATIONS = 100
+# It stops earlier once each cell's RMS residual is below this many sigmas.
+_TOLERANCE = 0.3
 
 
 def grid_of(shape: Sides) -> Grid:
-    """Patterns that are square and small enough tile a scene. Others are the scene."""
-    return Grid(*shape, ordered=False) if 1 < shape[0] == shape[1] <= LARGEST_BLOCK else WHOLE_SCENE
+    """The grid for patterns of `shape`: small squares tile a scene, and others cover all of it."""
+    is_block = 1 < shape[0] == shape[1] <= LARGEST_BLOCK
+    return Grid(*shape, ordered=False) if is_block else WHOLE_SCENE
 
 
-class Reduced(NamedTuple):
+class Decomposition(NamedTuple):
     """An operator in its singular directions."""
 
-    basis: "CellOperator"  # with orthonormal rows
-    lengths: np.ndarray  # (..., rows): a direction's noise is that of a measurement over this; 0 if it is unseen
-    coefficients: Callable[[Array], Array]  # in the basis, from the operator's measurements
+    basis: "CellOperator"  # the directions, as orthonormal rows
+    # The singular values, (..., rows). A direction's noise is a measurement's divided by its
+    # length, which is 0 if the direction is not seen.
+    lengths: np.ndarray
+    coefficients: Callable[[Array], Array]  # those in the basis, from the operator's measurements
 
 
-def _equalised(lengths: np.ndarray, noise: float, weighted: bool) -> tuple[np.ndarray, float]:
-    """A scale for each direction, and the noise of the scaled ones."""
+def _equalise_noise(lengths: np.ndarray, noise: float, weighted: bool) -> tuple[np.ndarray, float]:
+    """A factor for each direction that gives all about one noise; and the sigma of that noise."""
     measured = lengths > 0
     if not (noise and measured.any()):
         return measured.astype(np.float32), noise
     with np.errstate(divide="ignore"):
         noises = noise / lengths
-    bearable = np.clip(_MOST_OVER_MEDIAN * np.median(noises[measured]), _HARMLESS_NOISE, PHOTO_SPREAD)
-    kept = noises <= max(bearable, _MOST_OVER_MEDIAN * np.percentile(noises[measured], 1))
+    median, lowest = np.median(noises[measured]), np.percentile(noises[measured], 1)
+    limit = np.clip(_MOST_NOISE_RATIO * median, _HARMLESS_NOISE, PHOTO_SPREAD)
+    kept = noises <= max(limit, _MOST_NOISE_RATIO * lowest)
     if not weighted:
         return kept.astype(np.float32), float(np.sqrt(np.mean(noises[kept] ** 2)))
     usual = float(min(np.median(noises[kept]), MOST_NOISE))
@@ -56,15 +70,18 @@ def _equalised(lengths: np.ndarray, noise: float, weighted: bool) -> tuple[np.nd
 
 
 class CellOperator(GridOperator):
-    margin = 0
+    """Takes `rows` measurements of each cell of `shape`."""
+
     senses_cells_apart = True
 
     def __init__(self, rows: int, shape: Sides, grid: Grid) -> None:
-        self.rows, self.shape, self.grid = rows, shape, grid
+        self.rows = rows
+        self.shape = shape
+        self.grid = grid
 
     @abstractmethod
     def measure(self, cells: Array) -> Array:
-        """`sense`, for cells."""
+        """`sense` for cells: (..., pixels) to (..., rows)."""
 
     @abstractmethod
     def spread(self, y: Array) -> Array:
@@ -77,93 +94,102 @@ class CellOperator(GridOperator):
     def adjoint(self, y: Array) -> Array:
         return from_cells(self.spread(rows_last(y)), self.shape)
 
-    def to(self, device: Any) -> "CellOperator":
-        return self
+    def covariance(self, powers: np.ndarray) -> Callable[[Array], Array]:
+        """Multiplication by ΦCΦᵀ, for scenes of covariance C whose cosines have those variances."""
+        return lambda y: self.measure(filtered(self.spread(y), powers))
 
-    def reduced(self, weights: np.ndarray | None = None) -> Reduced:
-        """Of this operator with each measurement multiplied by its weight, (h, w, rows). As here, if orthonormal."""
+    def decomposed(self, weights: np.ndarray | None = None) -> Decomposition:
+        """The decomposition of this operator, with each row multiplied by a weight, (h, w, rows).
+
+        An operator whose rows are not orthonormal overrides this.
+        """
         if weights is None:
-            return Reduced(self, np.ones(self.rows, np.float32), lambda y: y)
-        return Reduced(self, weights, lambda y: y / like(np.where(weights > 0, weights, 1), y))
+            return Decomposition(self, np.ones(self.rows, np.float32), lambda y: y)
+        divisors = np.where(weights > 0, weights, 1)
+        return Decomposition(self, weights, lambda y: y / like(divisors, y))
+
+    def with_noise(self, noise: float, weights: np.ndarray | None) -> "Weighted":
+        return Weighted(self, weights, noise)
 
     def orthonormalised(self, noise: float, weighted: bool = False) -> Orthonormalised:
-        basis, lengths, coefficients = self.reduced()
-        scales, usual = _equalised(lengths, noise, weighted)
+        basis, lengths, coefficients = self.decomposed()
+        scales, usual_noise = _equalise_noise(lengths, noise, weighted)
 
         def combine(y: Array) -> Array:
             return rows_first(coefficients(rows_last(y)) * like(scales, y))
 
-        return Orthonormalised(basis if (scales == 1).all() else Weighted(basis, scales), combine, usual)
+        scaled = basis if (scales == 1).all() else Weighted(basis, scales)
+        return Orthonormalised(scaled, combine, usual_noise)
 
     def noise_gain(self) -> float:
-        """How much the initial image amplifies errors in the measurements."""
-        lengths = self.reduced().lengths
-        return float(np.sqrt(np.mean((lengths / (lengths**2 + (USUAL_ERROR / PHOTO_SPREAD) ** 2)) ** 2)))
+        lengths = self.decomposed().lengths
+        wiener_gains = lengths / (lengths**2 + (USUAL_ERROR / PHOTO_SPREAD) ** 2)
+        return float(np.sqrt(np.mean(wiener_gains**2)))
 
     def initial(self, y: Array, noise: float = 0.0) -> Array:
-        return _linear_estimate(self.reduced(), y, noise)
+        """The best linear estimate for photographs, if measurements have the sigma `noise`."""
+        return _linear_estimate(self.decomposed(), y, noise)
 
 
-def _linear_estimate(reduced: Reduced, y: Array, noise: float) -> Array:
-    """The best for the usual spectrum C: CAᵀ(ACAᵀ + σ²)⁻¹y, by preconditioned conjugate gradients in each cell."""
-    basis, lengths, coefficients = reduced
+def _preconditioner(
+    decomposition: Decomposition, powers: np.ndarray, variance: float, y: Array
+) -> Callable[[Array], Array]:
+    """About (ACAᵀ + σ²)⁻¹. It is exact if the rows of A are cosines of one length."""
+    basis, lengths, _ = decomposition
+    inverse = basis.covariance(1 / (powers + variance))
+    if (lengths == 1).all():
+        return inverse
+    shape = _PROBES, *y.shape[-2:], powers.size
+    white = np.random.default_rng(0).standard_normal(shape, np.float32)
+    scenes = filtered(like(white, y), powers**0.5)
+    signal = (basis.measure(scenes) ** 2).mean(0)
+    scales = ((signal + variance) / (like(lengths, y) ** 2 * signal + variance)) ** 0.5
+    return lambda values: scales * inverse(scales * values)
+
+
+def _linear_estimate(decomposition: Decomposition, y: Array, noise: float) -> Array:
+    """CAᵀ(ACAᵀ + σ²)⁻¹y in each cell, for the operator A and the covariance C of photographs."""
+    basis = decomposition.basis
+    lengths = like(decomposition.lengths, y)
     powers = PHOTO_SPREAD**2 * cosine_powers(basis.shape, PHOTO_SLOPE)
-    variance, lengths = noise**2 + USUAL_ERROR**2, like(lengths, y)
-    residual = lengths * coefficients(rows_last(y))
-
-    def lift(values: Array) -> Array:
-        return filtered(basis.spread(lengths * values), powers)
-
-    def dot(first: Array, second: Array) -> Array:
-        return (first * second).sum(-1)[..., None]
-
-    probes = np.random.default_rng(0).standard_normal((_PROBES, *residual.shape[-3:-1], powers.size), np.float32)
-    seen = (basis.measure(filtered(like(probes, y), powers**0.5)) ** 2).mean(0)
-    scales = ((seen + variance) / (lengths**2 * seen + variance)) ** 0.5
-
-    def preconditioned(values: Array) -> Array:
-        """The exact inverse if the rows are cosines of one length, and near it for other ordered patterns."""
-        return scales * basis.measure(filtered(basis.spread(scales * values), 1 / (powers + variance)))
-
-    solution, direction = 0 * residual, preconditioned(residual)
-    energy = dot(residual, direction)
-    for _ in range(_MOST_ITERATIONS):
-        if (residual**2).mean(-1).max() < _CLOSE_ENOUGH**2 * variance:
-            break
-        bent = lengths * basis.measure(lift(direction)) + variance * direction
-        length = energy / (dot(direction, bent) + _TINY)
-        solution, residual = solution + length * direction, residual - length * bent
-        descent = preconditioned(residual)
-        previous, energy = energy, dot(residual, descent)
-        direction = descent + energy / (previous + _TINY) * direction
-    return from_cells(lift(solution), basis.shape)
+    variance = noise**2 + USUAL_ERROR**2
+    covariance = basis.covariance(powers)
+    solution = conjugate_gradient(
+        lambda values: lengths * covariance(lengths * values) + variance * values,
+        lengths * decomposition.coefficients(rows_last(y)),
+        _MOST_ITERATIONS,
+        batch_axes=y.ndim - 1,
+        precondition=_preconditioner(decomposition, powers, variance, y),
+        has_converged=lambda residual: (residual**2).mean(-1).max() < _TOLERANCE**2 * variance,
+    )
+    return from_cells(filtered(basis.spread(lengths * solution.x), powers), basis.shape)
 
 
 class Weighted(CellOperator):
-    """Another operator with each measurement multiplied by a weight, (h, w, rows), so that all have one `noise`.
+    """Another operator, with each measurement multiplied by a weight so that all have one `noise`.
 
-    A weight of 0 is a measurement that was not taken, and None weighs all alike.
+    `weights` is (h, w, rows). A weight of 0 is a measurement that was not taken, and None weighs
+    all alike.
     """
 
     def __init__(self, inner: CellOperator, weights: np.ndarray | None, noise: float = 0.0) -> None:
         super().__init__(inner.rows, inner.shape, inner.grid)
-        self.inner, self.weights, self.noise = inner, weights, noise
+        self.inner = inner
+        self.weights = weights
+        self.noise = noise
 
-    def _weighed(self, y: Array) -> Array:
+    def _weigh(self, y: Array) -> Array:
         return y if self.weights is None else y * like(self.weights, y)
 
     def measure(self, cells: Array) -> Array:
-        return self._weighed(self.inner.measure(cells))
+        return self._weigh(self.inner.measure(cells))
 
     def spread(self, y: Array) -> Array:
-        return self.inner.spread(self._weighed(y))
+        return self.inner.spread(self._weigh(y))
 
-    def to(self, device: Any) -> "Weighted":
-        return Weighted(self.inner.to(device), self.weights, self.noise)
-
-    def reduced(self, weights: np.ndarray | None = None) -> Reduced:
+    def decomposed(self, weights: np.ndarray | None = None) -> Decomposition:
         assert weights is None
-        return self.inner.reduced(self.weights)
+        return self.inner.decomposed(self.weights)
 
     def initial(self, y: Array, noise: float = 0.0) -> Array:
         if self.weights is None:

@@ -1,4 +1,8 @@
-"""An orthonormal GSM: two strided linear layers on 16×16 cells, the first on a grid shifted by half a cell."""
+"""The lattice: an orthonormal GSM of two linear layers on cells of 16×16 pixels.
+
+The first layer works on a grid that is shifted by half a cell, so a measurement sees across the
+edges of its own cell. formats/adaptive.md defines the operator.
+"""
 
 from functools import cache, cached_property
 from importlib.resources import files
@@ -8,33 +12,49 @@ import safetensors.numpy
 
 from ccs_cli.container.header import Grid
 from ccs_cli.images.planes import Span
-from ccs_cli.operators.arrays import Array, from_cells, mirror, rows_first, rows_last, times, to_cells
+from ccs_cli.operators.arrays import (
+    Array,
+    from_cells,
+    mirror,
+    rows_first,
+    rows_last,
+    times,
+    to_cells,
+)
 from ccs_cli.operators.base import GridOperator
 
+# The side of a cell, in pixels. The format fixes it.
 CELL = 16
 _HALF = CELL // 2
 LATTICE_FILE = files(__package__) / "lattice.safetensors"
+_SPECTRUM_FILE = files(__package__) / "spectrum.safetensors"
 
 
 def _across_edges(framed: Array, matrix: Array) -> Array:
-    """Applies `matrix` to the shifted cells of a plane that has half a cell around it, and cuts that off.
+    """Applies `matrix` to the shifted cells of a plane with a frame of half a cell, then unframes.
 
-    The matrix commutes with flips, so a mirrored border stays mirrored, and cutting it off loses nothing.
+    The matrix commutes with flips, so a mirrored frame stays mirrored, and holds nothing new.
     """
-    return from_cells(times(to_cells(framed, CELL), matrix), CELL)[..., _HALF:-_HALF, _HALF:-_HALF]
+    transformed = from_cells(times(to_cells(framed, CELL), matrix), CELL)
+    return transformed[..., _HALF:-_HALF, _HALF:-_HALF]
 
 
 class Lattice(GridOperator):
-    """`overlap` is an orthogonal 256×256 matrix, and `matrix` holds rows of another.
+    """The first layer is the orthogonal 256×256 `overlap`, and `matrix` holds rows of the second.
 
-    A measurement sees 32×32 pixels, and a flat image excites row 0 alone. With all rows, the adjoint is the inverse.
+    A measurement sees 32×32 pixels, and a flat image excites row 0 alone. With all rows, the
+    adjoint is the inverse.
     """
 
-    grid, margin, orthonormal = Grid(), CELL, True
+    grid = Grid()
+    margin = CELL
+    orthonormal = True
     has_low_rows = True
 
     def __init__(self, overlap: Array, matrix: Array) -> None:
-        self.overlap, self.matrix, self.rows = overlap, matrix, len(matrix)
+        self.overlap = overlap
+        self.matrix = matrix
+        self.rows = len(matrix)
 
     def first(self, rows: int) -> "Lattice":
         return Lattice(self.overlap, self.matrix[:rows])
@@ -51,26 +71,27 @@ class Lattice(GridOperator):
 
     def sense_core(self, window: np.ndarray, down: Span, across: Span) -> np.ndarray:
         cores = down.core_in_window, across.core_in_window
-        framed = window[tuple(slice(max(core.start - _HALF, 0), core.stop + _HALF) for core in cores)]
+        framed = window[*(slice(max(core.start - _HALF, 0), core.stop + _HALF) for core in cores)]
+        # Only at the plane's own edges does the window lack a frame.
         lacking = np.array([down.at_edges, across.at_edges])
         if lacking.any():
             framed = np.pad(framed, _HALF * lacking, "symmetric")
         return self.sense_framed(framed)
 
     def sense_framed(self, framed: np.ndarray) -> np.ndarray:
-        """(..., H + 16, W + 16), with half a cell around the plane, to (rows, ..., h, w)."""
+        """Senses planes with half a cell around them: (..., H + 16, W + 16) to (rows, ..., h, w)."""
         cells = to_cells(_across_edges(framed, self.overlap.T), CELL)
         return (self.matrix @ cells.reshape(-1, CELL**2).T).reshape(-1, *cells.shape[:-1])
 
     def adjoint(self, y: Array) -> Array:
-        """Last rows that `y` lacks count as zero."""
+        """Φᵀy. If `y` lacks the last rows, they count as zero."""
         cells = times(rows_last(y), self.matrix[: y.shape[-3]])
         return _across_edges(mirror(from_cells(cells, CELL), _HALF), self.overlap)
 
 
 @cache
 def lattice_matrices() -> tuple[np.ndarray, np.ndarray]:
-    """The two matrices that are part of the format."""
+    """The `overlap` and the `matrix` of the lattice that is part of the format."""
     stored = safetensors.numpy.load(LATTICE_FILE.read_bytes())
     return stored["overlap"], stored["rows"]
 
@@ -78,4 +99,4 @@ def lattice_matrices() -> tuple[np.ndarray, np.ndarray]:
 @cache
 def usual_spectrum() -> np.ndarray:
     """The variance of each row in grey levels²: its geometric mean over training photos."""
-    return safetensors.numpy.load((files(__package__) / "spectrum.safetensors").read_bytes())["variance"]
+    return safetensors.numpy.load(_SPECTRUM_FILE.read_bytes())["variance"]

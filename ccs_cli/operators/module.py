@@ -7,35 +7,46 @@ import torch
 from torch import Tensor, nn
 
 from ccs_cli.container.header import Grid
-from ccs_cli.operators.arrays import Array
+from ccs_cli.operators.arrays import Array, as_numpy
 from ccs_cli.operators.base import GridOperator
 
-_PROBE_BLOCKS = 3  # a measurement sees no further than the blocks beside its own
+# How many pixels around its block a module's measurement is taken to see, at least.
 LEAST_MARGIN = 32
 
 
 class ModuleOperator(GridOperator):
-    """Wraps a module from (n, 1, H, W) to (n, rows, H/stride, W/stride), and scales each row to unit length."""
+    """Wraps a module from (n, 1, H, W) to (n, rows, H/stride, W/stride).
 
-    def __init__(self, module: nn.Module, rows: int, grid: Grid, expand: Callable[[Tensor], Tensor]) -> None:
-        """`expand` is the linear reconstruction."""
-        self.module, self.rows, self.grid = module, rows, grid
-        self._expand = expand
+    Each row is scaled to length 1. `expand` is the network's initial reconstruction.
+    """
+
+    def __init__(
+        self, module: nn.Module, rows: int, grid: Grid, expand: Callable[[Tensor], Tensor]
+    ) -> None:
+        self.module = module
+        self.rows = rows
+        self.grid = grid
         self.margin = -(-LEAST_MARGIN // grid.block) * grid.block
-        side = _PROBE_BLOCKS * self.margin
+        self._expand = expand
+        # A row's pattern is the gradient of its measurement, in a cell with a margin on each side.
+        side = 3 * self.margin
         centre = side // 2 // grid.stride
         device = next((tensor.device for tensor in module.state_dict().values()), None)
         with torch.inference_mode(False), torch.enable_grad():
             probes = torch.zeros(rows, 1, side, side, device=device, requires_grad=True)
-            (filters,) = torch.autograd.grad(module(probes)[:, :, centre, centre].trace(), probes)
-            lengths = filters.flatten(1).norm(dim=1)[:, None, None]  # away from the borders
+            (patterns,) = torch.autograd.grad(module(probes)[:, :, centre, centre].trace(), probes)
+            lengths = patterns.flatten(1).norm(dim=1)[:, None, None]
             self.lengths = torch.where(lengths > 0, lengths, 1)  # a row may measure nothing
 
     def _tensor(self, x: Array) -> Tensor:
+        """`x` on the module's device, and of its type."""
         return torch.as_tensor(x.copy() if isinstance(x, np.ndarray) else x).to(self.lengths)
 
     def _as_given(self, result: Tensor, given: Array) -> Array:
-        return result.detach().cpu().numpy().astype(given.dtype) if isinstance(given, np.ndarray) else result.to(given)
+        """`result` as the same kind of array as the caller has `given`."""
+        if isinstance(given, np.ndarray):
+            return as_numpy(result).astype(given.dtype)
+        return result.to(given)
 
     def sense(self, x: Array) -> Array:
         self.check_plane(x)
@@ -51,5 +62,6 @@ class ModuleOperator(GridOperator):
             weights = self._tensor(y).clone()
             sides = [cells * self.grid.stride for cells in y.shape[-2:]]
             blank = weights.new_zeros(*y.shape[:-3], *sides, requires_grad=True)
-            (x,) = torch.autograd.grad(self.sense(blank), blank, weights, create_graph=weights.requires_grad)
+            sensed = self.sense(blank)
+            (x,) = torch.autograd.grad(sensed, blank, weights, create_graph=weights.requires_grad)
         return self._as_given(x, y)

@@ -1,87 +1,111 @@
-"""Orthogonal patterns as a projector shows them: lifted above zero, in complementary pairs, or in phase steps."""
+"""Orthogonal patterns as a projector shows them: from 0 to 1, in pairs, or in phase steps.
+
+Light cannot be negative, so each reading holds some of the scene's mean beside the coefficient
+that its pattern is meant to measure.
+"""
 
 from typing import NamedTuple
 
 import numpy as np
 
+# Added to a group's normal equations, relative to their usual size, so that they always invert.
 _RIDGE = 1e-10
-_UNSEEN = 1e-4  # of the usual length
-_TOLERANCE = 1e-4  # relative; well above the errors of float32
+# A coefficient counts as not measured if its gain is below this share of the largest.
+_UNSEEN = 1e-4
+# The relative error within which rows count as orthonormal; well above that of float32.
+_TOLERANCE = 1e-4
 
 
 class Showing(NamedTuple):
-    """How readings follow from orthonormal coefficients, of which the first is that of a flat scene.
+    """How readings follow from orthonormal coefficients, of which the first is the mean's.
 
-    Readings come in groups. Each sees the first coefficient, and one or two that no other group sees.
+    Readings come in groups. Each group sees the first coefficient, and one or two of its own,
+    which no other group sees.
     """
 
-    on_mean: np.ndarray  # (groups, readings)
-    on_own: np.ndarray  # (groups, readings, 1 or 2); a column of zeros is no coefficient
+    on_mean: np.ndarray  # (groups, readings): each reading's gain on the first coefficient
+    on_own: np.ndarray  # (groups, readings, 1 or 2): its gains on the group's own coefficients
 
     @property
     def has_own(self) -> np.ndarray:
+        """(groups, 1 or 2): which own coefficients exist. One that does not has gains of 0."""
         return np.asarray(self.on_own.any(1))
 
     def readings(self, coefficients: np.ndarray) -> np.ndarray:
-        """(..., coefficients) to (..., readings)."""
+        """What the detector reads: (..., coefficients) to (..., readings)."""
         batch = coefficients.shape[:-1]
         own = np.zeros((*batch, *self.has_own.shape))
         own[..., self.has_own] = coefficients[..., 1:]
-        y = np.einsum("gsk,...gk->...gs", self.on_own, own) + self.on_mean * coefficients[..., :1, None]
-        return y.reshape(*batch, -1)
+        from_own = np.einsum("gsk,...gk->...gs", self.on_own, own)
+        return (from_own + self.on_mean * coefficients[..., :1, None]).reshape(*batch, -1)
 
     def solve(
         self, y: np.ndarray, weights: np.ndarray, mean: np.ndarray | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The coefficients that fit best, and for each, the noise of a weighted reading over its own; 0 if unseen.
+        """The coefficients that fit the readings best, and how precisely each is measured.
 
-        `y` is (..., readings), already multiplied by `weights`. `mean`, (...), is the first one if that is known.
+        That precision is a weighted reading's noise over the coefficient's, and 0 if it is unseen.
+        `y` is (..., readings), already multiplied by `weights`. `mean`, (...), is the first
+        coefficient if that is known.
         """
-        y, weights = (array.reshape(*array.shape[:-1], *self.on_mean.shape) for array in (y, weights))
-        own, flat, usual = weights[..., None] * self.on_own, weights * self.on_mean, np.abs(self.on_own).max()
-        ridge = _RIDGE * usual**2 * np.eye(own.shape[-1])
-        inverse = np.linalg.inv(np.einsum("...si,...sj->...ij", own, own) + ridge)
+        y, weights = (each.reshape(*each.shape[:-1], *self.on_mean.shape) for each in (y, weights))
+        on_own = weights[..., None] * self.on_own
+        on_mean = weights * self.on_mean
+        largest_gain = np.abs(self.on_own).max()
+        ridge = _RIDGE * largest_gain**2 * np.eye(on_own.shape[-1])
+        covariance = np.linalg.inv(np.einsum("...si,...sj->...ij", on_own, on_own) + ridge)
 
-        def fit(readings: np.ndarray) -> np.ndarray:
-            return np.einsum("...ij,...j->...i", inverse, np.einsum("...sk,...s->...k", own, readings))
+        def fit_own(readings: np.ndarray) -> np.ndarray:
+            back_projected = np.einsum("...sk,...s->...k", on_own, readings)
+            return np.einsum("...ij,...j->...i", covariance, back_projected)
 
-        only_mean = flat - np.einsum("...sk,...k->...s", own, fit(flat))
-        precision = np.square(only_mean).sum((-2, -1))
+        # The mean shows only in the part of its gains that the own coefficients cannot imitate.
+        only_mean = on_mean - np.einsum("...sk,...k->...s", on_own, fit_own(on_mean))
+        mean_power = np.square(only_mean).sum((-2, -1))
         if mean is None:
-            mean = (only_mean * y).sum((-2, -1)) / np.where(precision > (_UNSEEN * usual) ** 2, precision, np.inf)
+            is_seen = mean_power > (_UNSEEN * largest_gain) ** 2
+            mean = (only_mean * y).sum((-2, -1)) / np.where(is_seen, mean_power, np.inf)
         else:
-            precision = np.maximum(precision, usual**2)
-        rest = fit(y - flat * mean[..., None, None])[..., self.has_own]
-        lengths = np.einsum("...ii->...i", inverse)[..., self.has_own] ** -0.5
-        lengths = np.concatenate([np.sqrt(precision)[..., None], lengths], -1)
-        lengths[lengths < _UNSEEN * usual] = 0
-        return np.concatenate([mean[..., None], rest], -1) * (lengths > 0), lengths
+            mean_power = np.maximum(mean_power, largest_gain**2)
+        own = fit_own(y - on_mean * mean[..., None, None])[..., self.has_own]
+        own_lengths = np.einsum("...ii->...i", covariance)[..., self.has_own] ** -0.5
+        lengths = np.concatenate([np.sqrt(mean_power)[..., None], own_lengths], -1)
+        lengths[lengths < _UNSEEN * largest_gain] = 0
+        return np.concatenate([mean[..., None], own], -1) * (lengths > 0), lengths
 
 
 def is_orthonormal(rows: np.ndarray) -> bool:
-    """By one random vector, which takes two passes over the rows where comparing them all would take thousands."""
+    """Whether AAᵀ is the identity. One random vector tells, in two passes over the rows."""
     probe = np.random.default_rng(0).standard_normal(len(rows), np.float32)
     return bool(np.linalg.norm(rows @ (probe @ rows) - probe) < _TOLERANCE * np.linalg.norm(probe))
 
 
 def recognise(rows: np.ndarray) -> tuple[np.ndarray, Showing] | None:
-    """Orthonormal rows and how they are shown, if that is what these unit rows are: as are 0/1 Hadamard patterns."""
-    pixels = rows.shape[1]
-    on_mean = rows.sum(1, np.float64) / pixels**0.5
-    own = np.einsum("ij,ij->i", rows, rows, dtype=np.float64) - on_mean**2
-    own = np.sqrt(np.where(own > _TOLERANCE, own, 0))
-    probe = np.random.default_rng(0).standard_normal([pixels], np.float32)
-    seen = rows @ (probe - probe.mean()) / np.where(own, own, np.inf)
+    """The orthonormal basis behind rows of length 1, and how they show it; None if there is none.
+
+    Hadamard patterns of 0 and 1 have one, alone or each followed by its complement.
+    """
+    flat_length = rows.shape[1] ** 0.5
+    on_mean = rows.sum(1, np.float64) / flat_length
+    own_power = np.einsum("ij,ij->i", rows, rows, dtype=np.float64) - on_mean**2
+    on_own = np.sqrt(np.where(own_power > _TOLERANCE, own_power, 0))
+
+    # The two rows of a pair see opposite things in a random scene whose mean is 0.
+    probe = np.random.default_rng(0).standard_normal(rows.shape[1:], np.float32)
+    seen = rows @ (probe - probe.mean()) / np.where(on_own, on_own, np.inf)
     are_pairs = len(rows) % 2 == 0 and np.allclose(seen[::2], -seen[1::2], atol=10 * _TOLERANCE)
     signs = np.array([1, -1] if are_pairs else [1])
-    showing = Showing(on_mean.reshape(-1, len(signs)), (own.reshape(-1, len(signs)) * signs)[..., None])
+    own_gains = on_own.reshape(-1, len(signs)) * signs
+    showing = Showing(on_mean.reshape(own_gains.shape), own_gains[..., None])
 
-    firsts = np.append(0, np.flatnonzero(showing.has_own) * len(signs))
-    basis = rows[firsts]
-    basis[1:] -= (on_mean[firsts[1:], None] / pixels**0.5).astype(np.float32)
-    basis[1:] /= own[firsts[1:], None].astype(np.float32)
-    basis[0] = pixels**-0.5
-    if not (own.any() and is_orthonormal(basis)):
+    # The basis is the flat pattern, and the first row of each group without its mean.
+    firsts = np.flatnonzero(showing.has_own) * len(signs)
+    basis = rows[np.append(0, firsts)]
+    basis[0] = 1 / flat_length
+    basis[1:] -= (on_mean[firsts, None] / flat_length).astype(np.float32)
+    basis[1:] /= on_own[firsts, None].astype(np.float32)
+    if not (on_own.any() and is_orthonormal(basis)):
         return None
-    tells_mean = showing.solve(on_mean, np.ones(len(rows)))[1][0] or np.abs(on_mean).max() < _TOLERANCE
-    return (basis, showing) if tells_mean else None
+    _, lengths = showing.solve(on_mean, np.ones(len(rows)))
+    ignores_mean = np.abs(on_mean).max() < _TOLERANCE
+    return (basis, showing) if lengths[0] or ignores_mean else None

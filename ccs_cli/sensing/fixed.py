@@ -1,137 +1,257 @@
-"""Sensing with the same patterns for every image: choosing rows and steps, and trimming."""
+"""The fixed sensor, which takes the same measurements of every image, with any kind of operator.
+
+It senses, chooses a step, rounds, fits a size and trims. All that differs between the kinds is
+asked of their `Family`.
+"""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from fractions import Fraction
 from functools import cache
+from typing import Any
 
 import numpy as np
 
-from ccs_cli.container.header import Header
+from ccs_cli.container.header import MOST_ROWS_PER_PIXEL, NOT_TAKEN, Header, MatrixNote
 from ccs_cli.container.page import Page
 from ccs_cli.errors import ModelError, OptionError
-from ccs_cli.images.planes import MID_GREY, Planes
-from ccs_cli.operators.base import GridOperator, sense_planes
-from ccs_cli.operators.lapped import BLOCK, ROWS, LappedOperator
-from ccs_cli.operators.ratio import DEFAULT_RATIO, measurements_at
-from ccs_cli.sensing.fixed_size import WIDEST_DEAD_ZONE, fit_measurements, fit_sources, round_nearest
+from ccs_cli.images.planes import MID_GREY, Planes, Span
+from ccs_cli.operators.arrays import Sides, rows_last
+from ccs_cli.operators.base import Operator
+from ccs_cli.operators.family import Family, RateRules
+from ccs_cli.operators.lapped import LappedOperator
+from ccs_cli.operators.mixing import GlobalGSM
+from ccs_cli.operators.ratio import LEAST_RATIO
+from ccs_cli.operators.ratio import share_rows as share_rows
+from ccs_cli.operators.transform import patterns_of
 from ccs_cli.sensing.rate import FINEST_FROM_PLAIN, Rate, as_stored
-from ccs_cli.sensing.sensor import ROUND_UP_FROM, Sensed, Sensor, Source, misfit
+from ccs_cli.sensing.rounding import WIDEST_DEAD_ZONE, filled, fit_measurements, round_nearest
+from ccs_cli.sensing.sensor import ROUND_UP_FROM, Measurements, Sensor, Source, window_cells
+from ccs_cli.sensing.size import Sensed, is_large, overhead
 
-_CHROMA_SHARE = 12  # each chroma plane gets one row in this many
+# The default step assumes an RMS error of at least this share of the spacing of the samples,
+# since those were rounded themselves.
+_LEAST_ERROR = 0.25
+# The height and width, in pixels, for which an operator is made if the caller names none.
+_DEFAULT_SHAPE = 64, 64
 
-
-def share_rows(ratio: Fraction, planes: int) -> tuple[int, ...]:
-    """Rows for Y, or for Y, Cb and Cr. No plane's share falls as the ratio grows, so trimming equals encoding."""
-    if ratio * BLOCK**2 > ROWS:
-        raise OptionError(f"with this model the ratio must be from 1/256 to 1/2, not {ratio}")
-    total = measurements_at(ratio, planes * BLOCK**2)
-    if planes == 1:
-        return (total,)
-    cb = max((total + _CHROMA_SHARE // 2) // _CHROMA_SHARE, 1)
-    cr = max(total // _CHROMA_SHARE, 1)
-    if total - cb - cr <= ROWS:
-        return total - cb - cr, cb, cr
-    return ROWS, (total - ROWS + 1) // 2, (total - ROWS) // 2
-
-
-def trim_pages(pages: Sequence[Page], rate: Rate) -> Sensed:
-    """To a ratio, drops the last rows. To a size, also rounds again. It needs no operator, and so no weights."""
-    if pages[0].header.selection:
-        raise ModelError(f"no bundled model has this file's sensing operator ({pages[0].header.operator})")
-    if rate.ratio is None:
-        assert rate.size is not None
-        finest = min(min(page.header.steps) for page in pages) or FINEST_FROM_PLAIN
-        return fit_measurements(pages, [page.measurements() for page in pages], rate.size, finest)
-    if not pages[0].header.grid.ordered:
-        raise ModelError("this file's rows have no order, so it has no lower ratio; trim it with --bpp or --size")
-    trimmed = []
-    for page in pages:
-        shares = zip(page.planes, share_rows(rate.ratio, len(page.planes)), strict=True)
-        trimmed.append(page.with_planes([plane[:rows] for plane, rows in shares], page.header.steps))
-    return Sensed(trimmed)
+# For a size, a large image's chroma is first sensed with only this many ordered rows.
+_USUAL_CHROMA_ROWS = 48
+# It is sensed again with all rows if the last few of those still hold more than this share of
+# the page's non-zero values.
+_LAST_CHROMA_ROWS = 4
+_NEGLIGIBLE_SHARE = 0.002
 
 
-_STEP_NOISE = 0.11  # step² x ratio over the linear error²; costs about 0.1 dB
-_LEAST_ERROR = 0.25  # of the spacing of the samples, which were rounded themselves
+def noise_map_of(header: Header) -> np.ndarray:
+    """(rows, h, w): how many half octaves each measurement's sigma is above the page's noise."""
+    return np.frombuffer(header.noise_map, np.uint8).reshape(header.rows[0], *header.cells)
 
 
-def default_step(linear_error: float, rows: int, side: float, source: Source, noise_gain: float) -> float:
-    """For a plane with so many rows in each cell of side² pixels."""
-    error = max(linear_error, _LEAST_ERROR * source.sample_spacing)
-    step = error * side * math.sqrt(_STEP_NOISE / rows) / noise_gain
-    white = MID_GREY * side  # a whole number of steps, so that paper stays white
-    return as_stored(white / math.ceil(white / step))
+def _noise_weights(noise_map: np.ndarray) -> np.ndarray:
+    """The factors that give every measurement the same noise; 0 for those that were not taken."""
+    return np.where(noise_map == NOT_TAKEN, 0, 0.5 ** (noise_map / 2)).astype(np.float32)
+
+
+def _ratio_for_size(pages: Sequence[Page], budget: int, rules: RateRules) -> Fraction | None:
+    """The ratio at which the pages are best in `budget` bytes; None to start from all rows."""
+    if not rules.bits_per_measurement:
+        return None
+    measurements = 8 * (budget - overhead(pages)) / rules.bits_per_measurement
+    ratio = measurements / sum(page.header.places for page in pages)
+    return min(max(Fraction(ratio), LEAST_RATIO), Fraction(1))
+
+
+def _at_ratio(page: Page, ratio: Fraction, rules: RateRules) -> Page:
+    """The page with only the measurements that a lower ratio would have taken."""
+    kept = rules.kept_at(page.header, ratio)
+    header = replace(page.header, shares=kept.shares)
+    if header.noise_map:
+        noise_map = noise_map_of(header)[kept.rows[0]]
+        header = replace(header, noise_map=noise_map.tobytes() if noise_map.any() else b"")
+    planes = [plane[rows] for plane, rows in zip(page.planes, kept.rows, strict=True)]
+    return replace(page, header=header).with_planes(planes, header.steps)
+
+
+def trim_pages(pages: Sequence[Page], rate: Rate, rules: RateRules | None = None) -> Sensed:
+    """Drops measurements to meet a ratio, or rounds them again to meet a size.
+
+    It needs no operator, and so neither weights nor a matrix.
+    """
+    first = pages[0].header
+    if first.selection:
+        raise ModelError(f"no bundled model has this file's sensing operator ({first.operator})")
+    rules = rules or patterns_of(first) or RateRules()
+    finest = min(min(page.header.steps) for page in pages) or FINEST_FROM_PLAIN
+    ratio = rate.ratio if rate.size is None else _ratio_for_size(pages, rate.size, rules)
+    if ratio:
+        pages = [_at_ratio(page, ratio, rules) for page in pages]
+    if rate.size is None:
+        return Sensed([filled(page, page.planes, page.header.steps, rules) for page in pages])
+    measured = [page.measurements() for page in pages]
+    return fit_measurements(pages, measured, rate.size, finest, rules)
+
+
+def _needs_more_chroma(page: Page) -> bool:
+    """Whether the last of the usual rows of chroma were still worth coding."""
+    last_rows = slice(_USUAL_CHROMA_ROWS - _LAST_CHROMA_ROWS, None)
+    in_last_rows = sum(np.count_nonzero(plane[last_rows]) for plane in page.planes[1:])
+    return bool(in_last_rows > _NEGLIGIBLE_SHARE * sum(map(np.count_nonzero, page.planes)))
 
 
 class FixedSensor(Sensor):
-    """Takes the same rows in every cell."""
+    """Senses with the operators of a `family`, which files know by `digest`.
 
-    def __init__(self, operator: GridOperator, digest: str, noise_gain: Callable[[], float] = lambda: 1.0) -> None:
-        """`noise_gain` tells how much the decoder amplifies errors in y, which is 1 for orthonormal rows."""
-        self.operator, self.digest, self._noise_gain = operator, digest, cache(noise_gain)
-        self.grid, self.margin = operator.grid, operator.margin
+    `noise_gain` tells how much the decoder amplifies errors in y, if that differs from what the
+    operator's initial reconstruction does.
+    """
+
+    def __init__(
+        self, family: Family, digest: str, noise_gain: Callable[[], float] | None = None
+    ) -> None:
+        self.family = family
+        self.digest = digest
+        self.grid = family.grid
+        self.margin = family.margin
+        self.own_ratio = family.own_ratio
+        self.matrix = family if family.own_ratio else None
         self.dead_zone = WIDEST_DEAD_ZONE if self.grid.ordered else ROUND_UP_FROM
-        self._first = cache(operator.first)
+        self._noise_gain = noise_gain and cache(noise_gain)
 
-    def rows_for(self, ratio: Fraction | None, planes: int) -> tuple[int, ...]:
-        """Ordered rows are shared among the planes; unordered ones are all taken."""
-        if self.grid.ordered:
-            return share_rows(ratio or DEFAULT_RATIO, planes)
-        own = Fraction(self.operator.rows, self.grid.stride**2)
-        if ratio and ratio < own:
-            raise ModelError(f"these weights sense at {own}, which is more than {ratio}")
-        return (self.operator.rows,) * planes
+    def operators(self, ratio: Fraction | None, shape: Sides, planes: int) -> Sequence[Any]:
+        """The operator of each plane of an image. With no ratio, each has all rows."""
+        return self.family.operators(ratio, shape, planes)
 
-    def operator_at(self, ratio: Fraction | None) -> GridOperator:
-        return self.operator.first(self.rows_for(ratio, 1)[0]) if ratio else self.operator
+    def operator_for(self, ratio: Fraction | None, shape: Sides) -> Operator:
+        return self.operators(ratio, shape, 1)[0]
 
-    def operator_of(self, header: Header, plane: int) -> GridOperator:
-        rows, least = header.rows[plane], 1 if self.grid.ordered else self.operator.rows
-        if header.grid != self.grid or header.selection or not least <= rows <= self.operator.rows:
-            raise misfit()
-        return self._first(rows)
+    def operator_at(self, ratio: Fraction | None) -> Operator:
+        return self.operator_for(ratio, _DEFAULT_SHAPE)
+
+    def operator_of(self, header: Header, plane: int) -> Operator:
+        return self.family.operator_of(header, plane)
 
     def patterns(self, ratio: Fraction | None) -> np.ndarray:
-        return self.operator_at(ratio).patterns()
+        return self.family.cell_patterns(ratio)
 
-    def sense(self, planes: Planes, rows: Sequence[int]) -> list[np.ndarray]:
-        """A float32 (rows, h, w) array for each plane, in grey levels."""
-        return sense_planes([self.operator.first(count) for count in rows], planes)
+    def note(self) -> MatrixNote | None:
+        return self.family.note()
 
-    def linear_errors(self, planes: Planes, rows: Sequence[int]) -> list[float]:
-        """The mean squared error of each plane's linear image."""
+    def measurements(self, page: Page, down: Span, across: Span) -> list[Measurements]:
+        """Those of a noisy page come with an operator that knows their noise."""
+        header = page.header
+        planes = super().measurements(page, down, across)
+        if not (header.noise_map or any(header.noise)):
+            return planes
+        weights = None
+        if header.noise_map:
+            by_row = _noise_weights(noise_map_of(header)[:, *window_cells(header, down, across)])
+            planes = [replace(plane, values=plane.values * by_row) for plane in planes]
+            weights = np.ascontiguousarray(rows_last(by_row))
+        return [
+            replace(plane, operator=plane.operator.with_noise(noise, weights))
+            for plane, noise in zip(planes, header.noise, strict=True)
+        ]
+
+    def linear_errors(self, planes: Planes, operators: Sequence[Operator]) -> list[float]:
+        """The mean squared error of each plane's initial reconstruction."""
         height, width = planes.pixels.shape[:2]
         originals = planes.window(slice(None), slice(None), 1)
-        estimates = (self.operator.first(len(y)).initial(y[None])[0, :height, :width] for y in self.sense(planes, rows))
-        return [np.square(plane - estimate).mean() for plane, estimate in zip(originals, estimates, strict=True)]
+        ys = self.family.sense_image(operators, planes).ys
+        return [
+            np.square(original - operator.initial(y[None])[0, :height, :width]).mean()
+            for original, operator, y in zip(originals, operators, ys, strict=True)
+        ]
 
-    def default_steps(self, source: Source, rows: Sequence[int]) -> list[float]:
-        """For each plane, the step whose error is small beside that of the linear image."""
-        squared = [self.linear_errors(strip, rows) for strip in source.planes.strips()]
-        errors, side = np.sqrt(np.mean(squared, 0)), self.grid.stride
-        pairs = zip(errors, rows, strict=True)
-        return [default_step(error, count, side, source, self._noise_gain()) for error, count in pairs]
+    def _default_steps(
+        self, source: Source, operators: Sequence[Operator], errors: Sequence[float] | None
+    ) -> list[float]:
+        """For each plane, a step whose error is small beside the linear image's squared error."""
+        if errors is None:
+            parts = [source.planes] if self.grid.covers_scene else source.planes.strips()
+            errors = np.mean([self.linear_errors(part, operators) for part in parts], 0).tolist()
+        header = source.page.header
+        cell_area = self.grid.cell_area(header.height, header.width)
+        noise_gain = (self._noise_gain or operators[0].noise_gain)()
+        white = MID_GREY * self.family.flat_gain(header)
+        steps = []
+        for error, operator in zip(errors, operators, strict=True):
+            error = max(error, (_LEAST_ERROR * source.sample_spacing) ** 2)
+            step = (
+                math.sqrt(self.family.step_noise * error * cell_area / operator.rows) / noise_gain
+            )
+            # White is a whole number of steps, so that paper stays white.
+            steps.append(white / math.ceil(white / step))
+        return steps
 
-    def _page(self, source: Source, rate: Rate) -> Page:
-        rows = self.rows_for(rate.ratio, source.planes.count)
-        ys = self.sense(source.planes, rows)
+    def _prepare(
+        self, source: Source, ratio: Fraction | None, rate: Rate
+    ) -> tuple[Page, Sequence[Any]]:
+        """A source's page, whose header names the sensing; and the operator of each plane."""
+        header = source.page.header
+        shape = header.height, header.width
+        operators = self.operators(ratio, shape, source.planes.count)
+        if operators[0].rows > MOST_ROWS_PER_PIXEL * self.grid.cell_area(*shape) and not rate.plain:
+            raise OptionError(
+                f"a matrix with over {MOST_ROWS_PER_PIXEL} rows for each pixel needs --plain"
+            )
+        note = self.family.note(with_scales=rate.size is None)
+        shares = tuple(share for operator in operators for share in operator.shares)
+        return replace(source.page, header=replace(header, matrix=note, shares=shares)), operators
+
+    def _encode_page(self, source: Source, rate: Rate) -> Page:
+        """The page at a ratio, with the user's step, the default one, or none."""
+        page, operators = self._prepare(source, rate.ratio or self.family.default_ratio, rate)
+        ys, errors = self.family.sense_image(operators, source.planes)
         if rate.plain:
-            return source.page.with_planes(ys, [0.0] * len(rows))
-        steps = [as_stored(rate.step)] * len(rows) if rate.step else self.default_steps(source, rows)
-        return source.page.with_planes(list(map(round_nearest, ys, steps)), steps)
+            return page.with_planes(ys, [0.0] * len(ys))
+        steps = (
+            [rate.step] * len(ys) if rate.step else self._default_steps(source, operators, errors)
+        )
+        steps = list(map(as_stored, steps))
+        return filled(page, list(map(round_nearest, ys, steps)), steps, self.family)
+
+    def _encode_to_size(self, sources: Sequence[Source], rate: Rate, budget: int) -> Sensed:
+        """The best file within `budget` bytes."""
+        ratio = _ratio_for_size([source.page for source in sources], budget, self.family)
+        finest = min(source.sample_spacing for source in sources) / 2
+
+        def fit(chroma_rows: int | None) -> Sensed:
+            pages, measured = [], []
+            for source in sources:
+                page, (luma, *chroma) = self._prepare(source, ratio, rate)
+                chroma = [each.first(chroma_rows) if chroma_rows else each for each in chroma]
+                measured.append(self.family.sense_image([luma, *chroma], source.planes).ys)
+                pages.append(page.with_planes(measured[-1], [0.0] * source.planes.count))
+            return fit_measurements(pages, measured, budget, finest, self.family)
+
+        if self.grid.ordered and is_large([source.page for source in sources]):
+            # Sensing is the largest cost, and a large photo's chroma seldom needs its later rows.
+            sensed = fit(_USUAL_CHROMA_ROWS)
+            if not any(map(_needs_more_chroma, sensed.pages)):
+                return sensed
+            del sensed
+        return fit(None)
 
     def encode(self, sources: Sequence[Source], rate: Rate) -> Sensed:
         if rate.quality is not None:
             raise OptionError("fixed sensing has no --quality; give a --ratio, --bpp or --size")
         if rate.size is not None:
-            return fit_sources(sources, self.operator, rate.size)
-        return Sensed([self._page(source, rate) for source in sources])
+            return self._encode_to_size(sources, rate, rate.size)
+        return Sensed([self._encode_page(source, rate) for source in sources])
 
     def trim(self, pages: Sequence[Page], rate: Rate) -> Sensed:
-        return trim_pages(pages, rate)
+        return trim_pages(pages, rate, self.family)
 
 
 def lapped_sensor(tensors: Mapping[str, np.ndarray], digest: str) -> FixedSensor:
-    """From the tensors of a weights file."""
+    """The sensor of the model `multirate`, from the tensors of its weights file."""
     return FixedSensor(LappedOperator(tensors["kernel"]), digest)
+
+
+def global_sensor(tensors: Mapping[str, np.ndarray], digest: str) -> FixedSensor:
+    """The sensor of the model `global`. Its operator is part of the format, and needs no tensor."""
+    sensor = FixedSensor(GlobalGSM(), digest)
+    sensor.dead_zone = 0.5  # every file of this model was rounded to the nearest step
+    return sensor

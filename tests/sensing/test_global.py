@@ -17,7 +17,6 @@ from hypothesis import strategies as st
 import ccs_cli
 from ccs_cli import CcsError, Decoder, decode, encode, load
 from ccs_cli.operators import mixing
-from ccs_cli.sensing import mixed
 
 EDGES = 0, 1, 3, 6, 11, 19, 30, 43, 60, 81, 106, 135, 170, 211, 256
 
@@ -52,8 +51,7 @@ def as_specified(plane, shares, most_cells):
 
 @pytest.fixture
 def small_patches(monkeypatch):
-    monkeypatch.setattr(mixing, "_PATCH", 64)
-    monkeypatch.setattr(mixed, "_mixing", mixing.Mixing)
+    monkeypatch.setattr(mixing, "PATCH_SIDE", 64)
 
 
 @pytest.mark.parametrize("ratio", ["1/10", 1])
@@ -72,7 +70,9 @@ def test_the_operator_is_that_of_the_specification(photo, small_patches, ratio):
 
 @given(st.floats(1 / 256, 1), st.floats(1 / 256, 1), st.sampled_from([1, 3]))
 def test_shares_meet_a_ratio_and_never_fall_as_it_grows(first, second, planes):
-    lower, higher = (np.array(mixed._shares(ratio, planes)) for ratio in sorted([first, second]))
+    lower, higher = (
+        np.array(mixing.plane_shares(ratio, planes)) for ratio in sorted([first, second])
+    )
     taken = (lower.reshape(planes, -1) @ np.diff(EDGES)).mean() / 256 / 32768
     assert (lower <= higher).all() and -1e-4 < taken - min(first, second) < 1e-9
 
