@@ -61,7 +61,7 @@ def gather(x: Array, indices: np.ndarray) -> Array:
 
 
 def scatter(x: Array, indices: np.ndarray, length: int) -> Array:
-    """The transpose of `gather`: (..., length), with `x` at the distinct `indices` and 0 elsewhere."""
+    """The transpose of `gather`: (..., length), with `x` at the `indices` and 0 elsewhere."""
     scattered = zeros_as(x, *x.shape[:-1], length)
     places = indices if isinstance(x, np.ndarray) else _kept_tensor(indices, None, x.device)
     scattered[..., places] = x

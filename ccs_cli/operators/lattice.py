@@ -79,7 +79,7 @@ class Lattice(GridOperator):
         return self.sense_framed(framed)
 
     def sense_framed(self, framed: np.ndarray) -> np.ndarray:
-        """Senses planes with half a cell around them: (..., H + 16, W + 16) to (rows, ..., h, w)."""
+        """Senses planes in a frame of half a cell: (..., H + 16, W + 16) to (rows, ..., h, w)."""
         cells = to_cells(_across_edges(framed, self.overlap.T), CELL)
         return (self.matrix @ cells.reshape(-1, CELL**2).T).reshape(-1, *cells.shape[:-1])
 

@@ -75,7 +75,7 @@ class Transform(CellOperator):
     def _separable_variances(
         self, of_cosines: Callable[[int], np.ndarray], slope: float
     ) -> np.ndarray:
-        """`variances`, where `of_cosines(side)` has the 1-D transform of each cosine as a column."""
+        """`variances`, where the columns of `of_cosines(side)` are the transformed cosines."""
         down, across = (np.abs(of_cosines(side)) ** 2 for side in self.shape)
         return (down @ cosine_powers(self.shape, slope) @ across.T).ravel()[self.places]
 

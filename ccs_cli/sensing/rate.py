@@ -51,8 +51,9 @@ def make_rate(
     tune: str | None = None,
 ) -> Rate:
     """Checks the options for the rate. `pixels` turns `bpp` into bytes."""
-    given = dict(ratio=ratio, step=step, plain=plain or None, bpp=bpp, size=size, quality=quality)
-    names = [name for name, value in given.items() if value is not None]
+    options = "ratio", "step", "plain", "bpp", "size", "quality"
+    values = ratio, step, plain or None, bpp, size, quality
+    names = [name for name, value in zip(options, values, strict=True) if value is not None]
     if len(names) > 1 and names not in (["ratio", "step"], ["ratio", "plain"]):
         raise OptionError(f"--{' and --'.join(names)} cannot be used together")
     if step is not None and not _FINEST_STEP <= step <= _COARSEST_STEP:

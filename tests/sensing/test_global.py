@@ -138,7 +138,10 @@ def test_no_seam_shows_between_patches(photo, small_patches):
 
 
 def test_encoding_and_the_linear_image_need_no_torch(ccs):
-    code = "import sys, ccs_cli as c; c.Decoder(initial=True).decode(c.encode('photo.png', model='global').trim(0.02))"
+    code = (
+        "import sys, ccs_cli as c; trimmed = c.encode('photo.png', model='global').trim(0.02); "
+        "c.Decoder(initial=True).decode(trimmed)"
+    )
     subprocess.run(
         [sys.executable, "-c", code + "; assert 'torch' not in sys.modules"],
         check=True,
