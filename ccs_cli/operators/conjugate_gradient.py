@@ -39,7 +39,10 @@ def conjugate_gradient(
     """
 
     def dot(first: Array, second: Array) -> Array:
-        return (first * second).sum(tuple(range(batch_axes, first.ndim)), keepdims=True)
+        return (first * second).sum(tuple(range(batch_axes, first.ndim)))
+
+    def scaled(batch: Array, factors: Array) -> Array:
+        return batch * factors.reshape(*factors.shape, *[1] * (batch.ndim - batch_axes))
 
     x = direction = energy = None
     residual = right_side
@@ -53,20 +56,15 @@ def conjugate_gradient(
         if previous_energy is None:
             direction = descent
         else:
-            direction = descent + energy / (previous_energy + _TINY) * direction
+            direction = descent + scaled(direction, energy / (previous_energy + _TINY))
         product = apply(direction)
         if back_project:
             # The step is as short as if nothing were dropped, so it never goes too far.
             length = dot(gradient, direction) / (dot(product, product) + _TINY)
         else:
             length = energy / (dot(direction, product) + _TINY)
-        x = length * direction if x is None else x + length * direction
-        residual = residual - length.reshape(_per_system(product, batch_axes)) * product
+        x = scaled(direction, length) if x is None else x + scaled(direction, length)
+        residual = residual - scaled(product, length)
     if x is None:
         x = 0 * (back_project(residual) if back_project else residual)
     return Solution(x, residual)
-
-
-def _per_system(batch: Array, batch_axes: int) -> tuple[int, ...]:
-    """The shape of one number for each system, such that it broadcasts to `batch`."""
-    return (*batch.shape[:batch_axes], *[1] * (batch.ndim - batch_axes))
