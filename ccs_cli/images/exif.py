@@ -1,6 +1,7 @@
-"""EXIF, which is a tree of TIFF directories. Values are copied as bytes, with their types.
+"""Reading and writing EXIF, which is a tree of TIFF directories.
 
-Pillow would guess each type anew, and spell every letter beyond ASCII as a question mark.
+Values are copied as bytes, with their types. Pillow would guess each type anew, and spell every
+letter beyond ASCII as a question mark.
 """
 
 import struct
@@ -11,41 +12,63 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ccs_cli.images.picture import ORIENTATION_TAG, Appearance
+from ccs_cli.images.picture import ORIENTATION_TAG, TAG_TYPES, Appearance
+from ccs_cli.images.privacy import EXIF_TAG, KEPT_EXIF, could_hide_picture
 from ccs_cli.limits import check_metadata_size
 
-EXIF_PREFIX = b"Exif\0\0"  # in JPEG, and as Pillow has it
-DESCRIPTION_TAG, XMP_TAG, EXIF_TAG, GPS_TAG, INTEROPERABILITY_TAG = 270, 700, 34665, 34853, 40965
-X_RESOLUTION_TAG, Y_RESOLUTION_TAG, RESOLUTION_UNIT_TAG = 282, 283, 296
-_WIDTH_TAG, _HEIGHT_TAG = 40962, 40963
-_CHILDREN = {None: (EXIF_TAG, GPS_TAG), EXIF_TAG: (INTEROPERABILITY_TAG,)}
-# The first directory also says how the source's pixels were stored. Only its words are kept: name, description, make,
-# model, software, date, artist, computer, rating, copyright, and Windows' title, comment, author, keywords and subject.
-_FIRST_TAGS = {269, 270, 271, 272, 305, 306, 315, 316, 18246, 18249, 33432, *range(40091, 40096), *_CHILDREN[None]}
-_SUBJECT_TAGS = 37396, 41492  # they count pixels, as they were before turning and cutting
-_BYTE, _SHORT, _LONG, _RATIONAL, _LONG8 = 1, 3, 4, 5, 16
-# The bytes of a number, for each of TIFF's types.
-_SIZES = {1: 1, 2: 1, 3: 2, 4: 4, 5: 4, 6: 1, 7: 1, 8: 2, 9: 4, 10: 4, 11: 4, 12: 8, 13: 4, 16: 8, 17: 8, 18: 8, 129: 1}
-_PAIRS = 5, 10  # the types whose values are fractions
-_MARKS = {b"II*\0": "<", b"MM\0*": ">"}
-_HEADER = 8  # bytes
-_INCHES, _UPRIGHT = 2, 1
+EXIF_PREFIX = b"Exif\0\0"  # precedes EXIF in a JPEG file, and in Pillow's `info`
+
+# Codes of tags.
+DESCRIPTION_TAG = 270
+X_RESOLUTION_TAG = 282
+Y_RESOLUTION_TAG = 283
+RESOLUTION_UNIT_TAG = 296
+XMP_TAG = 700
+_WIDTH_TAG = 40962
+_HEIGHT_TAG = 40963
+
+# Tags that get no notice when they are not copied. They say how the source stored its samples,
+# or ccs keeps them by other means: TIFF 6.0's own, XMP, the colour profile and GDAL's no-data.
+_STORAGE_TAGS = {*range(254, 533), XMP_TAG, 34675, 42113, *TAG_TYPES} - KEPT_EXIF[None]
+_TAG_NAMES = {37500: "the maker note", 33723: "IPTC"}  # for notices
+
+# TIFF's numbers for the types of values.
+_BYTE = 1
+_SHORT = 3
+_LONG = 4
+_RATIONAL = 5
+_SIGNED_RATIONAL = 10
+_LONG8 = 16
+# The bytes of one number, by type. A rational value is two numbers.
+_NUMBER_BYTES = {
+    **dict.fromkeys((1, 2, 6, 7, 129), 1),
+    **dict.fromkeys((3, 8), 2),
+    **dict.fromkeys((4, 5, 9, 10, 11, 13), 4),
+    **dict.fromkeys((12, 16, 17, 18), 8),
+}
+
+_BYTE_ORDERS = {b"II*\0": "<", b"MM\0*": ">"}  # by a header's first four bytes
+_HEADER_BYTES = 8
+_INCHES = 2  # a value of the resolution unit's tag
+_UPRIGHT = 1  # a value of the orientation tag
 _LARGEST_LONG = 2**32 - 1
 
 
 class Value(NamedTuple):
-    kind: int  # TIFF's number for its type
+    """The values of one tag."""
+
+    kind: int  # TIFF's number for their type
     data: bytes  # little-endian
 
 
-Directory = dict[int, "Value | Directory"]
+Directory = dict[int, "Value | Directory"]  # by the tags' codes
 
 
 class Layout(NamedTuple):
-    """How a TIFF file, or EXIF on its own, spells its directories."""
+    """The binary layout of directories, in a TIFF file or in EXIF on its own."""
 
-    order: str
-    big: bool = False
+    order: str  # "<" for little-endian, or ">"
+    big: bool = False  # whether it is BigTIFF, which has 64-bit counts and offsets
 
     @property
     def first_link(self) -> int:
@@ -53,134 +76,170 @@ class Layout(NamedTuple):
         return self.offset.size
 
     @property
-    def length(self) -> struct.Struct:
-        """A directory's number of entries."""
+    def entry_count(self) -> struct.Struct:
+        """The number of entries, which a directory starts with."""
         return struct.Struct(self.order + ("Q" if self.big else "H"))
 
     @property
     def entry(self) -> struct.Struct:
-        """Code, type, count, and the values or their offset."""
+        """One tag: its code, type and count, and a field that holds its values or their offset."""
         return struct.Struct(self.order + ("HHQ8s" if self.big else "HHI4s"))
 
     @property
     def offset(self) -> struct.Struct:
+        """A position in the file."""
         return struct.Struct(self.order + ("Q" if self.big else "I"))
 
     def swapped(self, kind: int, data: bytes) -> bytes:
-        """From this byte order to little-endian, or back."""
-        return data if self.order == "<" else np.frombuffer(data, f"u{_SIZES[kind]}").byteswap().tobytes()
+        """Converts values of a type from this byte order to little-endian, or back."""
+        if self.order == "<":
+            return data
+        return np.frombuffer(data, f"u{_NUMBER_BYTES[kind]}").byteswap().tobytes()
 
 
-def _value_size(kind: int) -> int:
-    return _SIZES[kind] * (2 if kind in _PAIRS else 1)
+def _value_bytes(kind: int) -> int:
+    return _NUMBER_BYTES[kind] * (2 if kind in (_RATIONAL, _SIGNED_RATIONAL) else 1)
 
 
 class Reader:
-    """Reads the tags that are kept, and passes over damaged ones. `read_at` takes an offset and a length."""
+    """Reads the tags that `privacy.py` lists. `read_at` takes an offset and a length."""
 
     def __init__(self, read_at: Callable[[int, int], bytes], layout: Layout) -> None:
-        self._read_at, self._layout = read_at, layout
-        self._total, self.damaged = 0, False
+        self._read_at = read_at
+        self._layout = layout
+        self._bytes_read = 0
+        self.damaged = False  # whether an unreadable tag was passed over
+        self.dropped: list[str] = []  # the names of the tags that are not kept
 
     def _read(self, start: int, length: int) -> bytes:
-        if length and not (start >= _HEADER and self._read_at(start + length - 1, 1)):
+        if length and not (start >= _HEADER_BYTES and self._read_at(start + length - 1, 1)):
             raise struct.error("the values lie outside the file")
-        self._total += length
-        check_metadata_size(self._total)  # any number of tags may point at the same bytes
+        self._bytes_read += length
+        check_metadata_size(self._bytes_read)  # any number of tags may point at the same bytes
         return self._read_at(start, length)
 
     def _value(self, kind: int, count: int, field: bytes) -> Value:
-        length = count * _value_size(kind)
-        data = field[:length] if length <= len(field) else self._read(self._layout.offset.unpack(field)[0], length)
-        return Value(kind, self._layout.swapped(kind, data))
+        length = count * _value_bytes(kind)
+        if length > len(field):
+            field = self._read(self._layout.offset.unpack(field)[0], length)
+        return Value(kind, self._layout.swapped(kind, field[:length]))
 
-    def directory(self, start: int, parent: int | None = None) -> Directory:
-        layout, tags = self._layout, Directory()
+    def _entries(self, start: int) -> list[tuple[int, int, int, bytes]]:
+        count_format, entry_format = self._layout.entry_count, self._layout.entry
         try:
-            (length,) = layout.length.unpack(self._read(start, layout.length.size))
-            entries = layout.entry.iter_unpack(self._read(start + layout.length.size, length * layout.entry.size))
+            (count,) = count_format.unpack(self._read(start, count_format.size))
+            table = self._read(start + count_format.size, count * entry_format.size)
         except struct.error:
             self.damaged = True
-            return tags
-        for code, kind, count, field in entries:
-            if code in _SUBJECT_TAGS or code in tags or not (parent or code in _FIRST_TAGS):
+            return []
+        return list(entry_format.iter_unpack(table))
+
+    def directory(self, start: int, parent: int | None = None) -> Directory:
+        """Reads the directory at `start`, and those below it. The tag `parent` points to it."""
+        tags: Directory = {}
+        for code, kind, count, field in self._entries(start):
+            if code in tags or (parent is None and code in _STORAGE_TAGS):
                 continue
             try:
-                value = self._value(kind, count, field)
+                value = self._value(kind, count, field) if code in KEPT_EXIF[parent] else None
             except (struct.error, KeyError):
                 self.damaged = True
                 continue
-            if code not in _CHILDREN.get(parent, ()):
+            if value is None or could_hide_picture(value.data):
+                self.dropped.append(_TAG_NAMES.get(code, f"tag {code}"))
+            elif code not in KEPT_EXIF:
                 tags[code] = value
-            elif child := self.directory(int.from_bytes(value.data[: _SIZES[kind]], "little"), code):
-                tags[code] = child
+            else:  # the tag points to another directory
+                offset = int.from_bytes(value.data[: _NUMBER_BYTES[kind]], "little")
+                if child := self.directory(offset, code):
+                    tags[code] = child
         return tags
 
 
 class Exif(NamedTuple):
+    """The result of `unpack`."""
+
     tags: Directory
-    order: str = "<"  # which stays, since makers' notes and comments depend on it
+    order: str = "<"  # the byte order, which must stay because a comment in UTF-16 depends on it
     damaged: bool = False
+    dropped: tuple[str, ...] = ()
 
 
 def unpack(data: bytes) -> Exif:
-    """Whatever is readable of the tags that are kept. The thumbnail is not among them."""
-    data = data.removeprefix(EXIF_PREFIX).removeprefix(EXIF_PREFIX)
-    if data[:4] not in _MARKS or len(data) < _HEADER:
+    """Reads the tags that are kept from a block of EXIF, as far as it is readable."""
+    data = data.removeprefix(EXIF_PREFIX).removeprefix(EXIF_PREFIX)  # some writers double it
+    if data[:4] not in _BYTE_ORDERS or len(data) < _HEADER_BYTES:
         return Exif({}, damaged=bool(data))
-    layout = Layout(_MARKS[data[:4]])
+    layout = Layout(_BYTE_ORDERS[data[:4]])
     reader = Reader(lambda start, length: data[start : start + length], layout)
-    tags = reader.directory(*layout.offset.unpack_from(data, layout.first_link))
-    return Exif(tags, layout.order, reader.damaged)
+    (first,) = layout.offset.unpack_from(data, layout.first_link)
+    tags = reader.directory(first)
+    # The first directory ends with a link to a second one, which holds the thumbnail.
+    entry_count = int.from_bytes(layout.swapped(_SHORT, data[first:][:2].ljust(2)), "little")
+    link = first + layout.entry_count.size + entry_count * layout.entry.size
+    thumbnail = ["the thumbnail"] if any(data[link : link + layout.offset.size]) else []
+    return Exif(tags, layout.order, reader.damaged, (*thumbnail, *reader.dropped))
 
 
 def _append(stream: BytesIO, data: bytes) -> int:
-    """Returns the offset of the data, which TIFF wants even."""
+    """Appends data at an even offset, as TIFF demands, and returns that offset."""
     stream.write(bytes(stream.seek(0, SEEK_END) % 2))
     start = stream.tell()
     stream.write(data)
     return start
 
 
-def _entries(stream: BytesIO, layout: Layout, tags: Directory) -> dict[int, bytes]:
-    """Appends the values that are too long for their entry."""
+def _make_entries(stream: BytesIO, layout: Layout, tags: Directory) -> dict[int, bytes]:
+    """Packs an entry for each tag. Values that are too long for an entry go to the stream."""
     entries = {}
     for code, value in tags.items():
         if isinstance(value, dict):
-            start = _append_directory(stream, layout, _entries(stream, layout, value))
-            value = Value(_LONG8 if layout.big else _LONG, start.to_bytes(layout.offset.size, "little"))
-        data = layout.swapped(*value)
-        field = data if len(data) <= layout.offset.size else layout.offset.pack(_append(stream, data))
-        entries[code] = layout.entry.pack(code, value.kind, len(data) // _value_size(value.kind), field)
+            start = _append_directory(stream, layout, _make_entries(stream, layout, value))
+            offset_kind = _LONG8 if layout.big else _LONG
+            value = Value(offset_kind, start.to_bytes(layout.offset.size, "little"))
+        field = layout.swapped(value.kind, value.data)
+        if len(field) > layout.offset.size:
+            field = layout.offset.pack(_append(stream, field))
+        count = len(value.data) // _value_bytes(value.kind)
+        entries[code] = layout.entry.pack(code, value.kind, count, field)
     return entries
 
 
-def _append_directory(stream: BytesIO, layout: Layout, entries: dict[int, bytes], following: int = 0) -> int:
+def _append_directory(
+    stream: BytesIO, layout: Layout, entries: dict[int, bytes], following: int = 0
+) -> int:
+    """Appends a directory that links to the one at `following`, and returns its offset."""
+    count = layout.entry_count.pack(len(entries))
     table = b"".join(entries[code] for code in sorted(entries))
-    return _append(stream, layout.length.pack(len(entries)) + table + layout.offset.pack(following))
+    return _append(stream, count + table + layout.offset.pack(following))
 
 
 def pack(tags: Directory, order: str) -> bytes:
-    """The inverse of `unpack`; empty if there are no tags."""
+    """Writes a block of EXIF, which is empty if there are no tags."""
     if not tags:
         return b""
-    layout, stream = Layout(order), BytesIO(bytes(_HEADER))
-    start = _append_directory(stream, layout, _entries(stream, layout, tags))
+    layout, stream = Layout(order), BytesIO(bytes(_HEADER_BYTES))
+    start = _append_directory(stream, layout, _make_entries(stream, layout, tags))
+    mark = next(mark for mark in _BYTE_ORDERS if _BYTE_ORDERS[mark] == order)
     stream.seek(0)
-    stream.write(next(mark for mark in _MARKS if _MARKS[mark] == order) + layout.offset.pack(start))
+    stream.write(mark + layout.offset.pack(start))
     return stream.getvalue()
 
 
-def extend_directory(stream: BytesIO, layout: Layout, link: int, start: int, tags: Directory) -> int:
-    """Copies a TIFF's directory to its end with the `tags` that it lacks, and writes the new offset at `link`.
+def extend_directory(
+    stream: BytesIO, layout: Layout, link: int, start: int, tags: Directory
+) -> int:
+    """Adds `tags` to the directory at `start` of a TIFF file, unless it has them already.
 
-    Returns where the copy links to the next directory.
+    The longer directory goes to the end of the file, and its offset is written at `link`.
+    Returns the position of its own link to the next directory.
     """
     stream.seek(start)
-    (length,) = layout.length.unpack(stream.read(layout.length.size))
-    old = [stream.read(layout.entry.size) for _ in range(length)]
+    (count,) = layout.entry_count.unpack(stream.read(layout.entry_count.size))
+    old_entries = [stream.read(layout.entry.size) for _ in range(count)]
     (following,) = layout.offset.unpack(stream.read(layout.offset.size))
-    entries = _entries(stream, layout, tags) | {layout.entry.unpack(entry)[0]: entry for entry in old}
+    entries = _make_entries(stream, layout, tags)
+    entries |= {layout.entry.unpack(entry)[0]: entry for entry in old_entries}
     start = _append_directory(stream, layout, entries, following)
     next_link = stream.tell() - layout.offset.size
     stream.seek(link)
@@ -193,8 +252,8 @@ def _rational(number: float) -> Value:
     return Value(_RATIONAL, struct.pack("<II", fraction.numerator, fraction.denominator))
 
 
-def _exif_of(appearance: Appearance, shape: tuple[int, ...]) -> Exif:
-    """With the `shape` that the picture has now."""
+def _exif_with_size(appearance: Appearance, shape: tuple[int, ...]) -> Exif:
+    """Unpacks a picture's EXIF, and states in it the height and width of `shape`."""
     exif = unpack(appearance.metadata.exif)
     if isinstance(details := exif.tags.get(EXIF_TAG), dict):
         for code, side in zip((_HEIGHT_TAG, _WIDTH_TAG), shape, strict=False):
@@ -203,16 +262,18 @@ def _exif_of(appearance: Appearance, shape: tuple[int, ...]) -> Exif:
 
 
 def exif_for_file(appearance: Appearance, shape: tuple[int, ...]) -> bytes:
-    """The picture's EXIF, which also says that it is upright, and gives its size and resolution."""
-    tags, order, _ = _exif_of(appearance, shape)
+    """Returns a picture's EXIF, which says that it is upright and gives its size and DPI."""
+    tags, order, *_ = _exif_with_size(appearance, shape)
     tags[ORIENTATION_TAG] = Value(_SHORT, struct.pack("<H", _UPRIGHT))
-    if dpi := appearance.dpi:
-        tags[X_RESOLUTION_TAG], tags[Y_RESOLUTION_TAG] = map(_rational, dpi)
+    if appearance.dpi:
+        tags[X_RESOLUTION_TAG], tags[Y_RESOLUTION_TAG] = map(_rational, appearance.dpi)
         tags[RESOLUTION_UNIT_TAG] = Value(_SHORT, struct.pack("<H", _INCHES))
     return pack(tags, order)
 
 
 def tags_for_tiff(appearance: Appearance, shape: tuple[int, ...]) -> Directory:
-    """What a TIFF's own directory gains from the picture's EXIF and XMP."""
-    tags, xmp = _exif_of(appearance, shape).tags, appearance.metadata.xmp
-    return tags | {XMP_TAG: Value(_BYTE, xmp)} if xmp else tags
+    """Returns the tags that put a picture's EXIF and XMP into its directory of a TIFF file."""
+    tags = _exif_with_size(appearance, shape).tags
+    if appearance.metadata.xmp:
+        tags[XMP_TAG] = Value(_BYTE, appearance.metadata.xmp)
+    return tags

@@ -1,51 +1,109 @@
-"""EXIF and XMP, for those who ask to keep them: what of them is kept, and what they give away."""
+"""Applying the lists of `privacy.py` to a picture, and telling the user what is left out."""
 
 import re
 import struct
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
+from ccs_cli.errors import printable
 from ccs_cli.images import exif
-from ccs_cli.images.picture import Metadata, Picture
+from ccs_cli.images.maps import filter_gdal
+from ccs_cli.images.picture import GDAL_TAG, MAP_TAGS, Appearance, Metadata, Picture
+from ccs_cli.images.privacy import GPS_TAG
 from ccs_cli.limits import check_metadata_size
 
-DAMAGE_NOTICE = "its EXIF or XMP is damaged, and what cannot be read is left out"
-_XMP_ORIENTATION = re.compile(rb"""(tiff:Orientation\s{0,9}(?:=\s{0,9}["']|>)\s{0,9})[2-8]""")
-_XMP_THUMBNAILS = b"<xmp:Thumbnails>", b"</xmp:Thumbnails>"
-_XMP_PLACE = re.compile(rb"GPS(?:Dest)?L(?:at|ong)|:(?:City|State|Country|Sublocation|Location)", re.IGNORECASE)
-_GPS_PLACES = {2, 4, 20, 22, 28}  # the latitude and longitude of the camera and of its subject, and the area's name
+# Other metadata that Pillow finds, and that is never kept: its key in `info`, and its name.
+_OTHER_METADATA = {"comment": "the comment", "photoshop": "Photoshop's and IPTC's records"}
+_NAMES_IN_NOTICE = 4  # any further ones are only counted
+_LONGEST_NAME = 40  # characters
+
+# What gives away a place. The GPS tags are the latitude and longitude of the camera and of its
+# subject, and the name of the area.
+_GPS_PLACE_TAGS = {2, 4, 20, 22, 28}
+_XMP_PLACE = re.compile(rb"(?i)GPS(?:Dest)?L(?:at|ong)|:(?:City|State|Country|Sublocation|Locat)")
+_GDAL_PLACE = re.compile(rb'(?i)name="[^"]{0,99}(?:GPS|latitude|longitude|(?<![a-z])l(?:at|on)\b)')
 
 
 def from_info(info: Mapping[Any, Any]) -> Metadata:
-    """From a dictionary such as Pillow's `info`. Its EXIF may be bytes, or an object of Pillow's."""
-    data, xmp = info.get("exif") or b"", info.get("xmp") or b""
+    """Takes the unfiltered metadata from Pillow's `info`, whose EXIF may be bytes or an object."""
+    found_exif, xmp = info.get("exif") or b"", info.get("xmp") or b""
     xmp = xmp.encode() if isinstance(xmp, str) else bytes(xmp)
+    dropped = tuple(name for key, name in _OTHER_METADATA.items() if info.get(key))
     try:
-        return Metadata(data if isinstance(data, bytes) else data.tobytes(), xmp)
+        data = found_exif if isinstance(found_exif, bytes) else found_exif.tobytes()
     except (SyntaxError, ValueError, TypeError, AttributeError, struct.error):
-        return Metadata(b"", xmp, damaged=True)
+        return Metadata(b"", xmp, damaged=True, dropped=dropped)
+    return Metadata(data, xmp, dropped=dropped)
 
 
-def _kept_xmp(xmp: bytes) -> bytes:
-    before, _, rest = xmp.partition(_XMP_THUMBNAILS[0])
-    _, is_closed, after = rest.partition(_XMP_THUMBNAILS[1])
-    return _XMP_ORIENTATION.sub(rb"\g<1>1", before + after if is_closed else xmp)
+@lru_cache(maxsize=1)  # the pages of a stack often repeat their metadata
+def _filter_exif_and_xmp(found: Metadata) -> Metadata:
+    check_metadata_size(len(found.exif) + len(found.xmp))
+    tags, order, is_damaged, dropped = exif.unpack(found.exif)
+    kept = Metadata()
+    if found.xmp:
+        from ccs_cli.images.xmp import filter_xmp
+
+        kept = filter_xmp(found.xmp)
+    is_damaged = is_damaged or found.damaged or kept.damaged
+    dropped = (*dropped, *found.dropped, *kept.dropped)
+    return Metadata(exif.pack(tags, order), kept.xmp, is_damaged, dropped)
+
+
+def filter_metadata(appearance: Appearance, keep_metadata: bool) -> Appearance:
+    """Leaves only the metadata that may be kept. The result's `metadata` says what is missing.
+
+    Without `keep_metadata`, that is no EXIF or XMP, and only the GDAL items about the samples.
+    """
+    metadata = _filter_exif_and_xmp(appearance.metadata) if keep_metadata else Metadata()
+    tags = dict(appearance.tiff_tags)
+    tags[GDAL_TAG], dropped_items = filter_gdal(tags.get(GDAL_TAG, b""), keep_metadata)
+    metadata = metadata._replace(dropped=(*metadata.dropped, *dropped_items))
+    return replace(appearance.with_tags(tags), metadata=metadata)
+
+
+def _list_in_words(names: Sequence[str]) -> str:
+    distinct = list(dict.fromkeys(names))
+    shown = ", ".join(printable(name[:_LONGEST_NAME]) for name in distinct[:_NAMES_IN_NOTICE])
+    others = len(distinct) - _NAMES_IN_NOTICE
+    return f"{shown} and {others} more" if others > 0 else shown
+
+
+def losses_in_words(metadata: Metadata) -> list[str]:
+    """Returns a notice if some metadata was damaged, and one if some was dropped."""
+    notices = []
+    if metadata.damaged:
+        notices.append("its EXIF or XMP is damaged, and what cannot be read is left out")
+    if metadata.dropped:
+        names = _list_in_words(metadata.dropped)
+        notices.append(f"metadata that is not known to be safe is left out: {names}")
+    return notices
+
+
+def prepare_for_storing(picture: Picture, keep_metadata: bool) -> Picture:
+    """Filters a picture's metadata, and moves what is said of the losses into its notice."""
+    appearance = filter_metadata(picture.appearance, keep_metadata)
+    kept = appearance.metadata
+    picture = replace(picture, appearance=appearance).with_notice(*losses_in_words(kept))
+    return picture.with_metadata(Metadata(kept.exif, kept.xmp))
 
 
 def with_kept(picture: Picture, found: Metadata) -> Picture:
-    """The picture is upright by now, so no orientation is kept. Nor is a thumbnail, which would outlive a crop."""
-    check_total_size([found])
-    tags, order, is_damaged = exif.unpack(found.exif)
-    picture = picture.with_metadata(Metadata(exif.pack(tags, order), _kept_xmp(found.xmp)))
-    return picture.with_notice(DAMAGE_NOTICE if is_damaged or found.damaged else "")
-
-
-def check_total_size(by_page: Iterable[Metadata]) -> None:
-    """What repeats counts once."""
-    check_metadata_size(sum(map(len, {data for each in by_page for data in (each.exif, each.xmp)})))
+    """Gives a picture the part of a file's unfiltered EXIF and XMP that may be kept."""
+    return prepare_for_storing(picture.with_metadata(found), keep_metadata=True)
 
 
 def has_location(metadata: Metadata) -> bool:
-    """Whether it holds coordinates, or the name of a place in a field that is meant for one."""
-    gps = exif.unpack(metadata.exif).tags.get(exif.GPS_TAG)
-    return bool((isinstance(gps, dict) and gps.keys() & _GPS_PLACES) or _XMP_PLACE.search(metadata.xmp))
+    """Whether EXIF or XMP holds coordinates, or a place's name in a field that is meant for one."""
+    gps = exif.unpack(metadata.exif).tags.get(GPS_TAG)
+    in_exif = isinstance(gps, dict) and gps.keys() & _GPS_PLACE_TAGS
+    return bool(in_exif or _XMP_PLACE.search(metadata.xmp))
+
+
+def reveals_location(appearance: Appearance) -> bool:
+    """Whether a page says where it was taken: as a map, in GDAL's items, or in EXIF or XMP."""
+    tags = dict(appearance.tiff_tags)
+    in_tags = tags.keys() & MAP_TAGS or _GDAL_PLACE.search(tags.get(GDAL_TAG, b""))
+    return bool(in_tags) or has_location(appearance.metadata)

@@ -1,22 +1,35 @@
-"""What an image file holds once it is read, and how any reader's raw samples become that."""
+"""`Picture`, one page of an image file, and the steps that turn a reader's raw samples into one."""
 
-import math
-import re
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ccs_cli.images.stack import Stack
 from ccs_cli.limits import check_profile_size
 
 SAMPLE_TYPES = [f"{kind}{bits}" for kind in ("uint", "int", "float") for bits in (8, 16, 32, 64)]
 SAMPLE_TYPES.remove("float8")
-MAX_DPI = 1e8
-ORIENTATION_TAG, PLANAR_TAG, COLOUR_TABLE_TAG, EXTRA_SAMPLES_TAG, GDAL_TAG = 274, 284, 320, 338, 42112
-# GeoTIFF's pixel scale, tie points, transformation and three directories of keys; and a satellite's RPC model.
-MAP_TAGS = {33550: "<f8", 33922: "<f8", 34264: "<f8", 34735: "<u2", 34736: "<f8", 34737: "S1", 50844: "<f8"}
-# Every TIFF tag that is kept as it is, and the type of its values.
+MAX_DPI = 1e8  # dots per inch; a larger value is taken for damage
+
+# Codes of TIFF tags.
+ORIENTATION_TAG = 274
+PLANAR_TAG = 284
+COLOUR_TABLE_TAG = 320
+EXTRA_SAMPLES_TAG = 338
+GDAL_TAG = 42112
+
+# The tags that place a map on the Earth, each with the type of its values.
+MAP_TAGS = {
+    33550: "<f8",  # GeoTIFF's pixel scale
+    33922: "<f8",  # its tie points
+    34264: "<f8",  # its transformation matrix
+    34735: "<u2",  # its directory of keys
+    34736: "<f8",  # the numbers that those keys refer to
+    34737: "S1",  # the texts that they refer to
+    50844: "<f8",  # a satellite camera's rational polynomial coefficients (RPC)
+}
+# Every TIFF tag that a .ccs file may store as a tag. All others are dropped.
 TAG_TYPES = {
     ORIENTATION_TAG: "<u2",
     PLANAR_TAG: "<u2",
@@ -26,100 +39,52 @@ TAG_TYPES = {
     **MAP_TAGS,
 }
 
-_IMAGEJ_SIZES = ("spacing", "finterval", "fps", "xorigin", "yorigin", "zorigin")
-_OME_SIZES = ("PhysicalSizeX", "PhysicalSizeY", "PhysicalSizeZ", "TimeIncrement")
-RESOLUTIONS = ("xresolution", "yresolution")  # pixels per unit, from the TIFF tags
-CALIBRATION = ("cf", "c0", "c1", "c2", "c3", "c4")  # ImageJ's function from samples to values, and its coefficients
-_NUMBERS = (*CALIBRATION, *_IMAGEJ_SIZES, *_OME_SIZES, *RESOLUTIONS)
-_WORDS = ("unit", "yunit", "zunit", "tunit", "vunit", "mode", *(f"{name}Unit" for name in _OME_SIZES))
-_WORD = re.compile(r"[\w\\/°. -]{1,32}")  # nothing that could end a line or an XML attribute
-_AXES = re.compile(r"[A-RT-WZ]{0,16}S?")  # X and Y lie within a page
-STYLES = ("imagej", "ome", "shaped")
+# The values of the orientation tag for which a viewer transposes, and then flips, the samples.
+_TRANSPOSED = (5, 6, 7, 8)
+_FLIPPED_VERTICALLY = (3, 4, 7, 8)
+_FLIPPED_HORIZONTALLY = (2, 3, 6, 7)
 
-Scale = tuple[tuple[str, float | str], ...]
-Tags = tuple[tuple[int, bytes], ...]  # codes of TAG_TYPES in rising order, each with the bytes of its values
-
-
-def _is_scale(name: Any, value: Any) -> bool:
-    if isinstance(value, str):
-        return name in _WORDS and bool(_WORD.fullmatch(value))
-    if name not in _NUMBERS or type(value) not in (int, float):
-        return False
-    return 1e-9 < value < 1e9 if name in RESOLUTIONS else abs(value) < 1e300
-
-
-def scale_from(metadata: Mapping[str, Any]) -> Scale:
-    """The entries that give sizes and units. Names, dates and comments are left behind."""
-    return tuple(sorted((name, value) for name, value in metadata.items() if _is_scale(name, value)))
-
-
-class Stack(NamedTuple):
-    """The pages are an array of `shape` in C order. Both `axes` and `shape` are empty for a single page.
-
-    Along a last axis S, the pages are channels that one TIFF directory holds together.
-    """
-
-    style: str  # whose TIFF description says so: ImageJ's, OME's, or tifffile's "shaped" JSON
-    axes: str  # a letter each, such as T for time, Z for depth and C for channel; Q is unnamed, and S is below
-    shape: tuple[int, ...]
-    scale: Scale = ()  # under the names that the style uses
-
-    def is_valid(self) -> bool:
-        """Whether all fields have values that a TIFF description can hold."""
-        return (
-            self.style in STYLES
-            and isinstance(self.axes, str)
-            and bool(_AXES.fullmatch(self.axes))
-            and len(self.axes) == len(self.shape)
-            and all(type(length) is int and length > 0 for length in self.shape)
-            and all(_is_scale(*entry) for entry in self.scale)
-        )
-
-    @property
-    def pages_per_directory(self) -> int:
-        return self.shape[-1] if self.axes.endswith("S") else 1
-
-    def of_pages(self, count: int) -> "Stack":
-        """What still holds once only `count` pages are left."""
-        if count == math.prod(self.shape):
-            return self
-        if count == 1:
-            return self._replace(axes="", shape=())
-        return self._replace(axes="Q", shape=(count,))
-
-    def channel_of(self, index: int) -> int:
-        """The channel that a page belongs to."""
-        place = dict(zip(self.axes, np.unravel_index(index, self.shape), strict=True))
-        return int(place.get("C", 0) * self.pages_per_directory + place.get("S", 0))
+Tags = tuple[tuple[int, bytes], ...]  # (code, the bytes of its values), sorted by code
 
 
 def is_tag(code: int, values: bytes) -> bool:
-    """Whether these are whole values of a tag that is kept."""
-    return code in TAG_TYPES and isinstance(values, bytes) and not len(values) % np.dtype(TAG_TYPES[code]).itemsize
+    """Whether `code` is a tag that may be stored, and `values` a whole number of its values."""
+    is_known = code in TAG_TYPES and isinstance(values, bytes)
+    return is_known and len(values) % np.dtype(TAG_TYPES[code]).itemsize == 0
 
 
 class Metadata(NamedTuple):
-    """What a camera or an editor says of a picture. It can be private, so it is kept only on request."""
+    """What a camera or an editor says of a picture. It can be private, so is kept on request."""
 
     exif: bytes = b""  # TIFF directories, from their byte order mark on
     xmp: bytes = b""
     damaged: bool = False  # whether some of it was unreadable, and is left out
+    dropped: tuple[str, ...] = ()  # the names of parts that were left out on purpose; never stored
 
 
 @dataclass(frozen=True)
 class Appearance:
-    """What changes how pixels look, print or are measured; and the `metadata` that does not."""
+    """All that a page holds beside its samples: how they look, print and are to be measured."""
 
-    icc: bytes = field(default=b"", repr=False)
-    png_colour: bytes = b""  # whole gAMA, cHRM, sRGB and cICP chunks; cICP also holds the tags of AVIF and HEIC
-    dpi: tuple[float, float] | None = None
-    white: int = 0  # of uint16 samples that use fewer than 16 bits, such as 4095; else 0
+    icc: bytes = field(default=b"", repr=False)  # the colour profile
+    # Whole PNG chunks: gAMA, cHRM, sRGB and cICP. The last also holds the tags of AVIF and HEIC.
+    png_colour: bytes = b""
+    dpi: tuple[float, float] | None = None  # across and down
+    white: int = 0  # for uint16 samples of fewer than 16 bits, their top value, as 4095; else 0
     min_is_white: bool = False  # only for signed and float samples; others are inverted on reading
     no_data: str = ""  # the sample value that marks missing data, spelt as in GDAL's TIFF tag
     extra_channel: bool = False  # whether `alpha` is data of some other kind, such as infrared
-    stack: Stack | None = None  # the same on all pages of a file
+    stack: Stack | None = None  # the stack that the page is part of
     tiff_tags: Tags = field(default=(), repr=False)
     metadata: Metadata = field(default=Metadata(), repr=False)
+
+    def with_tags(self, tags: dict[int, bytes]) -> "Appearance":
+        """Returns a copy with these TIFF tags in place of its own. Empty tags are left out."""
+        return replace(self, tiff_tags=tuple(sorted(tag for tag in tags.items() if tag[1])))
+
+    def opaque_value(self, dtype: np.dtype) -> int:
+        """Returns the value of a fully opaque alpha sample of that type."""
+        return 1 if dtype.kind == "f" else self.white or np.iinfo(dtype).max
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,22 +94,22 @@ class Picture:
     pixels: np.ndarray
     alpha: np.ndarray | None = None
     appearance: Appearance = field(default_factory=Appearance)
-    notice: str = ""
+    notice: str = ""  # what to tell the user about how the page was read
 
     def with_alpha(self) -> np.ndarray:
-        """The pixels, with any alpha as their last channel."""
+        """Returns the pixels, with any alpha as their last channel."""
         return self.pixels if self.alpha is None else np.dstack([self.pixels, self.alpha])
 
     def with_metadata(self, metadata: Metadata) -> "Picture":
         return replace(self, appearance=replace(self.appearance, metadata=metadata))
 
     def with_notice(self, *notices: str) -> "Picture":
-        """The same picture with more things, if any, to tell the user."""
+        """Returns a copy with more things to tell the user. Empty notices are skipped."""
         return replace(self, notice="; ".join(filter(None, (self.notice, *notices))))
 
 
 class Outline(NamedTuple):
-    """What is known of a picture before it is decoded: enough to choose a format for it."""
+    """What is known of a picture before it is decoded: enough to choose an output format."""
 
     height: int
     width: int
@@ -155,66 +120,79 @@ class Outline(NamedTuple):
 
 def needs_alpha(alpha: np.ndarray | None, appearance: Appearance) -> bool:
     """Whether a picture would lose something without this alpha channel."""
-    if alpha is None or appearance.extra_channel:
-        return alpha is not None
-    opaque = 1 if alpha.dtype.kind == "f" else appearance.white or np.iinfo(alpha.dtype).max
-    return bool((alpha != opaque).any())
+    if alpha is None:
+        return False
+    return appearance.extra_channel or bool((alpha != appearance.opaque_value(alpha.dtype)).any())
 
 
-def space_of(icc: bytes) -> bytes:
-    """The colour space that a profile describes: b"RGB ", b"GRAY", b"CMYK", b"Lab " and so on."""
+def colour_space_of(icc: bytes) -> bytes:
+    """Returns the colour space that a profile describes: b"RGB ", b"GRAY", b"CMYK" and so on."""
     return icc[16:20]
 
 
 def profile_for(pixels: np.ndarray, icc: bytes) -> bytes:
-    """`icc`, or nothing if it describes another colour space than that of the (H, W) or (H, W, 3) pixels."""
-    return icc if space_of(icc) == (b"GRAY" if pixels.ndim == 2 else b"RGB ") else b""
+    """Returns `icc` if it describes the colour space of the grey or RGB pixels, and else b""."""
+    return icc if colour_space_of(icc) == (b"GRAY" if pixels.ndim == 2 else b"RGB ") else b""
 
 
-def _upright(samples: np.ndarray, orientation: Any) -> np.ndarray:
-    if orientation in (5, 6, 7, 8):
+def turn_upright(samples: np.ndarray, orientation: Any) -> np.ndarray:
+    """Returns a view of the samples as a viewer shows them, given their orientation tag."""
+    if orientation in _TRANSPOSED:
         samples = samples.swapaxes(0, 1)
-    return samples[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
+    if orientation in _FLIPPED_VERTICALLY:
+        samples = samples[::-1]
+    return samples[:, ::-1] if orientation in _FLIPPED_HORIZONTALLY else samples
 
 
 def in_native_order(samples: np.ndarray) -> np.ndarray:
-    """The same values in this machine's byte order."""
+    """Returns the same values in this machine's byte order."""
     return samples.astype(samples.dtype.newbyteorder("="), copy=False)
 
 
-def make_picture(samples: np.ndarray, appearance: Appearance, orientation: Any = 1, notice: str = "") -> Picture:
-    """`samples` is (H, W), or (H, W, n) for grey, grey and alpha, RGB, or RGBA."""
+def make_picture(samples: np.ndarray, appearance: Appearance, orientation: Any = 1) -> Picture:
+    """Turns the samples upright, splits off alpha, and drops a DPI or profile that cannot be right.
+
+    `samples` is (H, W), or (H, W, 1 to 4) for grey, grey and alpha, RGB, or RGBA.
+    """
     check_profile_size(len(appearance.icc))
-    samples = np.atleast_3d(_upright(in_native_order(samples), orientation))
-    channels, dpi = samples.shape[2], appearance.dpi
-    if dpi and all(0 < value < MAX_DPI for value in dpi):
-        dpi = (float(dpi[1]), float(dpi[0])) if orientation in (5, 6, 7, 8) else (float(dpi[0]), float(dpi[1]))
-    else:
-        dpi = None
-    pixels = samples[..., 0] if channels < 3 else samples[..., :3]
-    appearance = replace(appearance, dpi=dpi, icc=profile_for(pixels, appearance.icc))
-    return Picture(pixels, None if channels % 2 else samples[..., -1], appearance, notice)
+    samples = np.atleast_3d(turn_upright(in_native_order(samples), orientation))
+    dpi = None
+    if appearance.dpi and all(0 < dots < MAX_DPI for dots in appearance.dpi):
+        across, down = map(float, appearance.dpi)
+        dpi = (down, across) if orientation in _TRANSPOSED else (across, down)
+    pixels = samples[..., 0] if samples.shape[2] < 3 else samples[..., :3]
+    alpha = None if samples.shape[2] % 2 else samples[..., -1]
+    icc = profile_for(pixels, appearance.icc)
+    return Picture(pixels, alpha, replace(appearance, dpi=dpi, icc=icc))
 
 
 def grey_if_neutral(samples: np.ndarray, icc: bytes) -> np.ndarray:
-    """A palette of greys is how many programs save a grey image. An RGB profile needs RGB, though."""
-    if samples.ndim < 3 or samples.shape[2] < 3 or space_of(icc) == b"RGB ":
+    """Reduces RGB or RGBA to one grey channel if R = G = B, unless the profile needs RGB.
+
+    Many programs save a grey image as a palette of greys.
+    """
+    if samples.ndim < 3 or samples.shape[2] < 3 or colour_space_of(icc) == b"RGB ":
         return samples
-    return samples if (samples[..., :2] != samples[..., 1:3]).any() else samples[..., 2:]
+    has_colour = (samples[..., :2] != samples[..., 1:3]).any()
+    return samples if has_colour else samples[..., 2:]
 
 
 def palette_colours(indices: np.ndarray, table: np.ndarray) -> np.ndarray:
-    """The uint8 RGB that TIFF's (3, n) colour table gives. Some writers fill it with 8-bit values."""
-    return (table if table.max() < 256 else table >> 8).astype(np.uint8).T[indices]
+    """Looks up uint8 RGB in TIFF's (3, n) colour table, which some writers fill with 8 bits."""
+    eight_bit_table = table if table.max() < 256 else table >> 8
+    return eight_bit_table.astype(np.uint8).T[indices]
 
 
 def widen(samples: np.ndarray, bits: int) -> np.ndarray:
-    """uint16 samples of 9 to 16 `bits`, stretched to 16, which shows the same picture."""
-    return samples << 16 - bits | samples >> 2 * bits - 16
+    """Stretches uint16 samples of 9 to 16 `bits` to 16, by repeating their top bits below them."""
+    added_bits = 16 - bits
+    return (samples << added_bits) | (samples >> (bits - added_bits))
 
 
-def unassociate(samples: np.ndarray, opaque: float) -> None:
-    """Makes the premultiplied colours of (H, W, colours + alpha) straight, in place."""
+def unpremultiply(samples: np.ndarray, opaque: float) -> None:
+    """Divides the premultiplied colours of (H, W, colours + alpha) by their alpha, in place."""
     alpha = samples[..., -1:]
-    colours = samples[..., :-1] * np.divide(opaque, alpha, out=np.zeros(alpha.shape), where=alpha > 0)
-    samples[..., :-1] = colours if samples.dtype.kind == "f" else np.rint(colours).clip(None, opaque)
+    gain = np.divide(opaque, alpha, out=np.zeros(alpha.shape), where=alpha > 0)
+    colours = samples[..., :-1] * gain
+    is_float = samples.dtype.kind == "f"
+    samples[..., :-1] = colours if is_float else np.rint(colours).clip(None, opaque)

@@ -160,6 +160,10 @@ class Span(NamedTuple):
         return self.window.start == self.core.start, self.window.stop == self.core.stop
 
 
+def ceil_div(number: int, divisor: int) -> int:
+    return -(-number // divisor)
+
+
 def in_cells(pixels: slice, stride: int, first: int = 0) -> slice:
     """The cells of a span of pixels, counted from the cell `first`."""
     return slice(pixels.start // stride - first, pixels.stop // stride - first)

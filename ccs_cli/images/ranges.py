@@ -16,6 +16,7 @@ from ccs_cli.images.fill import fill_holes
 from ccs_cli.images.outliers import best_range, find_outliers, round_outliers
 from ccs_cli.images.picture import Picture
 from ccs_cli.images.planes import EIGHT_BIT, Range, channels_of, find_range, to_levels
+from ccs_cli.images.stack import find_series
 
 NO_DATA_TAG = 42113  # GDAL's
 LONGEST_MARKER = 400  # the lowest float64, written out in full
@@ -199,6 +200,12 @@ def _split(part: Part) -> list[Part]:
     return [Part(part.picture, part.pixels[..., at], holes[..., at], stored[..., at], at + 1) for at in range(3)]
 
 
+def _stack_channels(pictures: Sequence[Picture]) -> list[int]:
+    stacks = find_series([picture.appearance.stack for picture in pictures]).values()
+    channels = [stack.channel_of(index) for stack in stacks for index in range(stack.page_count)]
+    return channels or [0] * len(pictures)
+
+
 def separate(
     pictures: Sequence[Picture],
     value_range: Range | None = None,
@@ -214,11 +221,10 @@ def separate(
     """
     parts: list[Part] = []
     stacks: dict[Hashable, list[Part]] = defaultdict(list)
-    for index, picture in enumerate(pictures):
+    for picture, channel in zip(pictures, _stack_channels(pictures), strict=True):
         whole, appearance = _with_holes(picture, value_range or EIGHT_BIT), picture.appearance
         is_deep = picture.pixels.dtype != np.uint8  # else its scale is fixed
         may_split = split and is_deep and picture.pixels.ndim == 3 and not value_range
-        channel = appearance.stack.of_pages(len(pictures)).channel_of(index) if appearance.stack else 0
         for part in _split(whole) if may_split and _has_faint_channel(whole) else [whole]:
             parts.append(part)
             if is_deep:

@@ -1,4 +1,8 @@
-"""From whatever a caller gives as an image to checked pictures. A file's first bytes choose its reader."""
+"""Turning whatever a caller gives as an image into checked pictures.
+
+A file's first bytes choose its reader. Each reader lists the sizes of the pages first, so that
+the limits are checked before any pixel is allocated.
+"""
 
 import logging
 import re
@@ -7,6 +11,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from numbers import Integral, Real
 from typing import IO, Any, cast
@@ -14,28 +19,37 @@ from typing import IO, Any, cast
 import numpy as np
 from PIL import Image, ImageFile
 
+from ccs_cli import limits
 from ccs_cli.errors import CcsError, FormatError, LimitError
 from ccs_cli.images.formats.pillow import from_pillow, metadata_of
 from ccs_cli.images.formats.png import check_colour_chunks
-from ccs_cli.images.formats.streams import File, Listing, Pending, find, is_file, kind_at, open_seekable, size_of
-from ccs_cli.images.metadata import check_total_size, with_kept
+from ccs_cli.images.formats.streams import (
+    File,
+    LazyPage,
+    Listing,
+    find,
+    is_file,
+    kind_at,
+    open_seekable,
+    size_of,
+)
+from ccs_cli.images.metadata import prepare_for_storing
 from ccs_cli.images.picture import (
     MAX_DPI,
     SAMPLE_TYPES,
     Appearance,
-    Metadata,
     Picture,
-    Stack,
     in_native_order,
     is_tag,
     make_picture,
 )
 from ccs_cli.images.ranges import clean_marker_text
-from ccs_cli.limits import MAX_PAGES, MAX_PIXELS, check_padding, check_profile_size, check_sizes, pick_page
+from ccs_cli.images.stack import Stack
+from ccs_cli.limits import MAX_PAGES, MAX_PIXELS
 
 Images = File | np.ndarray | Image.Image | Picture | Sequence[np.ndarray | Image.Image | Picture]
-_SHAPES = "(height, width), or (height, width, 1 to 4 channels)"
-# Each is imported when a file needs it, along with its decoder.
+_ARRAY_SHAPES = "(height, width), or (height, width, 1 to 4 channels)"  # for messages
+# The module of `formats/` that has `list_<kind>`. It is imported only when a file needs it.
 _READER_MODULES = {
     "png": "png",
     "jpeg": "jpeg",
@@ -47,65 +61,81 @@ _READER_MODULES = {
     "heic": "heif",
     "pnm": "pnm",
 }
+# Files in a row may be padded with zeros, white space or 0xFF, though a JPEG starts with 0xFF too.
 _NOT_PADDING = re.compile(rb"[^\0\s\xff]|\xff\xd8")
 _pillow_lock = threading.RLock()
 
 
-def _reader(kind: str | None, size: int) -> Callable[[IO[bytes], int], Listing]:
+def _list_file(stream: Any, start: int, max_pages: int) -> Listing:
+    """Lists up to `max_pages` pages of the image file that begins at `start` of a stream."""
+    kind, size = kind_at(stream, start), size_of(stream)
     if not size:
         raise FormatError("the file is empty")
     if kind == "hdf5":
         raise FormatError("this is a .ccs or other HDF5 file, not an image")
     if kind is None:
-        raise FormatError("not a PNG, JPEG, TIFF, WebP, AVIF, HEIC, BMP, GIF or PNM image, or a damaged one")
-    return getattr(import_module(f"ccs_cli.images.formats.{_READER_MODULES[kind]}"), f"list_{kind}")
+        raise FormatError(
+            "not a PNG, JPEG, TIFF, WebP, AVIF, HEIC, BMP, GIF or PNM image, or a damaged one"
+        )
+    if start:  # readers expect their file at position 0
+        from tifffile import FileHandle
+
+        stream = FileHandle(stream, name="image", offset=start, size=size - start)
+    module = import_module(f"ccs_cli.images.formats.{_READER_MODULES[kind]}")
+    return getattr(module, f"list_{kind}")(stream, max_pages)
 
 
-def _rest(stream: Any, start: int) -> Any:
-    """A stream from `start` on, as if it were a file of its own."""
-    from tifffile import FileHandle
+def _list_pages(stream: IO[bytes], page: int | None) -> tuple[list[LazyPage], str]:
+    """Lists the pages of all image files in a row, as far as `page` or just past the limit.
 
-    return FileHandle(stream, name="image", offset=start, size=size_of(stream) - start)
-
-
-def _list_pages(stream: IO[bytes], page: int | None) -> tuple[list[Pending], str]:
-    """The pages of all images in a row, as far as `page` or just past the limit, and a notice about the rest."""
-    pages: list[Pending] = []
-    start, size, most = 0, size_of(stream), MAX_PAGES + 1 if page is None or page < 1 else page
-    while len(pages) < most:
-        listing = _reader(kind_at(stream, start), size)(_rest(stream, start) if start else stream, most - len(pages))
+    Also returns a notice about any bytes that follow them.
+    """
+    pages: list[LazyPage] = []
+    max_pages = MAX_PAGES + 1 if page is None or page < 1 else page
+    start, size = 0, size_of(stream)
+    while True:
+        listing = _list_file(stream, start, max_pages - len(pages))
         if listing.frames > 1 and page is None:
-            raise FormatError(f"this is an animation of {listing.frames} frames; choose one with --page")
+            raise FormatError(
+                f"this is an animation of {listing.frames} frames; choose one with --page"
+            )
         pages += listing.pages
         start += max(listing.length, 1)
         if not kind_at(stream, start):
             start = find(stream, _NOT_PADDING, start)
-        if start == size or len(pages) >= most:
-            break
+        if start == size or len(pages) >= max_pages:
+            return pages, ""
         if kind_at(stream, start) == "hdf5":
             raise FormatError("a .ccs or other HDF5 file follows the image")
         if not kind_at(stream, start):
-            return pages, f"the {size - start:,} bytes after the image do not start another, and are left out"
-    return pages, ""
+            rest = f"the {size - start:,} bytes after the image"
+            return pages, f"{rest} do not start another, and are left out"
 
 
-def _read_stream(stream: IO[bytes], max_pixels: int, page: int | None, keep_metadata: bool) -> list[Picture]:
-    pages, notice = _list_pages(stream, page)
-    pages = [pages[index] for index in pick_page(len(pages), page)]
-    decoded = pages if page is None else pages * pages[0].channels
-    check_sizes([(each.height, each.width) for each in decoded], max_pixels)
-    check_padding(sum(each.padding for each in decoded), max_pixels)
+def _read_stream(
+    stream: IO[bytes], max_pixels: int, page: int | None, keep_metadata: bool
+) -> list[Picture]:
+    listed, notice = _list_pages(stream, page)
+    chosen = [listed[index] for index in limits.pick_page(len(listed), page)]
+    # To read one channel of a TIFF directory, all of its channels are decoded.
+    decoded = chosen if page is None else chosen * chosen[0].channels
+    limits.check_sizes([(each.height, each.width) for each in decoded], max_pixels)
+    limits.check_padding(sum(each.padding for each in decoded), max_pixels)
     pictures = []
-    for each in pages:
-        pictures.append(with_kept(each.read(), each.metadata()) if keep_metadata else each.read())
+    metadata_blocks: set[bytes] = set()  # what repeats from page to page counts once
+    for each in chosen:
+        picture = each.read().with_metadata(each.metadata()) if keep_metadata else each.read()
+        pictures.append(prepare_for_storing(picture, keep_metadata))
         if keep_metadata:
-            check_total_size(picture.appearance.metadata for picture in pictures)
+            kept = pictures[-1].appearance.metadata
+            metadata_blocks |= {kept.exif, kept.xmp}
+            limits.check_metadata_size(sum(map(len, metadata_blocks)))
     return [*pictures[:-1], pictures[-1].with_notice(notice)]
 
 
 @contextmanager
-def _set_for_now(module: Any, name: str, value: Any) -> Iterator[None]:
-    """Pillow takes these settings only as globals, which belong to the program that calls ccs."""
+def _pillow_setting(module: Any, name: str, value: Any) -> Iterator[None]:
+    """Changes one of Pillow's global settings, and then restores the calling program's value."""
     with _pillow_lock:
         before = getattr(module, name)
         setattr(module, name, value)
@@ -117,7 +147,7 @@ def _set_for_now(module: Any, name: str, value: Any) -> Iterator[None]:
 
 @contextmanager
 def _quiet_decoders() -> Iterator[None]:
-    """They warn of metadata that is dropped anyway, and libpng of valid interlaced files."""
+    """Hides the libraries' warnings, which are about dropped metadata or valid interlaced PNGs."""
     logger, handler = logging.getLogger("imagecodecs"), logging.NullHandler()
     logger.addHandler(handler)
     try:
@@ -127,74 +157,96 @@ def _quiet_decoders() -> Iterator[None]:
         logger.removeHandler(handler)
 
 
-def _whatever_pillow_is_set_to(read: Callable[[], list[Picture]], max_pixels: int) -> list[Picture]:
-    """Changes one of Pillow's settings only while it stands in the way, which it seldom does."""
+def _with_our_limits(read: Callable[[], list[Picture]], max_pixels: int) -> list[Picture]:
+    """Calls `read` so that cut files are refused and our pixel limit holds, however Pillow is set.
+
+    Pillow's settings are global, so each is changed only if it stands in the way.
+    """
     if ImageFile.LOAD_TRUNCATED_IMAGES:
-        with _set_for_now(ImageFile, "LOAD_TRUNCATED_IMAGES", False):
-            return _whatever_pillow_is_set_to(read, max_pixels)
+        with _pillow_setting(ImageFile, "LOAD_TRUNCATED_IMAGES", False):
+            return _with_our_limits(read, max_pixels)
     try:
         return read()
     except Image.DecompressionBombError:
-        with _set_for_now(Image, "MAX_IMAGE_PIXELS", -(-max_pixels // 2)):  # Pillow refuses twice this
+        # Pillow refuses an image only at twice its limit.
+        with _pillow_setting(Image, "MAX_IMAGE_PIXELS", (max_pixels + 1) // 2):
             return read()
 
 
 def read_pictures(
-    stream: IO[bytes], max_pixels: int = MAX_PIXELS, page: int | None = None, keep_metadata: bool = False
+    stream: IO[bytes],
+    max_pixels: int = MAX_PIXELS,
+    page: int | None = None,
+    keep_metadata: bool = False,
 ) -> list[Picture]:
-    """Every page of a seekable stream, or only `page`, counted from 1. Files in a row count as pages."""
+    """Reads every page of a seekable stream, or only `page`, counted from 1.
+
+    Several image files in a row count as the pages of one.
+    """
+    read = partial(_read_stream, stream, max_pixels, page, keep_metadata)
     try:
         with _quiet_decoders():
-            return _whatever_pillow_is_set_to(lambda: _read_stream(stream, max_pixels, page, keep_metadata), max_pixels)
+            return _with_our_limits(read, max_pixels)
     except (CcsError, MemoryError, ImportError):
         raise
     except Image.DecompressionBombError as error:
-        raise LimitError(f"the image is over the limit of {max_pixels:,} pixels; raise it with --max-pixels") from error
+        raise LimitError(
+            f"the image is over the limit of {max_pixels:,} pixels; raise it with --max-pixels"
+        ) from error
     except Exception as error:  # the decoders raise nearly every type on damaged data
         raise FormatError(f"the image is cut or damaged: {' '.join(str(error).split())}") from error
 
 
 def read_image(
-    file: File, *, page: int | None = None, keep_metadata: bool = False, max_pixels: int = MAX_PIXELS
+    file: File,
+    *,
+    page: int | None = None,
+    keep_metadata: bool = False,
+    max_pixels: int = MAX_PIXELS,
 ) -> list[Picture]:
-    """The pages of an image file, from a path, its bytes or a file object."""
+    """Reads the pages of an image file, from a path, its bytes or a file object."""
     with open_seekable(file, max_pixels) as stream:
         return read_pictures(stream, max_pixels, page, keep_metadata)
 
 
 def _from_masked(array: Any) -> Picture:
-    """The masked samples become no-data: NaN among floats, or else an extreme of the type that no other sample has."""
+    """Turns masked samples into no-data: NaN, or an integer that no other sample has."""
     if array.dtype.kind == "f":
         return make_picture(array.filled(np.nan), Appearance(no_data="nan"))
-    bounds, data = np.iinfo(array.dtype), array.compressed()
+    bounds, unmasked = np.iinfo(array.dtype), array.compressed()
     for marker in (array.fill_value, bounds.min, bounds.max):
-        if bounds.min <= marker <= bounds.max and marker not in data:
+        if bounds.min <= marker <= bounds.max and marker not in unmasked:
             return make_picture(array.filled(marker), Appearance(no_data=str(marker)))
     raise FormatError("the masked array needs a fill_value that none of its other samples has")
 
 
 def _from_array(array: np.ndarray) -> Picture:
     if array.ndim < 2 or array.shape[2:] not in ((), (1,), (2,), (3,), (4,)):
-        raise FormatError(f"an image array must be {_SHAPES}, not {array.shape}; give pages as a list")
+        raise FormatError(
+            f"an image array must be {_ARRAY_SHAPES}, not {array.shape}; give pages as a list"
+        )
     if array.dtype.kind in "uif" and np.any(getattr(array, "mask", False)):
         return _from_masked(array)
     array = np.asarray(array)
     return make_picture(array * np.uint8(255) if array.dtype == bool else array, Appearance())
 
 
-def _as_picture(image: Any) -> Picture:
+def _as_picture(image: Any, keep_metadata: bool) -> Picture:
     if isinstance(image, Picture):
         return image
     if isinstance(image, Image.Image):
-        return from_pillow(image)
+        picture = from_pillow(image)
+        return picture.with_metadata(metadata_of(image)) if keep_metadata else picture
     if isinstance(image, np.ndarray):
         return _from_array(image)
-    if any(kind.__module__ == "torch" for kind in type(image).__mro__):
+    if any(base.__module__ == "torch" for base in type(image).__mro__):
         raise FormatError(
-            f"a torch tensor must first become a numpy array of {_SHAPES}; "
+            f"a torch tensor must first become a numpy array of {_ARRAY_SHAPES}; "
             "for (channels, height, width), use tensor.permute(1, 2, 0).numpy(force=True)"
         )
-    raise FormatError(f"a page must be a numpy array, a Pillow image or a Picture, not {type(image).__name__}")
+    raise FormatError(
+        f"a page must be a numpy array, a Pillow image or a Picture, not {type(image).__name__}"
+    )
 
 
 def _require(condition: object, message: str) -> None:
@@ -207,48 +259,53 @@ def _is_plain_array(array: object) -> bool:
 
 
 def _check_appearance(appearance: Appearance, pixels: np.ndarray) -> None:
-    _require(isinstance(appearance, Appearance), "a Picture's appearance must be that of another Picture")
-    icc, dpi, white, stack = appearance.icc, appearance.dpi, appearance.white, appearance.stack
-    _require(isinstance(icc, bytes) and isinstance(appearance.png_colour, bytes), "icc and png_colour must be bytes")
-    check_profile_size(len(icc))
+    """Refuses an appearance that a caller made, if a .ccs file could not hold it."""
+    is_ours = isinstance(appearance, Appearance)
+    _require(is_ours, "a Picture's appearance must be that of another Picture")
+    are_bytes = isinstance(appearance.icc, bytes) and isinstance(appearance.png_colour, bytes)
+    _require(are_bytes, "icc and png_colour must be bytes")
+    limits.check_profile_size(len(appearance.icc))
     check_colour_chunks(appearance.png_colour)
-    if dpi is not None:
-        is_pair = isinstance(dpi, tuple) and len(dpi) == 2 and all(isinstance(dots, Real) for dots in dpi)
-        _require(is_pair and all(0 < dots < MAX_DPI for dots in dpi), "dpi must be a tuple of two numbers above 0")
-    if white:
+    if (dpi := appearance.dpi) is not None:
+        is_pair = isinstance(dpi, tuple) and len(dpi) == 2
+        is_valid = is_pair and all(isinstance(dots, Real) and 0 < dots < MAX_DPI for dots in dpi)
+        _require(is_valid, "dpi must be a tuple of two numbers above 0")
+    if white := appearance.white:
         fits = isinstance(white, Integral) and pixels.dtype == np.uint16 and 256 <= white < 65535
-        _require(fits and pixels.max(initial=0) <= white, "white must be from 256 to 65534, and bound uint16 pixels")
-    _require(clean_marker_text(appearance.no_data) == appearance.no_data, "no_data must be a number as text")
-    _require(stack is None or (isinstance(stack, Stack) and stack.is_valid()), "the stack's description is not valid")
-    _require(all(values and is_tag(code, values) for code, values in appearance.tiff_tags), "a TIFF tag is not valid")
+        is_bound = fits and pixels.max(initial=0) <= white
+        _require(is_bound, "white must be from 256 to 65534, and bound uint16 pixels")
+    is_number = clean_marker_text(appearance.no_data) == appearance.no_data
+    _require(is_number, "no_data must be a number as text")
+    if (stack := appearance.stack) is not None:
+        is_valid = isinstance(stack, Stack) and stack.is_valid()
+        _require(is_valid, "the stack's description is not valid")
+    for code, values in appearance.tiff_tags:
+        _require(values and is_tag(code, values), "a TIFF tag is not valid")
 
 
 def _checked(picture: Picture) -> Picture:
-    """The picture in this machine's byte order, if its parts fit together."""
+    """Returns the picture in this machine's byte order, if its parts fit together."""
     pixels, alpha = picture.pixels, picture.alpha
-    is_image = _is_plain_array(pixels) and pixels.ndim >= 2 and pixels.shape[2:] in ((), (3,))
-    _require(is_image, "a Picture's pixels must be a numpy array of (height, width) or (height, width, 3)")
-    _require(pixels.dtype.name in SAMPLE_TYPES, f"{pixels.dtype} samples are not supported")
+    _require(
+        _is_plain_array(pixels) and pixels.ndim >= 2 and pixels.shape[2:] in ((), (3,)),
+        "a Picture's pixels must be a numpy array of (height, width) or (height, width, 3)",
+    )
+    dtype, size = pixels.dtype.name, pixels.shape[:2]
+    _require(dtype in SAMPLE_TYPES, f"{pixels.dtype} samples are not supported")
     if alpha is not None:
-        fits = _is_plain_array(alpha) and alpha.shape == pixels.shape[:2] and alpha.dtype.name == pixels.dtype.name
-        _require(fits, f"a Picture's alpha must be {pixels.dtype.name} of {pixels.shape[:2]}, like its pixels")
+        fits = _is_plain_array(alpha) and alpha.shape == size and alpha.dtype.name == dtype
+        _require(fits, f"a Picture's alpha must be {dtype} of {size}, like its pixels")
         alpha = in_native_order(alpha)
     pixels = in_native_order(pixels)
     _check_appearance(picture.appearance, pixels)
     return replace(picture, pixels=pixels, alpha=alpha)
 
 
-def _page_of(image: Any, keep_metadata: bool) -> Picture:
-    picture = _checked(_as_picture(image))
-    if not keep_metadata:
-        return picture.with_metadata(Metadata())
-    return with_kept(picture, metadata_of(image)) if isinstance(image, Image.Image) else picture
-
-
 def as_pictures(image: Images, max_pixels: int, keep_metadata: bool = False) -> list[Picture]:
-    """The pages of anything that `encode` takes."""
+    """Returns the checked pages of anything that `encode` takes."""
     if is_file(image):
         image = read_image(cast(File, image), keep_metadata=keep_metadata, max_pixels=max_pixels)
-    pictures = [_page_of(each, keep_metadata) for each in (image if isinstance(image, Sequence) else [image])]
-    check_sizes([picture.pixels.shape[:2] for picture in pictures], max_pixels)
-    return pictures
+    pages = image if isinstance(image, Sequence) else [image]
+    pictures = [_checked(_as_picture(page, keep_metadata)) for page in pages]
+    limits.check_sizes([picture.pixels.shape[:2] for picture in pictures], max_pixels)
+    return [prepare_for_storing(picture, keep_metadata) for picture in pictures]

@@ -14,6 +14,7 @@ from ccs_cli import Decoder, encode, read_image
 from ccs_cli.errors import FormatError, LimitError
 from ccs_cli.images.formats.png import chunk
 from ccs_cli.images.write import FORMATS
+from ccs_cli.limits import MAX_PAGES, MAX_PROFILE
 
 
 @pytest.mark.parametrize("kind", ["png", "jpeg", "tiff", "webp", "avif", "bmp", "gif", "ppm"])
@@ -249,8 +250,8 @@ def test_limits_are_checked_on_headers(small):
     giant = (
         png[:8] + chunk(b"IHDR", struct.pack(">IIBBBBB", 30000, 30000, 8, 2, 0, 0, 0)) + png[33:]
     )
-    bomb = with_chunk(png, b"iCCP", b"x\0\0" + zlib.compress(bytes(20 << 20)))
-    stack = tiff(np.zeros((2001, 1, 2), np.uint8), photometric="minisblack")
+    bomb = with_chunk(png, b"iCCP", b"x\0\0" + zlib.compress(bytes(MAX_PROFILE + 1), 1))
+    stack = tiff(np.zeros((MAX_PAGES + 1, 1, 2), np.uint8), photometric="minisblack")
     for data, reason in (
         (giant, "pixels"),
         (b"P5 30000 30000 255\n", "pixels"),

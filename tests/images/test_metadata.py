@@ -15,6 +15,7 @@ from PIL import Image
 
 from ccs_cli import CcsError, Decoder, encode
 from ccs_cli.images import exif
+from ccs_cli.images.privacy import EXIF_TAG, GPS_TAG
 
 DATE, ORIENTATION, TAKEN = 306, 274, 36867
 XMP = b'<x:xmpmeta><rdf:Description tiff:Orientation="6" dc:title="Tea"/></x:xmpmeta>'
@@ -25,8 +26,8 @@ def from_a_camera(small):
     """Stored on its side, as JPEG."""
     tags = Image.Exif()
     tags[DATE], tags[ORIENTATION] = "2021:03:04 05:06:07", 6
-    tags.get_ifd(exif.EXIF_TAG)[TAKEN] = "2020:01:02 03:04:05"
-    tags.get_ifd(exif.GPS_TAG)[2] = (48.0, 51.0, 30.0)
+    tags.get_ifd(EXIF_TAG)[TAKEN] = "2020:01:02 03:04:05"
+    tags.get_ifd(GPS_TAG)[2] = (48.0, 51.0, 30.0)
     return saved(np.rot90(small), "jpeg", exif=tags, xmp=XMP, quality=95)
 
 
@@ -48,10 +49,13 @@ def test_they_are_written_back_and_the_picture_is_turned_once(from_a_camera, sma
     image = Image.open(stream)
     tags = image.getexif()
     assert tags.get(ORIENTATION, 1) == 1 and tags[DATE].startswith("2021")
-    assert tags.get_ifd(exif.EXIF_TAG)[TAKEN].startswith("2020") and tags.get_ifd(exif.GPS_TAG)[
-        2
-    ] == (48, 51, 30)
-    assert image.info["xmp"] == XMP.replace(b'"6"', b'"1"') and psnr(image, small) > 30
+    assert tags.get_ifd(EXIF_TAG)[TAKEN].startswith("2020") and tags.get_ifd(GPS_TAG)[2] == (
+        48,
+        51,
+        30,
+    )
+    assert b'<rdf:Description tiff:Orientation="1" dc:title="Tea" />' in image.info["xmp"]
+    assert psnr(image, small) > 30
 
 
 def test_a_size_counts_them_and_trimming_keeps_them(from_a_camera):
@@ -93,9 +97,9 @@ VALUES = st.builds(
     st.integers(0, 999),
 )
 def test_any_tags_return_and_any_damage_is_passed_over(gps, date, order, seed):
-    tags, rng = {DATE: date, exif.GPS_TAG: gps}, np.random.default_rng(seed)
+    tags, rng = {DATE: date, GPS_TAG: gps}, np.random.default_rng(seed)
     data = bytearray(exif.pack(tags, order))
-    assert exif.unpack(bytes(data)) == (tags, order, False)
+    assert exif.unpack(bytes(data)) == exif.Exif(tags, order)
     data[rng.integers(len(data))] = rng.integers(256)
     damaged = exif.unpack(bytes(data))
     assert exif.unpack(exif.pack(damaged.tags, damaged.order)).tags == damaged.tags

@@ -17,6 +17,7 @@ from PIL import Image
 from ccs_cli import Decoder, Picture, encode, load, read_image
 from ccs_cli.errors import FormatError, LimitError
 from ccs_cli.images.picture import Appearance
+from ccs_cli.limits import MAX_PAGES
 
 SCALES = "".join(
     f'<Item name="SCALE" sample="{band}" role="scale">0.00{band + 1}</Item>' for band in range(5)
@@ -183,7 +184,11 @@ def test_channels_and_tags_count_against_the_limits(bands, grey):
             read_image(data, page=page, max_pixels=bands.size - 1)
     with pytest.raises(LimitError, match="pages"):
         read_image(
-            tiff(np.zeros((2, 2, 2001), np.uint8), photometric="minisblack", planarconfig="contig")
+            tiff(
+                np.zeros((2, 2, MAX_PAGES + 1), np.uint8),
+                photometric="minisblack",
+                planarconfig="contig",
+            )
         )
     with pytest.raises(LimitError, match="tags"):
         read_image(tiff(grey, extratags=gdal(" " * (8 << 20))))

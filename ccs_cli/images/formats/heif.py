@@ -12,9 +12,9 @@ from PIL import Image
 from ccs_cli.errors import FormatError
 from ccs_cli.images.formats.pillow import from_pillow, list_frames
 from ccs_cli.images.formats.png import Cicp
-from ccs_cli.images.formats.streams import Listing, Pending, read_at, size_of
+from ccs_cli.images.formats.streams import Listing, LazyPage, read_at, size_of
 from ccs_cli.images.metadata import from_info
-from ccs_cli.images.picture import Appearance, Picture, make_picture, unassociate, widen
+from ccs_cli.images.picture import Appearance, Picture, make_picture, unpremultiply, widen
 
 _TO_THE_END, _LONG_BOX = 0, 1  # special lengths of a box
 _HIGH_BIT_DEPTH, _TWELVE_BITS = 0x40, 0x20  # flags of AV1's configuration box
@@ -49,7 +49,7 @@ def _read_heic(image: Any) -> Picture:
     if samples.dtype == np.uint16:
         samples = widen(samples, bits)
     if image.premultiplied_alpha:
-        unassociate(samples, np.iinfo(samples.dtype).max)
+        unpremultiply(samples, np.iinfo(samples.dtype).max)
     return make_picture(samples, Appearance(image.info.get("icc_profile") or b"", _colour_chunk(image.info)))
 
 
@@ -64,7 +64,7 @@ def list_heic(stream: IO[bytes], most: int) -> Listing:
     length = _file_length(stream)
     file = pillow_heif.open_heif(read_at(stream, 0, length), convert_hdr_to_8bit=False, hdr_to_16bit=False)
     pages = [
-        Pending(image.size[1], image.size[0], partial(_read_heic, image), metadata=partial(from_info, image.info))
+        LazyPage(image.size[1], image.size[0], partial(_read_heic, image), metadata=partial(from_info, image.info))
         for image in file
     ]
     return Listing(pages[:most], length)

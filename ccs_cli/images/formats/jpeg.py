@@ -14,7 +14,7 @@ from PIL.JpegImagePlugin import JpegImageFile
 
 from ccs_cli.errors import FormatError
 from ccs_cli.images.formats.pillow import from_pillow, metadata_of
-from ccs_cli.images.formats.streams import Listing, Pending, find, read_at, size_of
+from ccs_cli.images.formats.streams import Listing, LazyPage, find, read_at, size_of
 from ccs_cli.images.picture import Picture
 
 START, END, SCAN = 0xD8, 0xD9, 0xDA
@@ -229,4 +229,4 @@ def list_jpeg(stream: IO[bytes], most: int) -> Listing:
     length, has_more = _attachments(stream, image, segments[-1].end)
     notice = "only the primary image is kept, without the gain map, clip or other view attached" if has_more else ""
     read = partial(_read, stream, image, segments, frame, notice)
-    return Listing([Pending(frame.height, frame.width, read, metadata=partial(metadata_of, image))], length)
+    return Listing([LazyPage(frame.height, frame.width, read, metadata=partial(metadata_of, image))], length)

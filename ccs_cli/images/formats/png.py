@@ -16,14 +16,14 @@ import numpy as np
 
 from ccs_cli.errors import FormatError
 from ccs_cli.images.exif import exif_for_file
-from ccs_cli.images.formats.streams import Listing, Pending, read_at, size_of
+from ccs_cli.images.formats.streams import Listing, LazyPage, read_at, size_of
 from ccs_cli.images.picture import ORIENTATION_TAG, Appearance, Metadata, Picture, grey_if_neutral, make_picture
 from ccs_cli.limits import MAX_METADATA, MAX_PROFILE, check_metadata_size, check_profile_size, inflate
 
 _SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _SIZE, _DEPTH, _COLOUR_TYPE, _AFTER_HEADER = 16, 24, 25, 33  # positions in a file, which starts with its IHDR chunk
 _PALETTE = 3
-_INCH = 0.0254
+METRES_PER_INCH = 0.0254
 _COLOUR_CHUNKS = (b"gAMA", b"cHRM", b"sRGB", b"cICP")
 _LONGEST_COLOUR_CHUNK = 32
 _NEEDED_CHUNKS = (b"IHDR", b"tRNS", b"acTL")  # without one of these, the picture would be another
@@ -113,7 +113,7 @@ def _survey(stream: IO[bytes]) -> tuple[Chunks, int, int]:
 
 def _dpi(body: bytes) -> tuple[float, float] | None:
     across, down, in_metres = struct.unpack(">IIB", body)
-    return (across * _INCH, down * _INCH) if in_metres else None
+    return (across * METRES_PER_INCH, down * METRES_PER_INCH) if in_metres else None
 
 
 def _orientation(body: bytes) -> Any:
@@ -239,7 +239,7 @@ def list_png(stream: IO[bytes], most: int) -> Listing:
     width, height = struct.unpack(">II", read_at(stream, _SIZE, 8))
     indices = range(min(frames, most)) if frames > 1 else [None]
     read, metadata = partial(_read, stream, chunks, length), partial(_metadata, stream)
-    pages = [Pending(height, width, partial(read, index), metadata=metadata) for index in indices]
+    pages = [LazyPage(height, width, partial(read, index), metadata=metadata) for index in indices]
     return Listing(pages, length, frames)
 
 
@@ -255,7 +255,7 @@ def write_png(picture: Picture) -> bytes:
     if appearance.icc:
         extra += chunk(b"iCCP", b"ICC\0\0" + zlib.compress(appearance.icc))
     if appearance.dpi:
-        extra += chunk(b"pHYs", struct.pack(">IIB", *(round(dots / _INCH) for dots in appearance.dpi), 1))
+        extra += chunk(b"pHYs", struct.pack(">IIB", *(round(dots / METRES_PER_INCH) for dots in appearance.dpi), 1))
     if appearance.metadata.exif:
         extra += chunk(b"eXIf", exif_for_file(appearance, picture.pixels.shape))
     if appearance.metadata.xmp:

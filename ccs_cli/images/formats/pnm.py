@@ -7,7 +7,7 @@ from typing import IO, NamedTuple
 import numpy as np
 
 from ccs_cli.errors import FormatError
-from ccs_cli.images.formats.streams import Listing, Pending, find, read_at
+from ccs_cli.images.formats.streams import Listing, LazyPage, find, read_at
 from ccs_cli.images.picture import Appearance, Picture, make_picture
 
 _LONGEST_HEADER = 1 << 18
@@ -93,7 +93,7 @@ def list_pnm(stream: IO[bytes], most: int) -> Listing:
     """The first image of a stream; the format allows any number in a row."""
     header = _read_header(stream)
     end = _end_of_samples(stream, header)
-    return Listing([Pending(*header.shape[:2], partial(_read, stream, header, end))], end)
+    return Listing([LazyPage(*header.shape[:2], partial(_read, stream, header, end))], end)
 
 
 def write_pnm(picture: Picture) -> bytes:

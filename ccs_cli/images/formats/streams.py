@@ -1,4 +1,4 @@
-"""What all readers share: seekable streams, the signatures of formats, and the listing that a reader returns."""
+"""What all readers share: seekable streams, the formats' signatures, and the listing of pages."""
 
 import os
 import re
@@ -13,6 +13,7 @@ from ccs_cli.images.picture import Metadata, Picture
 from ccs_cli.limits import MAX_PIXELS, check_piped_size
 
 File = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes]
+# A regular expression for the first bytes of each kind of file.
 SIGNATURES = {
     "png": rb"\x89PNG",
     "jpeg": rb"\xff\xd8\xff",
@@ -25,38 +26,44 @@ SIGNATURES = {
     "pnm": rb"P[1-6fF](?:\s*#|\s+(?:[-+\d]|$))",
     "hdf5": rb"\x89HDF",
 }
-_SIGNATURE_LENGTH = 64
-_FIRST_CHUNK, _LARGEST_CHUNK = 1 << 9, 1 << 18
-_LONGEST_MATCH = 8
-_IN_MEMORY = 64 << 20  # bytes of a pipe; more go to a temporary file
+_SIGNATURE_BYTES = 64  # enough to tell all of these apart
+_FIRST_READ = 1 << 9  # bytes; a search starts small, because most matches are near
+_LARGEST_READ = 1 << 18  # bytes
+_LONGEST_MATCH = 8  # bytes; the reads of a search overlap by this much
+_PIPE_IN_MEMORY = 64 << 20  # bytes; a longer pipe goes to a temporary file
 
 
-class Pending(NamedTuple):
-    """A page whose limits can be checked before `read` allocates it."""
+class LazyPage(NamedTuple):
+    """A page that is not decoded yet, so that its size can be checked against the limits first."""
 
     height: int
     width: int
     read: Callable[[], Picture]
-    padding: int = 0  # the pixels that are decoded beyond the page's own, as in whole tiles
+    padding: int = 0  # the pixels that are decoded beyond the page's own, as in TIFF's whole tiles
     channels: int = 1  # the pages, this one included, that can only be decoded together
-    metadata: Callable[[], Metadata] = Metadata  # as the file has it; called after `read`, and only on request
+    metadata: Callable[[], Metadata] = Metadata  # unfiltered; called on request, after `read`
 
 
 class Listing(NamedTuple):
-    """One image file at the start of a stream. Another may follow after `length` bytes."""
+    """What a reader finds of the image file at the start of a stream."""
 
-    pages: Sequence[Pending]
-    length: int
+    pages: Sequence[LazyPage]
+    length: int  # bytes; another file may follow
     frames: int = 1  # above 1 for an animation
 
 
+def damage_error(reason: str) -> FormatError:
+    """Returns the error for an image that cannot be read whole."""
+    return FormatError(f"the image is cut or damaged: {reason}")
+
+
 def size_of(stream: IO[bytes]) -> int:
-    """The length of a stream in bytes."""
+    """Returns the length of a stream in bytes."""
     return stream.seek(0, SEEK_END)
 
 
 def read_at(stream: IO[bytes], start: int, length: int) -> bytes:
-    """Up to `length` bytes. A length from a damaged header allocates no more than the stream holds."""
+    """Reads up to `length` bytes. A damaged length allocates no more than the stream holds."""
     length = min(length, size_of(stream) - start)
     if length <= 0:
         return b""
@@ -65,32 +72,36 @@ def read_at(stream: IO[bytes], start: int, length: int) -> bytes:
 
 
 def find(stream: IO[bytes], pattern: re.Pattern[bytes], start: int) -> int:
-    """Where a pattern of a few bytes next occurs, or else the end of the stream."""
-    length = _FIRST_CHUNK
+    """Returns where a pattern of a few bytes next occurs, or else the end of the stream."""
+    length = _FIRST_READ
     while data := read_at(stream, start, length + _LONGEST_MATCH):
         match = pattern.search(data)
         if match and match.start() < length:
             return start + match.start()
-        start, length = start + length, min(4 * length, _LARGEST_CHUNK)
+        start += length
+        length = min(4 * length, _LARGEST_READ)
     return size_of(stream)
 
 
 def kind_at(stream: IO[bytes], position: int) -> str | None:
-    """The kind of image file that begins at a position in a stream, "hdf5" for a .ccs file, or None."""
-    start = read_at(stream, position, _SIGNATURE_LENGTH)
-    return next((kind for kind, pattern in SIGNATURES.items() if re.match(pattern, start, re.DOTALL)), None)
+    """Returns the key of `SIGNATURES` for the file that begins at a position, if one does."""
+    head = read_at(stream, position, _SIGNATURE_BYTES)
+    matches = (kind for kind, pattern in SIGNATURES.items() if re.match(pattern, head, re.DOTALL))
+    return next(matches, None)
 
 
 def is_file(given: object) -> bool:
-    """Whether it is a path, a file's bytes or a file object."""
-    return isinstance(given, str | os.PathLike | bytes | bytearray | memoryview) or hasattr(given, "read")
+    """Whether a caller gave a path, a file's bytes or a file object."""
+    is_path_or_bytes = isinstance(given, str | os.PathLike | bytes | bytearray | memoryview)
+    return is_path_or_bytes or hasattr(given, "read")
 
 
 @contextmanager
 def open_seekable(file: File, max_pixels: int = MAX_PIXELS) -> Iterator[IO[bytes]]:
-    """An image or .ccs file from a path, "-" for standard input, its bytes or a file object, which stays open.
+    """Opens an image or .ccs file from a path, "-" for standard input, its bytes or a file object.
 
-    `max_pixels` bounds a pipe. A file object is read from its start, if it can go back there.
+    A file object is read from its start, if it can go back there, and stays open.
+    `max_pixels` bounds how much of a pipe is read.
     """
     with ExitStack() as stack:
         if isinstance(file, bytes | bytearray | memoryview):
@@ -98,25 +109,30 @@ def open_seekable(file: File, max_pixels: int = MAX_PIXELS) -> Iterator[IO[bytes
         elif isinstance(file, str | os.PathLike):
             stream = sys.stdin.buffer if file == "-" else stack.enter_context(open(file, "rb"))
             if file == "-" or not stream.seekable():
-                stream = stack.enter_context(_copy_of(stream, max_pixels))
+                stream = stack.enter_context(_seekable_copy(stream, max_pixels))
         elif isinstance(file, TextIOBase) or not is_file(file):
-            raise FormatError(f"expected a path, a file's bytes or a binary file object, not {type(file).__name__}")
+            raise FormatError(
+                "expected a path, a file's bytes or a binary file object, "
+                f"not {type(file).__name__}"
+            )
         else:
             if hasattr(file, "seekable") and file.seekable():
                 file.seek(0)
-            # Readers jump about and may use the file's number, which for one such as a GzipFile is slow or wrong.
-            stream = stack.enter_context(_copy_of(file, max_pixels))
+            # Readers seek a lot and may use the file descriptor. For a GzipFile or the like,
+            # the first is slow and the second gives the wrong bytes.
+            stream = stack.enter_context(_seekable_copy(file, max_pixels))
         yield stream
 
 
 @contextmanager
-def _copy_of(pipe: IO[bytes], max_pixels: int) -> Iterator[IO[bytes]]:
+def _seekable_copy(pipe: IO[bytes], max_pixels: int) -> Iterator[IO[bytes]]:
     from tempfile import SpooledTemporaryFile
 
-    with SpooledTemporaryFile(_IN_MEMORY) as copy:
-        # Any reader refuses an unknown start, so there is no need to wait for an end that may never come.
-        while (size_of(copy) < _SIGNATURE_LENGTH or kind_at(copy, 0)) and (data := pipe.read(_LARGEST_CHUNK)):
+    with SpooledTemporaryFile(_PIPE_IN_MEMORY) as copy:
+        while data := pipe.read(_LARGEST_READ):
             check_piped_size(size_of(copy) + len(data), max_pixels)
             copy.write(data)
+            if size_of(copy) >= _SIGNATURE_BYTES and not kind_at(copy, 0):
+                break  # every reader will refuse it, and its end may never come
         copy.seek(0)
         yield copy

@@ -1,9 +1,5 @@
-"""The pages of a TIFF file: which directories are pages or masks, what stack they make, and where the file ends.
+"""Listing a TIFF file: which directories are images and which are masks, and where it ends."""
 
-tifffile's own `series` is not used: it opens other files that a description names, and trusts its sizes.
-"""
-
-import json
 import logging
 import math
 import re
@@ -17,190 +13,130 @@ from typing import IO, Any
 import numpy as np
 import tifffile
 
-from ccs_cli.errors import FormatError
 from ccs_cli.images import exif
-from ccs_cli.images.formats.streams import SIGNATURES, Listing, Pending, find, kind_at, read_at, size_of
-from ccs_cli.images.formats.tiff_page import Frame, padding_of, pages_in, read_frame
-from ccs_cli.images.picture import RESOLUTIONS, TAG_TYPES, Metadata, Picture, Stack, Tags, scale_from
+from ccs_cli.images.formats.streams import (
+    SIGNATURES,
+    LazyPage,
+    Listing,
+    damage_error,
+    find,
+    kind_at,
+    read_at,
+    size_of,
+)
+from ccs_cli.images.formats.tiff_frame import Frame, is_described, padding_of, shaped_description
+from ccs_cli.images.formats.tiff_page import read_frame
+from ccs_cli.images.formats.tiff_stacks import find_stacks
+from ccs_cli.images.picture import TAG_TYPES, Metadata, Picture, Tags
 from ccs_cli.limits import check_metadata_size, check_tags_size
 
 _SIGNATURE = re.compile(SIGNATURES["tiff"])
 _DIRECTORIES_PER_PAGE = 16  # a page may bring a mask, and a pyramid of smaller copies of both
-_MOST_FALSE_STARTS = 64
-_IMAGEJ_AXES = {"T": "frames", "Z": "slices", "C": "channels"}
-_METAMORPH_PLANES_TAG = 33629
-_NO_UNIT = 1
-_UNREADABLE = (ValueError, TypeError, KeyError, IndexError, AttributeError, SyntaxError, OverflowError, RecursionError)
-
-
-def _shaped_metadata(directory: Any) -> dict[str, Any]:
-    with suppress(*_UNREADABLE):
-        return dict(json.loads(directory.shaped_description))
-    return {}
-
-
-def _frames_in(directory: Any, alone: bool) -> int:
-    """How many frames lie one after another where a directory's data starts. `alone` if it is the only page."""
-    shaped, imagej = _shaped_metadata(directory), directory.parent.imagej_metadata or {}
-    if shaped.get("truncated"):
-        count = math.prod(map(int, shaped["shape"])) // directory.size
-    elif alone and directory.is_stk:
-        count = directory.tags[_METAMORPH_PLANES_TAG].count
-    elif alone:
-        # Some writers count the colours of one page as images.
-        count = int(imagej.get("images", 1))
-        count = 1 if count == directory.samplesperpixel == imagej.get("channels") else count
-    else:
-        count = 1
-    if count <= 1:
-        return 1
-    if not directory.is_final or directory.dataoffsets[0] + count * directory.nbytes > directory.parent.filehandle.size:
-        raise FormatError(f"the image is cut or damaged: it declares {count} frames, and does not hold them")
-    return count
-
-
-def _without_single_axes(style: str, lengths: dict[str, int], metadata: dict[str, Any]) -> Stack:
-    kept = {axis: length for axis, length in lengths.items() if length != 1}
-    return Stack(style, "".join(kept), tuple(kept.values()), scale_from(metadata))
-
-
-def _imagej(metadata: dict[str, Any], first: Any, count: int) -> Stack:
-    order = metadata.get("order", "czt").replace("default", "czt").upper()[::-1]
-    lengths = {axis: metadata.get(_IMAGEJ_AXES[axis], 1) for axis in order}
-    if first.samplesperpixel == lengths["C"] and math.prod(lengths.values()) != count:
-        lengths["C"] = 1  # the channels are the colours within a page
-    if math.prod(lengths.values()) == 1:
-        lengths["Z"] = metadata.get("images", 1) if count > 1 else 1  # as ImageJ shows a plain stack
-    return _without_single_axes("imagej", lengths, metadata)
-
-
-def _as_list(elements: Any) -> list[dict[str, Any]]:
-    return elements if isinstance(elements, list) else [elements or {}]
-
-
-def _ome(xml: str, first: Any) -> Stack:
-    (image,) = _as_list(tifffile.xml2dict(xml)["OME"]["Image"])
-    pixels = image["Pixels"]
-    lengths = {axis: pixels[f"Size{axis}"] for axis in pixels["DimensionOrder"][:1:-1]}
-    lengths["C"] //= first.samplesperpixel
-    for entry in _as_list(pixels.get("TiffData")):
-        place = [entry.get(f"First{axis}", 0) for axis in lengths]
-        if np.ravel_multi_index(place, tuple(lengths.values())) != entry.get("IFD", 0):
-            raise ValueError("the pages are not in the order of the axes")
-    return _without_single_axes("ome", lengths, pixels)
-
-
-def _shaped(metadata: dict[str, Any], first: Any) -> Stack:
-    shape, depth = tuple(metadata["shape"]), len(metadata["shape"]) - len(first.shape)
-    if shape[depth:] != first.shape:
-        return Stack("shaped", "", (), scale_from(metadata))
-    return Stack("shaped", metadata.get("axes", "Q" * depth)[:depth], shape[:depth], scale_from(metadata))
-
-
-def _described(file: tifffile.TiffFile, count: int) -> Stack | None:
-    first: Any = file.pages.first
-    resolution = {}
-    if first.resolutionunit == _NO_UNIT and first.resolution != (1, 1):
-        resolution = dict(zip(RESOLUTIONS, map(float, first.resolution), strict=True))
-    if first.is_ome:
-        return _ome(first.description, first)
-    if file.imagej_metadata:
-        return _imagej(file.imagej_metadata | resolution, first, count)
-    if shaped := _shaped_metadata(first):
-        return _shaped(shaped | resolution, first)
-    return None
-
-
-def _find_stack(file: tifffile.TiffFile, count: int, complete: bool) -> tuple[Stack | None, str]:
-    """The stack that a file's `count` pages make, and a notice. Unless `complete`, the file has more pages."""
-    declared = (file.imagej_metadata or {}).get("images", 1)
-    if complete and count > 1 and declared > count * file.pages.first.samplesperpixel:
-        raise FormatError(f"the image is cut or damaged: it declares {declared} frames, and holds {count}")
-    misfit = "its description of the stack does not fit its pages, which are kept as loose pages"
-    try:
-        stack = _described(file, count)
-    except _UNREADABLE:
-        return None, misfit
-    if stack is None:
-        return None, ""
-    # tifffile describes every array so. Loose pages say as much, and a format older than stacks holds them.
-    if stack.axes in ("", "Q", "I") and not dict(stack.scale).keys() - {"mode"} and pages_in(file.pages.first) == 1:
-        return None, ""
-    if not stack.is_valid() or (complete and math.prod(stack.shape) != count):
-        return None, misfit
-    return stack, ""
+_MAX_FALSE_SIGNATURES = 64  # after this many, the search for a following TIFF file gives up
+_METAMORPH_PLANES_TAG = 33629  # it has one value for each frame
 
 
 @contextmanager
 def _refusing_damage() -> Iterator[None]:
-    """At a broken chain of pages tifffile only logs an error, and returns the pages before it."""
-    logger, complaints = logging.getLogger("tifffile"), BufferingHandler(1 << 20)
-    logger.addHandler(complaints)
+    """Refuses a broken chain of directories, for which tifffile would only log an error."""
+    logger, log = logging.getLogger("tifffile"), BufferingHandler(capacity=1 << 20)
+    logger.addHandler(log)
     try:
         yield
     finally:
-        logger.removeHandler(complaints)
-    if any(record.levelno >= logging.ERROR and "TiffPages" in record.getMessage() for record in complaints.buffer):
-        raise FormatError("the image is cut or damaged: pages are missing")
+        logger.removeHandler(log)
+    errors = (record for record in log.buffer if record.levelno >= logging.ERROR)
+    if any("TiffPages" in error.getMessage() for error in errors):
+        raise damage_error("pages are missing")
 
 
 def _open(stream: IO[bytes], start: int = 0) -> tifffile.TiffFile:
     size = size_of(stream) - start
     stream.seek(start)
-    # For ScanImage's files tifffile would guess most directories from the first few, and list no tags for them.
+    # For ScanImage's files, tifffile would guess most directories and list no tags for them.
     return tifffile.TiffFile(stream, name="image", offset=start, size=size, is_scanimage=False)
 
 
-def _directories(file: tifffile.TiffFile, most: int) -> list[Any]:
-    """The directories of up to `most` pages, each followed by those that hang from it."""
-    found, pages = [], 0
-    for directory in islice(file.pages, most * _DIRECTORIES_PER_PAGE):
-        pages += _is_page(directory)
-        if pages > most:
+def _is_main_image(directory: Any) -> bool:
+    return not (directory.is_reduced or directory.is_mask or directory.is_subifd)
+
+
+def _directories(file: tifffile.TiffFile, max_pages: int) -> list[Any]:
+    """Lists the directories of up to `max_pages` images, each followed by its sub-directories."""
+    found = []
+    image_count = 0
+    for directory in islice(file.pages, max_pages * _DIRECTORIES_PER_PAGE):
+        image_count += _is_main_image(directory)
+        if image_count > max_pages:
             break
         found += [directory, *islice(directory.pages or (), _DIRECTORIES_PER_PAGE)]
     return found
 
 
-def _is_page(directory: Any) -> bool:
-    return not (directory.is_reduced or directory.is_mask or directory.is_subifd)
+def _frame_count(directory: Any, is_only_image: bool) -> int:
+    """Counts the frames that lie one after another where a directory's samples start."""
+    shaped, imagej = shaped_description(directory), directory.parent.imagej_metadata or {}
+    count = 1
+    if shaped.get("truncated"):
+        count = math.prod(map(int, shaped["shape"])) // directory.size
+    elif is_only_image and directory.is_stk:
+        count = directory.tags[_METAMORPH_PLANES_TAG].count
+    elif is_only_image:
+        count = int(imagej.get("images", 1))
+        if count == directory.samplesperpixel == imagej.get("channels"):
+            count = 1  # some writers count the colours of one frame as images
+    if count <= 1:
+        return 1
+    end = directory.dataoffsets[0] + count * directory.nbytes
+    if not directory.is_final or end > directory.parent.filehandle.size:
+        raise damage_error(f"it declares {count} frames, and does not hold them")
+    return count
 
 
-def _kept_tags(directory: Any, leader: Any, known: dict[bytes, bytes]) -> Tags:
-    """Pages share the values that are `known`, since a stack may repeat a large colour table on every one."""
-    tags = []
+def _read_tags(directory: Any, leader: Any, known_values: dict[bytes, bytes]) -> Tags:
+    """Reads the tags of `TAG_TYPES` from a directory, or else from the first of its stack.
+
+    Equal values share their memory through `known_values`, because a stack may repeat a large
+    colour table on every page.
+    """
+    file, tags = directory.parent, []
     for code, dtype in TAG_TYPES.items():
         if (tag := directory.tags.get(code) or leader.tags.get(code)) and tag.count:
             check_tags_size(tag.valuebytecount)
-            values = read_at(directory.parent.filehandle, tag.valueoffset, tag.valuebytecount)
+            values = read_at(file.filehandle, tag.valueoffset, tag.valuebytecount)
             if dtype != "S1":
-                values = np.frombuffer(values, directory.parent.byteorder + tag.dataformat[-1]).astype(dtype).tobytes()
-            tags.append((code, known.setdefault(values, values)))
-    check_tags_size(sum(map(len, known)))
+                stored_type = file.byteorder + tag.dataformat[-1]
+                values = np.frombuffer(values, stored_type).astype(dtype).tobytes()
+            tags.append((code, known_values.setdefault(values, values)))
+    check_tags_size(sum(map(len, known_values)))
     return tuple(tags)
 
 
 def _frames(directories: list[Any]) -> Iterator[Frame]:
-    """Thumbnails and masks are no pages, unless the file has nothing else."""
-    pages: list[list[Any]] = []
+    """Yields the frames. Thumbnails and masks count as such only if the file has nothing else."""
+    images: list[Frame] = []
     for directory in directories:
-        if _is_page(directory):
-            pages.append([directory, None])
-        elif pages and directory.is_mask and not directory.is_reduced:
-            pages[-1][1] = directory
-    leader, known = None, dict[bytes, bytes]()
-    for directory, mask in pages or [[each, None] for each in directories if not each.is_subifd]:
-        if directory.is_shaped or directory.is_imagej or directory.is_ome:
+        if _is_main_image(directory):
+            images.append(Frame(directory))
+        elif images and directory.is_mask and not directory.is_reduced:
+            images[-1] = images[-1]._replace(mask=directory)
+    described = None  # the last directory that had a description
+    known_values: dict[bytes, bytes] = {}
+    for image in images or [Frame(each) for each in directories if not each.is_subifd]:
+        directory = image.directory
+        if is_described(directory):
+            described = directory
+        leader = directory if described is None else described
+        if (leader.shape, leader.dtype) != (directory.shape, directory.dtype):
             leader = directory
-        is_led = leader is not None and (leader.shape, leader.dtype) == (directory.shape, directory.dtype)
-        first = leader if is_led else directory
-        tags = _kept_tags(directory, first, known)
-        for index in range(_frames_in(directory, alone=len(pages) == 1)):
-            yield Frame(directory, index, mask, first, tags)
+        tags = _read_tags(directory, leader, known_values)
+        for number in range(_frame_count(directory, is_only_image=len(images) == 1)):
+            yield Frame(directory, number, image.mask, leader, tags)
 
 
 def _used_length(directories: list[Any], frames: list[Frame]) -> int:
-    ends = [frame.offset + frame.directory.nbytes for frame in frames if frame.index]
+    """Returns the end of the last byte that any directory, tag or segment takes."""
+    ends = [frame.offset + frame.directory.nbytes for frame in frames if frame.number]
     for directory in directories:
         layout = directory.parent.tiff
         ends += map(sum, zip(directory.dataoffsets, directory.databytecounts, strict=False))
@@ -209,69 +145,62 @@ def _used_length(directories: list[Any], frames: list[Frame]) -> int:
     return max(ends, default=0)
 
 
-def _file_length(stream: IO[bytes], used: int) -> int:
-    """A TIFF states no length, and may have bytes that no page uses. So it runs until another image starts."""
-    position, size = used, size_of(stream)
-    for start in (used, used + 1):  # files are padded to an even length
+def _file_length(stream: IO[bytes], used_length: int) -> int:
+    """A TIFF states no length and may have unused bytes, so it runs until another image starts."""
+    for start in (used_length, used_length + 1):  # files are padded to an even length
         if kind_at(stream, start):
             return start
-    for _ in range(_MOST_FALSE_STARTS):
+    position, size = used_length, size_of(stream)
+    for _ in range(_MAX_FALSE_SIGNATURES):
         position = find(stream, _SIGNATURE, position)
         if position == size:
             break
-        with suppress(Exception):  # the signature's four bytes can occur by chance, or in a camera's notes
+        with suppress(Exception):  # the signature can occur by chance, or in a camera's notes
             if _open(stream, position).pages.first.dataoffsets:
                 return position
         position += 1
     return size
 
 
-def _with_channels(stack: Stack | None, frames: list[Frame]) -> Stack | None:
-    """The stack of the pages that the frames' channels become. Frames that differ in those make none."""
-    count, *others = {pages_in(frame.directory) for frame in frames}
-    if others or count == 1:
-        return None if others else stack
-    stack = stack or Stack("shaped", "", ()).of_pages(len(frames))
-    return stack._replace(axes=stack.axes + "S", shape=(*stack.shape, count))
-
-
-def _read(pictures: Callable[[], list[Picture]], index: int, notice: str) -> Picture:
+def _read_page(read_pictures: Callable[[], list[Picture]], index: int, notice: str) -> Picture:
     with _refusing_damage():
-        return pictures()[index].with_notice(notice)
+        return read_pictures()[index].with_notice(notice)
 
 
-def _metadata(stream: IO[bytes], directory: Any) -> Metadata:
-    """A TIFF directory is itself the first directory of EXIF."""
-    xmp, layout = b"", exif.Layout(directory.parent.byteorder, directory.parent.is_bigtiff)
+def _read_metadata(stream: IO[bytes], directory: Any) -> Metadata:
+    """Reads an image's XMP, and its EXIF, whose first directory is the image's own."""
+    xmp = b""
     if tag := directory.tags.get(exif.XMP_TAG):
         check_metadata_size(tag.valuebytecount)
         xmp = read_at(stream, tag.valueoffset, tag.valuebytecount)
+    layout = exif.Layout(directory.parent.byteorder, directory.parent.is_bigtiff)
     reader = exif.Reader(partial(read_at, stream), layout)
     tags = reader.directory(directory.offset)
-    if directory.is_shaped or directory.is_imagej or directory.is_ome:
+    if is_described(directory):  # the writer describes the stack anew
         tags.pop(exif.DESCRIPTION_TAG, None)
-    return Metadata(exif.pack(tags, layout.order), xmp, reader.damaged)
+    return Metadata(exif.pack(tags, layout.order), xmp, reader.damaged, tuple(reader.dropped))
 
 
-def list_tiff(stream: IO[bytes], most: int) -> Listing:
-    """Up to `most` pages of a TIFF file."""
+def list_tiff(stream: IO[bytes], max_pages: int) -> Listing:
+    """Lists up to `max_pages` pages of a TIFF file."""
     with _refusing_damage():
         file = _open(stream)
-        directories = _directories(file, most)
-        frames = list(islice(_frames(directories), most))
+        directories = _directories(file, max_pages)
+        frames = list(islice(_frames(directories), max_pages))
         if not frames:
-            raise FormatError("the image is cut or damaged: it has no pages")
-        stack, notice = _find_stack(file, len(frames), complete=len(frames) < most)
+            raise damage_error("it has no pages")
+        stacks, notice = find_stacks(file, frames, complete=len(frames) < max_pages)
         length = _file_length(stream, _used_length(directories, frames))
-    stack, pages = _with_channels(stack, frames), list[Pending]()
-    for frame in frames:
-        directory, count = frame.directory, pages_in(frame.directory)
+    pages: list[LazyPage] = []
+    for frame, stack in zip(frames, stacks, strict=True):
+        directory, channels = frame.directory, frame.page_count
+        height, width = directory.imagelength, directory.imagewidth
         padding = padding_of(directory)
         if frame.mask is not None:
             padding += padding_of(frame.mask) + max(frame.mask.size - directory.size, 0)
-        pictures = cache(partial(read_frame, stream, frame, stack))
-        metadata = partial(_metadata, stream, directory)
-        for index in range(min(count, most - len(pages))):
-            read = partial(_read, pictures, index, notice)
-            pages.append(Pending(directory.imagelength, directory.imagewidth, read, padding, count, metadata))
+        read_once = cache(partial(read_frame, stream, frame, stack))
+        metadata = partial(_read_metadata, stream, directory)
+        for index in range(min(channels, max_pages - len(pages))):
+            read = partial(_read_page, read_once, index, notice)
+            pages.append(LazyPage(height, width, read, padding, channels, metadata))
     return Listing(pages, length)

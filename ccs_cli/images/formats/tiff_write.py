@@ -1,4 +1,4 @@
-"""Writing TIFF: loose pages, or a stack described in the style that it was read in."""
+"""Writing TIFF: loose pages, or stacks that are described in the style that they were read in."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,15 +13,16 @@ from ccs_cli.images.picture import (
     COLOUR_TABLE_TAG,
     EXTRA_SAMPLES_TAG,
     PLANAR_TAG,
-    RESOLUTIONS,
     TAG_TYPES,
+    Appearance,
     Picture,
-    Stack,
 )
 from ccs_cli.images.ranges import NO_DATA_TAG
+from ccs_cli.images.stack import RESOLUTIONS, Stack, find_series
 
-_BIGTIFF_FROM = 1 << 31  # bytes
-_IMAGEJ_TYPES = {  # by photometric interpretation and axes
+_BIGTIFF_FROM = 1 << 31  # bytes of samples; half of what classic TIFF's offsets can reach
+# The sample types that ImageJ reads, by colour model and the axes of one directory.
+_IMAGEJ_TYPES = {
     ("minisblack", "YX"): ("uint8", "uint16", "int16", "float32"),
     ("palette", "YX"): ("uint8",),
     ("rgb", "YXS"): ("uint8",),
@@ -30,132 +31,164 @@ _OME_TYPES = ("uint8", "uint16", "int16", "float32", "int8", "uint32", "int32", 
 
 
 class _Directory(NamedTuple):
-    """An image file directory: (H, W), (H, W, S) or planar (S, H, W) samples, and tifffile's options for them."""
+    """One image of a TIFF file, ready for tifffile."""
 
+    picture: Picture  # its first page, whose metadata it carries
     samples: np.ndarray
-    axes: str
-    options: dict[str, Any]
+    axes: str  # of the samples: "YX", "YXS", or "SYX" if they are planar
+    options: dict[str, Any]  # for `TiffWriter.write`
 
 
-def _tag_options(tags: dict[int, bytes], no_data: str, is_plain_grey: bool, dtype: np.dtype) -> dict[str, Any]:
-    """A colour table with an entry for every value is a palette. Any other is only a tag, as ImageJ writes it."""
-    options: dict[str, Any] = {}
-    if is_plain_grey and dtype.kind == "u" and len(tags.get(COLOUR_TABLE_TAG, b"")) == 6 << 8 * dtype.itemsize:
+def _tag_options(appearance: Appearance, samples: np.ndarray) -> dict[str, Any]:
+    """Returns tifffile's options for a picture's colour table, no-data marker and map tags."""
+    tags = dict(appearance.tiff_tags)
+    options: dict[str, Any] = {"extratags": []}
+    # A colour table with an entry for every value is a palette. Any other is written only as a
+    # tag, as ImageJ does. An entry is 6 bytes.
+    is_plain_grey = samples.ndim == 2 and samples.dtype.kind == "u" and not appearance.white
+    if is_plain_grey and len(tags.get(COLOUR_TABLE_TAG, b"")) == 6 * 256**samples.itemsize:
         table = np.frombuffer(tags.pop(COLOUR_TABLE_TAG), "<u2")
-        options = {"photometric": "palette", "colormap": table.reshape(3, -1)}
-    extra: list[tuple[Any, ...]] = [(NO_DATA_TAG, "s", 0, no_data, False)] if no_data else []
+        options |= {"photometric": "palette", "colormap": table.reshape(3, -1)}
+    if appearance.no_data:
+        options["extratags"].append((NO_DATA_TAG, "s", 0, appearance.no_data, False))
     for code in tags.keys() - {PLANAR_TAG, EXTRA_SAMPLES_TAG}:  # tifffile writes those two itself
         values = np.frombuffer(tags[code], TAG_TYPES[code])
-        is_text = values.dtype.kind == "S"
-        extra.append((code, values.dtype.char.replace("S", "s"), len(values), tags[code] if is_text else values, False))
-    return options | {"extratags": extra}
+        kind, data = ("s", tags[code]) if values.dtype.kind == "S" else (values.dtype.char, values)
+        options["extratags"].append((code, kind, len(values), data, False))
+    return options
 
 
 def _directory(first: Picture, *others: Picture) -> _Directory:
-    """`others` are grey pages that become further channels of the first."""
+    """Prepares a picture for writing. `others` are grey pages that become its further channels."""
     appearance, tags = first.appearance, dict(first.appearance.tiff_tags)
-    planes, kinds = [other.pixels for other in others], ["unspecified"] * len(others)
+    extras = [other.pixels for other in others]
+    extra_kinds = ["unspecified"] * len(others)
     if first.alpha is not None:
         declared = np.frombuffer(tags.get(EXTRA_SAMPLES_TAG, b""), "<u2")
-        place = declared.nonzero()[0][0] if declared.any() else len(planes)
-        planes.insert(place, first.alpha)
-        kinds.insert(place, "unspecified" if appearance.extra_channel else "unassalpha")
-    samples = np.dstack([first.pixels, *planes]) if planes else first.pixels
-    axes, layout = ("YXS", "contig") if samples.ndim == 3 else ("YX", None)
-    if layout and PLANAR_TAG in tags:
-        samples, axes, layout = np.moveaxis(samples, 2, 0), "SYX", "separate"
+        place = declared.nonzero()[0][0] if declared.any() else len(extras)
+        was_alpha = declared.any() or not appearance.extra_channel
+        extras.insert(place, first.alpha)
+        extra_kinds.insert(place, "unassalpha" if was_alpha else "unspecified")
+    samples = np.dstack([first.pixels, *extras]) if extras else first.pixels
+    axes = "YX" if samples.ndim == 2 else "SYX" if PLANAR_TAG in tags else "YXS"
+    if axes == "SYX":
+        samples = np.moveaxis(samples, 2, 0)
     grey = "miniswhite" if appearance.min_is_white else "minisblack"
     options = {
         "photometric": "rgb" if first.pixels.ndim == 3 else grey,
-        "planarconfig": layout,
-        "extrasamples": kinds or None,
+        "planarconfig": {"YXS": "contig", "SYX": "separate"}.get(axes),
+        "extrasamples": extra_kinds or None,
         "bitspersample": appearance.white.bit_length() or None,
-        "compression": None if appearance.white else "zlib",  # tifffile does not compress packed samples
+        "compression": None if appearance.white else "zlib",  # tifffile cannot, if bits are packed
         "iccprofile": appearance.icc or None,
         "resolution": appearance.dpi,
         "resolutionunit": "inch" if appearance.dpi else None,
         "software": False,
     }
-    is_plain_grey = not (layout or appearance.white)
-    return _Directory(samples, axes, options | _tag_options(tags, appearance.no_data, is_plain_grey, samples.dtype))
+    return _Directory(first, samples, axes, options | _tag_options(appearance, samples))
 
 
-def _stack_of(pictures: Sequence[Picture]) -> Stack | None:
-    """None unless the directories are alike, as those of one array must be, and their further channels are grey."""
-    first, stack = pictures[0], pictures[0].appearance.stack
-    if not stack or (first.pixels.shape[1:] == (1,) and stack.pages_per_directory == 1):
-        return None  # tifffile would take the width of a column for a channel
-    stack = stack.of_pages(len(pictures))
-    for index, each in enumerate(pictures):
-        is_channel = index % stack.pages_per_directory
-        shape = first.pixels.shape[:2] if is_channel else first.pixels.shape
-        rest_fits = each.alpha is None if is_channel else (each.alpha is None) == (first.alpha is None)
-        if (each.pixels.shape, each.pixels.dtype) != (shape, first.pixels.dtype) or not rest_fits:
-            return None
-        if not is_channel and replace(each.appearance, metadata=first.appearance.metadata) != first.appearance:
-            return None
-    return stack
+def _form_one_array(pictures: Sequence[Picture], stack: Stack) -> bool:
+    """Whether a stack's directories would be alike, and all their further channels are grey."""
+    first = pictures[0]
+    if first.pixels.shape[1:] == (1,) and stack.pages_per_directory == 1:
+        return False  # tifffile would take a width of 1 for a channel axis
+    for index, picture in enumerate(pictures):
+        if index % stack.pages_per_directory:  # a further channel
+            fits = picture.pixels.shape == first.pixels.shape[:2] and picture.alpha is None
+        else:
+            appearance = replace(picture.appearance, metadata=first.appearance.metadata)
+            fits = (
+                picture.pixels.shape == first.pixels.shape
+                and (picture.alpha is None) == (first.alpha is None)
+                and appearance == first.appearance
+            )
+        if not fits or picture.pixels.dtype != first.pixels.dtype:
+            return False
+    return True
 
 
-def _style(stack: Stack, first: _Directory) -> str:
-    """The stack's own, or else tifffile's JSON, which describes any array."""
+def _series_of(pictures: Sequence[Picture]) -> list[tuple[Stack, list[_Directory]]]:
+    """Groups pictures into stacks of directories. Returns none if they must be loose pages."""
+    series = []
+    for start, stack in find_series([picture.appearance.stack for picture in pictures]).items():
+        pages = pictures[start : start + stack.page_count]
+        if not _form_one_array(pages, stack):
+            return []
+        step = stack.pages_per_directory
+        directories = [_directory(*pages[at : at + step]) for at in range(0, len(pages), step)]
+        if stack.axes.endswith("S"):  # that axis lies within each directory
+            stack = stack._replace(axes=stack.axes[:-1], shape=stack.shape[:-1])
+        series.append((stack, directories))
+    return series
+
+
+def _style_for(stack: Stack, first: _Directory) -> str:
+    """Returns the stack's own style if that can describe it, and else tifffile's, which can."""
     dtype, options = first.samples.dtype.name, first.options
     if "unassalpha" in (options["extrasamples"] or ()) or options["bitspersample"]:
         return "shaped"
-    in_imagej_order = stack.axes == "".join(axis for axis in "TZC" if axis in stack.axes)
-    imagej_types = _IMAGEJ_TYPES.get((options["photometric"], first.axes), ())
-    if stack.style == "imagej" and in_imagej_order and dtype in imagej_types and not options["extrasamples"]:
-        return "imagej"
-    has_ome_axes = len(set(stack.axes) & set("TZC")) == len(stack.axes)
-    if stack.style == "ome" and dtype in _OME_TYPES and has_ome_axes and options["photometric"] != "miniswhite":
-        return "ome"
-    return "shaped"
+    if stack.style == "imagej":
+        is_in_order = stack.axes == "".join(axis for axis in "TZC" if axis in stack.axes)
+        dtypes = _IMAGEJ_TYPES.get((options["photometric"], first.axes), ())
+        fits = is_in_order and dtype in dtypes and not options["extrasamples"]
+    else:
+        has_ome_axes = len(set(stack.axes) & set("TZC")) == len(stack.axes)
+        fits = has_ome_axes and dtype in _OME_TYPES and options["photometric"] != "miniswhite"
+    return stack.style if fits else "shaped"
 
 
-def _write_stack(stream: BytesIO, pictures: Sequence[Picture], stack: Stack, big: bool) -> None:
-    count = stack.pages_per_directory
-    directories = [_directory(*pictures[start : start + count]) for start in range(0, len(pictures), count)]
-    if stack.axes.endswith("S"):
-        stack = stack._replace(axes=stack.axes[:-1], shape=stack.shape[:-1])
-    first, scale = directories[0], dict(stack.scale)
-    options, style = first.options, _style(stack, first)
-    resolution = [scale.pop(name, 1) for name in RESOLUTIONS]
-    if not options["resolution"]:
-        options |= {"resolution": resolution, "resolutionunit": "none"}
-    if style == "imagej":
-        # ImageJ itself reads only uncompressed classic TIFF, and past 4 GB only with one directory.
-        options |= {"compression": None, "truncate": big}
-        # Its description is ASCII, in which it spells other letters as \u00B5.
-        scale = {name: _escaped(value) if isinstance(value, str) else value for name, value in scale.items()}
-    samples = np.stack([each.samples for each in directories]).reshape(*stack.shape, *first.samples.shape)
-    with tifffile.TiffWriter(stream, bigtiff=big and style != "imagej", **{style: True}) as writer:  # type: ignore[arg-type]
-        writer.write(samples, metadata=scale | {"axes": stack.axes + first.axes}, **options)
+def _escaped(value: float | str) -> float | str:
+    r"""Spells a word for ImageJ's description, which is ASCII: µm becomes \u00B5m."""
+    if not isinstance(value, str):
+        return value
+    return "".join(letter if letter.isascii() else f"\\u{ord(letter):04X}" for letter in value)
 
 
-def _escaped(word: str) -> str:
-    return "".join(letter if letter.isascii() else f"\\u{ord(letter):04X}" for letter in word)
+def _write_series(stream: BytesIO, series: list[tuple[Stack, list[_Directory]]], big: bool) -> None:
+    styles = {_style_for(stack, directories[0]) for stack, directories in series}
+    style = styles.pop() if len(styles) == 1 else "shaped"
+    file_options: dict[str, Any] = {style: True, "bigtiff": big and style != "imagej"}
+    with tifffile.TiffWriter(stream, **file_options) as writer:
+        for stack, directories in series:
+            first, scale = directories[0], dict(stack.scale)
+            options = first.options
+            resolution = [scale.pop(name, 1) for name in RESOLUTIONS]
+            if not options["resolution"]:
+                options |= {"resolution": resolution, "resolutionunit": "none"}
+            if style == "imagej":
+                # ImageJ reads only uncompressed classic TIFF, and past 4 GB only one directory.
+                options |= {"compression": None, "truncate": big}
+                scale = {name: _escaped(value) for name, value in scale.items()}
+            samples = np.stack([directory.samples for directory in directories])
+            samples = samples.reshape(*stack.shape, *first.samples.shape)
+            writer.write(samples, metadata=scale | {"axes": stack.axes + first.axes}, **options)
 
 
 def _add_metadata(stream: BytesIO, pictures: Sequence[Picture]) -> None:
-    """tifffile writes no EXIF. So each directory that has metadata moves to the file's end, with the tags for it."""
+    """Adds EXIF and XMP, which tifffile cannot write, to each directory of a finished file."""
     stream.seek(0)
     with tifffile.TiffFile(stream) as file:
-        layout, offsets = exif.Layout(file.byteorder, file.is_bigtiff), [page.offset for page in file.pages]
+        layout = exif.Layout(file.byteorder, file.is_bigtiff)
+        offsets = [directory.offset for directory in file.pages]
     link = layout.first_link
-    for offset, picture in zip(offsets, pictures, strict=False):  # a large ImageJ stack has one directory
+    # A large ImageJ stack has only one directory for all its pictures.
+    for offset, picture in zip(offsets, pictures, strict=False):
         tags = exif.tags_for_tiff(picture.appearance, picture.pixels.shape)
         link = exif.extend_directory(stream, layout, link, offset, tags)
 
 
 def write_tiff(pictures: Sequence[Picture]) -> bytes:
-    """A TIFF file of any pages."""
-    stream, big = BytesIO(), sum(picture.pixels.nbytes for picture in pictures) > _BIGTIFF_FROM
-    if stack := _stack_of(pictures):
-        _write_stack(stream, pictures, stack, big)
+    """Returns a TIFF file of any pages."""
+    stream = BytesIO()
+    big = sum(picture.pixels.nbytes for picture in pictures) > _BIGTIFF_FROM
+    if series := _series_of(pictures):
+        _write_series(stream, series, big)
+        pictures = [directory.picture for _, directories in series for directory in directories]
     else:
         with tifffile.TiffWriter(stream, bigtiff=big) as writer:
-            for samples, _, options in map(_directory, pictures):
-                writer.write(samples, metadata=None, **options)
-    if any(picture.appearance.metadata.exif or picture.appearance.metadata.xmp for picture in pictures):
-        _add_metadata(stream, pictures[:: stack.pages_per_directory if stack else 1])
+            for directory in map(_directory, pictures):
+                writer.write(directory.samples, metadata=None, **directory.options)
+    if any(each.appearance.metadata.exif or each.appearance.metadata.xmp for each in pictures):
+        _add_metadata(stream, pictures)
     return stream.getvalue()
