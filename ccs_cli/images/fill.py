@@ -1,12 +1,19 @@
-"""Smooth stand-ins for samples that do not count, so that they neither ring nor cost bytes."""
+"""Filling the holes of an image smoothly, so that they cause no ringing and cost few bytes.
+
+The method is push-pull interpolation: a hole takes its value from a copy of the image at half the
+resolution, which is filled in the same way. To bound the memory, the coarse levels are computed
+for the whole image, and the fine ones tile by tile.
+"""
 
 import numpy as np
 from PIL import Image
 
 from ccs_cli.images.planes import Range, channels_of, from_levels, in_cells, tiles, to_levels
 
-_CELL = 16  # pixels; holes are filled over the whole image at this coarseness, and in tiles from there on
-_TILE, _MARGIN, _STRIP = 512, 2 * _CELL, 4 * _CELL
+_COARSE = 16  # pixels a side of one sample of the finest level that covers the whole image
+_TILE_SIDE = 512  # pixels
+_TILE_MARGIN = 2 * _COARSE  # pixels
+_STRIP_LINES = 4 * _COARSE  # are shrunk at one time
 
 
 def _shrink(plane: np.ndarray, factor: int) -> np.ndarray:
@@ -14,48 +21,62 @@ def _shrink(plane: np.ndarray, factor: int) -> np.ndarray:
 
 
 def _double(plane: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Enlarges a plane twofold, to a `shape` whose sides may be odd."""
     height, width = shape
     box = (0, 0, width / 2, height / 2)
     return np.array(Image.fromarray(plane).resize((width, height), Image.Resampling.BILINEAR, box))
 
 
-def _push_pull(weighted: np.ndarray, weights: np.ndarray, coarsest: np.ndarray | None = None) -> np.ndarray:
-    """Push-pull interpolation of float32 planes: where the weight is 0, the value comes from half the resolution."""
-    if coarsest is not None and coarsest.shape == weights.shape:
-        return coarsest
+def _push_pull(
+    weighted: np.ndarray, weights: np.ndarray, coarse: np.ndarray | None = None
+) -> np.ndarray:
+    """Returns `weighted / weights`, interpolated wherever a weight is 0. All are float32 (H, W).
+
+    `coarse` is a level that is filled already, at which the recursion stops.
+    """
+    if coarse is not None and coarse.shape == weights.shape:
+        return coarse
     known = weights > 0
     if known.all():
         return weighted / weights
     if known.size == 1:
         return weighted
-    values = _double(_push_pull(_shrink(weighted, 2), _shrink(weights, 2), coarsest), weights.shape)
-    return np.divide(weighted, weights, out=values, where=known)
+    halved = _push_pull(_shrink(weighted, 2), _shrink(weights, 2), coarse)
+    return np.divide(weighted, weights, out=_double(halved, weights.shape), where=known)
 
 
-def _weighted(samples: np.ndarray, holes: np.ndarray, value_range: Range) -> tuple[np.ndarray, np.ndarray]:
-    """Grey levels and ones, both 0 in the holes."""
+def _levels_and_weights(
+    samples: np.ndarray, holes: np.ndarray, value_range: Range
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the samples' grey levels and a weight of 1 for each. Both are 0 in the holes."""
     with np.errstate(over="ignore", invalid="ignore"):  # anything can lie in a hole
         levels = to_levels(samples, value_range).astype(np.float32)
     levels[holes] = 0
     return levels, (~holes).astype(np.float32)
 
 
-def _fill_plane(plane: np.ndarray, holes: np.ndarray, value_range: Range) -> None:
-    strips = (slice(top, top + _STRIP) for top in range(0, len(plane), _STRIP))
-    cells = [[_shrink(each, _CELL) for each in _weighted(plane[strip], holes[strip], value_range)] for strip in strips]
-    coarse = _push_pull(*np.hstack(cells))
-    for down, across in tiles(len(plane), plane.shape[1], _CELL, _TILE, _MARGIN):
+def _fill_channel(channel: np.ndarray, holes: np.ndarray, value_range: Range) -> None:
+    """Fills the holes of an (H, W) channel in place."""
+    height, width = channel.shape
+    shrunk_strips = []
+    for top in range(0, height, _STRIP_LINES):
+        strip = slice(top, top + _STRIP_LINES)
+        pair = _levels_and_weights(channel[strip], holes[strip], value_range)
+        shrunk_strips.append([_shrink(plane, _COARSE) for plane in pair])
+    coarse = _push_pull(*np.concatenate(shrunk_strips, axis=1))
+    for down, across in tiles(height, width, _COARSE, _TILE_SIDE, _TILE_MARGIN):
         core, window = (down.core, across.core), (down.window, across.window)
         if holes[core].any():
-            coarsest = coarse[in_cells(down.window, _CELL), in_cells(across.window, _CELL)]
-            filled = _push_pull(*_weighted(plane[window], holes[window], value_range), coarsest)
-            levels = filled[down.core_in_window, across.core_in_window][holes[core]]
-            plane[core][holes[core]] = from_levels(levels, value_range, plane.dtype)
+            its_coarse = coarse[in_cells(down.window, _COARSE), in_cells(across.window, _COARSE)]
+            levels, weights = _levels_and_weights(channel[window], holes[window], value_range)
+            filled = _push_pull(levels, weights, its_coarse)
+            in_holes = filled[down.core_in_window, across.core_in_window][holes[core]]
+            channel[core][holes[core]] = from_levels(in_holes, value_range, channel.dtype)
 
 
 def fill_holes(pixels: np.ndarray, holes: np.ndarray, value_range: Range) -> np.ndarray:
-    """A copy of the pixels that depends on no sample where `holes`, of the same shape, is true."""
+    """Returns a copy of the pixels with a smooth fill wherever the mask `holes` is true."""
     filled = pixels.copy()
-    for plane, its_holes in zip(channels_of(filled), channels_of(holes), strict=True):
-        _fill_plane(plane, its_holes, value_range)
+    for channel, its_holes in zip(channels_of(filled), channels_of(holes), strict=True):
+        _fill_channel(channel, its_holes, value_range)
     return filled

@@ -1,88 +1,118 @@
-"""Which samples of a deep image are cheaper to store aside than to sense: hot pixels, stars, the sun, fill values.
+"""Finding the samples of a deep image that are cheaper to store aside than to sense.
 
-One rule serves them all. Halving the range halves the error of every sample within it, which is worth some bits.
-A sample outside it costs the bits of its value. The range to sense is the one that leaves the greatest profit.
+Such outliers are hot pixels, stars, the sun and fill values, and one rule finds them all. Halving
+the sensed range halves the error of every sample within it, which is worth some bits. Each sample
+outside the range costs the bits of its value. ccs senses the range with the greatest profit:
+
+    profit = _BITS_PER_HALVING × halvings × samples inside − bits of the samples outside
+
+The constants are rough estimates that we picked. They change which samples are stored aside, and
+never how a file is decoded.
 """
 
 import numpy as np
 
 from ccs_cli.images.planes import Range
 
-_DRAWN = 1 << 14  # samples that stand for a plane
-_CANDIDATES = 48  # of each kind, for an end of the range
-_BITS_PER_OCTAVE = 1 / 8  # what half the error is worth, for each sample: about the share of measurements above 0
-_FLAT_WORTH = 1 / 32  # of that, for a sample that repeats a neighbour: a flat area has little to resolve
-_JUMP_BITS = 1.5  # sensing the jump to an outlier would cost this, too
-_LEAST_BITS = 0.5  # to store a sample, over what sensing it would cost
-_GAP = 1 / 8  # of the range; an outlier lies at least this far outside it
-_NARROWEST = 16  # a range of fewer integers is resolved no better
-_BLANK = 0.9  # the share of a plane that one value must fill to be a range by itself
-_FINEST = 2.0**-12  # of all floats' range: how wide one float counts
+_DRAWN_SAMPLES = 1 << 14  # this many random samples stand for a channel
+_CANDIDATES = 48  # of each of three kinds, for an end of the range
+# What halving the error is worth, in bits for each sample. It is about the share of measurements
+# that are not rounded to 0.
+_BITS_PER_HALVING = 1 / 8
+_FLAT_WEIGHT = 1 / 32  # a sample that repeats a neighbour has little to resolve, and counts this
+_JUMP_BITS = 1.5  # what sensing the jump to an outlier would cost, and storing it aside saves
+_MIN_BITS = 0.5  # the least that it costs to store a sample aside
+_GAP = 1 / 8  # of the range's width; an outlier lies at least this far outside the range
+_MIN_INTEGER_WIDTH = 16  # a range of fewer integers is resolved no better
+_BLANK_SHARE = 0.9  # the share of a channel that one value must fill to be a range by itself
+_ONE_FLOAT_WIDTH = 2.0**-12  # the width of a range of one float, as a share of the full width
 
 
-def _draw(plane: np.ndarray, counted: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Some counted samples, how many each stands for, and which share of its neighbours, left and above, differ."""
-    drawn = np.random.default_rng(0).choice(plane.size, min(plane.size, _DRAWN), replace=False)
-    drawn = drawn[counted.flat[drawn]]
-    values = plane.flat[drawn]
-    # All that lie beyond the drawn ones, so that no hot pixel is missed and no tail seems to have a gap.
-    beyond = (plane < values.min()) | (plane > values.max()) if len(values) else True
-    places = np.append(drawn, np.flatnonzero(beyond & counted))
-    weights = np.where(np.arange(len(places)) < len(drawn), max(plane.size / _DRAWN, 1), 1)
-    values = plane.flat[places]
-    return values, weights, np.mean([values != plane.flat[places - back] for back in (1, plane.shape[1])], 0)
+def _draw_samples(channel: np.ndarray, valid: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Draws `valid` samples that stand for an (H, W) channel.
+
+    Returns their values, how many samples each stands for, and for each the share of its two
+    neighbours, left and above, that differ from it.
+    """
+    count = min(channel.size, _DRAWN_SAMPLES)
+    drawn = np.random.default_rng(0).choice(channel.size, count, replace=False)
+    drawn = drawn[valid.flat[drawn]]
+    values = channel.flat[drawn]
+    # Add all samples beyond the drawn ones, so no hot pixel is missed and no tail has a false gap.
+    beyond = (channel < values.min()) | (channel > values.max()) if len(values) else True
+    places = np.append(drawn, np.flatnonzero(beyond & valid))
+    is_drawn = np.arange(len(places)) < len(drawn)
+    weights = np.where(is_drawn, max(channel.size / _DRAWN_SAMPLES, 1), 1)
+    values = channel.flat[places]
+    differs = [values != channel.flat[places - back] for back in (1, channel.shape[1])]
+    return values, weights, np.mean(differs, 0)
 
 
-def _cuts(values: np.ndarray) -> np.ndarray:
-    """Where a range may begin or end among sorted values: at the widest gaps, and ever more densely to the ends."""
-    widest = np.argsort(np.diff(values), kind="stable")[-_CANDIDATES:] + 1
+def _candidate_ends(values: np.ndarray) -> np.ndarray:
+    """Returns the indices into sorted, distinct values at which a range may start or stop.
+
+    They are at the widest gaps, and at ranks that lie ever closer together towards both ends.
+    """
+    widest_gaps = np.argsort(np.diff(values), kind="stable")[-_CANDIDATES:] + 1
     ranks = np.geomspace(1, len(values), _CANDIDATES).round().astype(int)
-    return np.unique(np.concatenate([widest, ranks, len(values) - ranks]))
+    return np.unique(np.concatenate([widest_gaps, ranks, len(values) - ranks]))
 
 
-@np.errstate(all="ignore")  # floats reach 1e308, and half of all pairs of ends are the wrong way round
-def best_range(plane: np.ndarray, counted: np.ndarray) -> Range:
-    """The range that is worth sensing of a plane in which some samples are `counted`."""
-    samples, weights, novelty = _draw(plane, counted)
-    distinct, index = np.unique(samples, return_inverse=True)
+@np.errstate(all="ignore")  # floats reach 1e308, and half of all pairs of ends are in wrong order
+def best_range(channel: np.ndarray, valid: np.ndarray) -> Range:
+    """Returns the range with the greatest profit for the `valid` samples of an (H, W) channel."""
+    samples, weights, novelty = _draw_samples(channel, valid)
+    distinct, value_index = np.unique(samples, return_inverse=True)
     values = distinct.astype(np.float64)
-    # Storing an area of one value costs only along its edge, and a common value costs less than a rare one.
-    shares = np.bincount(index, weights) / weights.sum()
-    bits = np.maximum(-np.log2(shares) - _JUMP_BITS, _LEAST_BITS)
-    cost = np.append(0, np.cumsum(bits * np.bincount(index, weights * novelty)))
-    worth = np.append(0, np.cumsum(np.bincount(index, weights * np.where(novelty < 1, _FLAT_WORTH, 1))))
 
-    cuts = _cuts(values)
-    start, stop = cuts[:-1, None], cuts[None, 1:]
-    whole = min(values[-1] - values[0], np.finfo(np.float64).max)
+    # Running sums over the sorted values: of what storing them costs, and of the samples that
+    # gain from a narrower range. A common value costs less than a rare one, and an area of one
+    # value costs only along its edge.
+    shares = np.bincount(value_index, weights) / weights.sum()
+    bits = np.maximum(-np.log2(shares) - _JUMP_BITS, _MIN_BITS)
+    cost = np.append(0, np.cumsum(bits * np.bincount(value_index, weights * novelty)))
+    gain_weights = weights * np.where(novelty < 1, _FLAT_WEIGHT, 1)
+    gainers = np.append(0, np.cumsum(np.bincount(value_index, gain_weights)))
+
+    # From here on, arrays are tables with an entry for each candidate range, values[start:stop].
+    ends = _candidate_ends(values)
+    start, stop = ends[:-1, None], ends[None, 1:]
+    full_width = min(values[-1] - values[0], np.finfo(np.float64).max)
     width = values[stop - 1] - values[start]
-    width = np.where(width, width, _FINEST * whole) if plane.dtype.kind == "f" else width.clip(_NARROWEST)
-    # An end that lies in no gap cuts through a highlight, whose rim stays to be sensed. That forfeits an octave.
+    if channel.dtype.kind == "f":
+        width = np.where(width, width, _ONE_FLOAT_WIDTH * full_width)
+    else:
+        width = width.clip(_MIN_INTEGER_WIDTH)
+    # An end that lies in no gap of the histogram cuts through a highlight, whose rim is still
+    # sensed. Such an end loses one halving, so the tails of noise and of photographs stay.
     gaps = np.diff(values, prepend=-np.inf, append=np.inf)
-    octaves = np.log2(whole) - np.log2(width) - (gaps[start] <= _GAP * width) - (gaps[stop] <= _GAP * width)
-    profit = _BITS_PER_OCTAVE * octaves * (worth[stop] - worth[start]) - (cost[start] + cost[-1] - cost[stop])
+    cuts_low, cuts_high = gaps[start] <= _GAP * width, gaps[stop] <= _GAP * width
+    halvings = np.log2(full_width) - np.log2(width) - cuts_low - cuts_high
+    cost_outside = cost[start] + cost[-1] - cost[stop]
+    profit = _BITS_PER_HALVING * halvings * (gainers[stop] - gainers[start]) - cost_outside
 
-    is_range = stop - start > (shares[start] < _BLANK)
-    profit = np.where(is_range & (profit > 0), profit, 0)
+    fewest_values = np.where(shares[start] < _BLANK_SHARE, 2, 1)
+    profit = np.where((stop - start >= fewest_values) & (profit > 0), profit, 0)
     if not profit.any():
         return float(values[0]), float(values[-1])
-    row, column = np.unravel_index(profit.argmax(), profit.shape)
-    return float(values[start[row, 0]]), float(values[stop[0, column] - 1])
+    best_start, best_stop = np.unravel_index(profit.argmax(), profit.shape)
+    return float(values[start[best_start, 0]]), float(values[stop[0, best_stop] - 1])
 
 
-def find_outliers(pixels: np.ndarray, sensed: Range) -> np.ndarray:
-    """A mask of the samples that lie well outside a range."""
-    low, high = sensed
-    margin = _GAP * high - _GAP * low
+def find_outliers(pixels: np.ndarray, sensed_range: Range) -> np.ndarray:
+    """Returns a mask of the samples that lie well outside a range."""
+    low, high = sensed_range
+    margin = _GAP * high - _GAP * low  # high − low could overflow
     return (pixels < np.float64(low - margin)) | (pixels > np.float64(high + margin))
 
 
 @np.errstate(over="ignore", invalid="ignore")
-def round_outliers(values: np.ndarray, sensed: Range, bits: int) -> np.ndarray:
-    """Outliers moved towards the range, so that their distance from it has only a few significant bits."""
-    end = values.astype(np.float64).clip(*sensed)
-    fraction, exponent = np.frexp(values - end)
-    rounded = (end + np.ldexp(np.trunc(fraction * 2**bits), exponent - bits)).astype(values.dtype)
-    # The extremes are often fill values or saturation, and floats cannot hold every integer.
-    exact = (values == values.min()) | (values == values.max()) | ~np.isfinite(rounded) | (np.abs(end) > 2**52)
-    return np.where(exact, values, rounded)
+def round_outliers(values: np.ndarray, sensed_range: Range, bits: int) -> np.ndarray:
+    """Moves outliers towards the range, until their distance from it has only `bits` bits."""
+    nearest_end = values.astype(np.float64).clip(*sensed_range)
+    fraction, exponent = np.frexp(values - nearest_end)
+    distance = np.ldexp(np.trunc(fraction * 2**bits), exponent - bits)
+    rounded = (nearest_end + distance).astype(values.dtype)
+    is_extreme = (values == values.min()) | (values == values.max())  # often a fill or saturation
+    is_unreliable = ~np.isfinite(rounded) | (np.abs(nearest_end) > 2**52)  # past float64's integers
+    return np.where(is_extreme | is_unreliable, values, rounded)

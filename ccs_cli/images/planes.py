@@ -1,6 +1,7 @@
-"""From samples of any type to the planes that operators sense, one tile at a time, and back.
+"""From samples of any type to the planes that operators sense, and back; and tiling of planes.
 
-A range of samples maps to the *grey levels* 0 to 255. The *planes* are Y - 127.5 and, for colour, Cb and Cr.
+A range of sample values maps linearly to the grey levels 0 to 255. The planes are the centred
+luma, Y − 127.5, and for colour also Cb and Cr.
 """
 
 from dataclasses import dataclass, replace
@@ -11,19 +12,23 @@ import numpy as np
 
 from ccs_cli.errors import FormatError
 
-Range = tuple[float, float]
+Range = tuple[float, float]  # the sample values that stand for black and for white
 EIGHT_BIT: Range = (0, 255)
-MID_GREY = 127.5
-_EXACT_IN_FLOAT = 2**53
-_LARGEST_OFFSET = np.nextafter(2.0**64, 0)
+MID_GREY = 127.5  # grey levels
+_EXACT_IN_FLOAT = 2**53  # float64 holds every integer up to this one
+_LARGEST_OFFSET = np.nextafter(2.0**64, 0)  # the largest float64 that fits in a uint64
 
-# Full-range YCbCr as in JPEG: Cb = (B - Y) / CB_GAIN and Cr = (R - Y) / CR_GAIN.
-RED, BLUE = 0.299, 0.114
-CB_GAIN, CR_GAIN = 2 * (1 - BLUE), 2 * (1 - RED)
+# Full-range YCbCr as in JPEG (ITU-R BT.601): Cb = (B − Y) / _CB_GAIN and Cr = (R − Y) / _CR_GAIN.
+_RED_WEIGHT = 0.299  # in luma
+_BLUE_WEIGHT = 0.114
+_GREEN_WEIGHT = 1 - _RED_WEIGHT - _BLUE_WEIGHT
+_CB_GAIN = 2 * (1 - _BLUE_WEIGHT)
+_CR_GAIN = 2 * (1 - _RED_WEIGHT)
 
+# The strips that stand for a large image. More pixels give better statistics, and cost time.
 _PIXELS_IN_STRIPS = 600_000
-_STRIP = 64  # lines
-_FEWEST_STRIPS = 6
+_STRIP_LINES = 64
+_MIN_STRIPS = 6
 
 
 def needs_integers(value_range: Range) -> bool:
@@ -32,30 +37,37 @@ def needs_integers(value_range: Range) -> bool:
 
 
 def find_range(samples: np.ndarray) -> Range:
-    """The least and greatest sample, as floats unless those would round them; 0 and 255 for uint8."""
+    """Returns the least and the greatest sample, but always 0 and 255 for uint8.
+
+    They are floats, unless that would round them.
+    """
     if samples.dtype == np.uint8:
         return EIGHT_BIT
     low, high = samples.min().item(), samples.max().item()
     if not np.isfinite(float(high - low)):
-        raise FormatError("the image holds NaN or infinity, or its values span more than a float64 can hold")
+        raise FormatError(
+            "the image holds NaN or infinity, or its values span more than a float64 can hold"
+        )
     return (low, high) if needs_integers((low, high)) else (float(low), float(high))
 
 
 def _integer_ends(value_range: Range, dtype: np.dtype) -> list[int]:
-    """Empty where floats will do."""
+    """Returns a range's ends as integers if floats would round its samples, and else []."""
     if dtype.kind == "f" or max(map(abs, value_range)) <= _EXACT_IN_FLOAT:
         return []
     return [min(int(end), np.iinfo(dtype).max) for end in value_range]
 
 
-def add_offsets(start: np.ndarray | np.generic, offsets: np.ndarray, most: np.ndarray | np.generic) -> np.ndarray:
-    """64-bit integers plus float `offsets` of up to `most`, which is uint64, without passing through floats."""
-    whole = np.rint(offsets).clip(0, _LARGEST_OFFSET).astype(np.uint64)
-    return np.minimum(whole, most).view(start.dtype) + start
+def add_offsets(
+    start: np.ndarray | np.generic, offsets: np.ndarray, limit: np.ndarray | np.generic
+) -> np.ndarray:
+    """Adds float `offsets`, from 0 to the uint64 `limit`, to 64-bit integers, which stay exact."""
+    whole_offsets = np.rint(offsets).clip(0, _LARGEST_OFFSET).astype(np.uint64)
+    return np.minimum(whole_offsets, limit).view(start.dtype) + start
 
 
 def to_levels(samples: np.ndarray, value_range: Range) -> np.ndarray:
-    """Grey levels as float64, or the samples themselves if they are that already."""
+    """Converts samples to float64 grey levels. For the range 0 to 255 it returns them unchanged."""
     if value_range == EIGHT_BIT:
         return samples
     low, high = value_range
@@ -70,7 +82,7 @@ def to_levels(samples: np.ndarray, value_range: Range) -> np.ndarray:
 
 
 def from_levels(levels: np.ndarray, value_range: Range, dtype: np.dtype) -> np.ndarray:
-    """Samples of a type, none of them outside the range."""
+    """Converts grey levels to samples of a type, none of which lies outside the range."""
     low, high = value_range
     offsets = levels.astype(np.float64).clip(0, 255) / 255 * float(high - low)
     if ends := _integer_ends(value_range, dtype):
@@ -81,40 +93,44 @@ def from_levels(levels: np.ndarray, value_range: Range, dtype: np.dtype) -> np.n
 
 
 def to_eight_bit(levels: np.ndarray) -> np.ndarray:
+    """Rounds and clips grey levels to uint8."""
     return np.rint(levels).clip(0, 255).astype(np.uint8)
 
 
 def channels_of(pixels: np.ndarray) -> np.ndarray:
-    """A (channels, height, width) view of a grey or colour image."""
+    """Returns a (channels, H, W) view of an (H, W) or (H, W, channels) image."""
     return np.moveaxis(np.atleast_3d(pixels), 2, 0)
 
 
 def to_ycbcr(rgb: Any) -> tuple[Any, Any, Any]:
-    """Of an array or a tensor with channels last. It works on differences from green, so neutral chroma is 0."""
-    red, blue = rgb[..., 0] - rgb[..., 1], rgb[..., 2] - rgb[..., 1]
-    offset = RED * red + BLUE * blue
-    return rgb[..., 1] + offset, (blue - offset) / CB_GAIN, (red - offset) / CR_GAIN
+    """Converts an RGB array or tensor, with channels last, to Y, Cb and Cr. Y is not centred."""
+    # Working on differences from green makes the chroma of a grey pixel exactly 0.
+    green = rgb[..., 1]
+    red, blue = rgb[..., 0] - green, rgb[..., 2] - green
+    luma = _RED_WEIGHT * red + _BLUE_WEIGHT * blue
+    return green + luma, (blue - luma) / _CB_GAIN, (red - luma) / _CR_GAIN
 
 
 def to_channels(centred_luma: Any, *chroma: Any) -> tuple[Any, ...]:
-    """Planes, as arrays or tensors, back to grey or to R, G and B in grey levels."""
+    """Converts planes, as arrays or tensors, to a grey channel or to R, G and B, in grey levels."""
     luma = centred_luma + MID_GREY
     if not chroma:
         return (luma,)
-    blue, red = CB_GAIN * chroma[0], CR_GAIN * chroma[1]
-    return luma + red, luma - (RED * red + BLUE * blue) / (1 - RED - BLUE), luma + blue
+    blue, red = _CB_GAIN * chroma[0], _CR_GAIN * chroma[1]  # as differences from luma
+    green = luma - (_RED_WEIGHT * red + _BLUE_WEIGHT * blue) / _GREEN_WEIGHT
+    return luma + red, green, luma + blue
 
 
 def studio_luma(rgb: Any) -> Any:
-    """The paper's luma, 16/255 to 235/255, from RGB in [0, 1]."""
-    return (219 * to_ycbcr(rgb)[0] + 16) / 255
+    """Converts RGB from 0 to 1 to the luma that papers score, from 16/255 to 235/255 (BT.601)."""
+    return ((235 - 16) * to_ycbcr(rgb)[0] + 16) / 255
 
 
 @dataclass(frozen=True, eq=False)
 class Planes:
-    """The planes of an image, made one window at a time."""
+    """The planes of an image. They are computed one window at a time, to save memory."""
 
-    pixels: np.ndarray
+    pixels: np.ndarray  # (H, W) or (H, W, 3) samples
     value_range: Range = EIGHT_BIT
 
     @property
@@ -122,7 +138,7 @@ class Planes:
         return 1 if self.pixels.ndim == 2 else 3
 
     def window(self, down: slice, across: slice, block: int) -> list[np.ndarray]:
-        """Past the image's far edges, the window is mirrored out to whole blocks."""
+        """Returns a window of each plane as float32, mirrored at the far edges to whole blocks."""
         pixels = np.atleast_3d(self.pixels[down, across])
         below, beside = -pixels.shape[0] % block, -pixels.shape[1] % block
         if below or beside:
@@ -133,52 +149,62 @@ class Planes:
         return [luma, *chroma]
 
     def strips(self) -> list["Planes"]:
-        """Evenly spread strips that stand for a large image; a small image itself."""
-        axis = int(self.pixels.shape[1] > 2 * self.pixels.shape[0])  # strips run the short way across a wide one
-        length, breadth = self.pixels.shape[axis], self.pixels.shape[1 - axis]
-        count = max(_PIXELS_IN_STRIPS // (_STRIP * breadth), _FEWEST_STRIPS)
-        if length < 2 * count * _STRIP:
+        """Returns evenly spread strips that stand for a large image, or a small image whole."""
+        height, width = self.pixels.shape[:2]
+        is_wide = width > 2 * height  # then the strips are vertical
+        length, breadth = (width, height) if is_wide else (height, width)
+        count = max(_PIXELS_IN_STRIPS // (_STRIP_LINES * breadth), _MIN_STRIPS)
+        if length < 2 * count * _STRIP_LINES:
             return [self]
-        starts = [(2 * index + 1) * length // (2 * count) - _STRIP // 2 for index in range(count)]
-        strips = [slice(start, start + _STRIP) for start in starts]
-        return [replace(self, pixels=self.pixels[:, strip] if axis else self.pixels[strip]) for strip in strips]
+        centres = [(2 * index + 1) * length // (2 * count) for index in range(count)]
+        cuts = [slice(at - _STRIP_LINES // 2, at + _STRIP_LINES // 2) for at in centres]
+        strips = [self.pixels[:, cut] if is_wide else self.pixels[cut] for cut in cuts]
+        return [replace(self, pixels=strip) for strip in strips]
 
 
 class Span(NamedTuple):
-    """Along one axis, in pixels: the part that a tile is responsible for, and the part that it reads."""
+    """The extent of a tile along one axis, in pixels."""
 
-    core: slice
-    window: slice
+    core: slice  # the part that the tile is responsible for
+    window: slice  # the part that it reads: the core and its margins
 
     @property
     def core_in_window(self) -> slice:
+        """The core, counted from the start of the window."""
         return slice(self.core.start - self.window.start, self.core.stop - self.window.start)
 
     @property
     def at_edges(self) -> tuple[bool, bool]:
-        """Whether the window has no margin before the core, and after it."""
+        """Whether the window has no margin before the core, and whether it has none after it."""
         return self.window.start == self.core.start, self.window.stop == self.core.stop
 
 
 def ceil_div(number: int, divisor: int) -> int:
+    """Divides integers, and rounds up."""
     return -(-number // divisor)
 
 
 def in_cells(pixels: slice, stride: int, first: int = 0) -> slice:
-    """The cells of a span of pixels, counted from the cell `first`."""
+    """Converts a slice of pixels to one of cells `stride` wide, counted from the cell `first`."""
     return slice(pixels.start // stride - first, pixels.stop // stride - first)
 
 
 def spans(part: slice, blocks: int, block: int, longest: int, margin: int) -> list[Span]:
-    """Evenly sized spans that cover `part` of an axis of `blocks` blocks."""
+    """Divides `part`, a slice of an axis's `blocks` blocks, into spans of even size.
+
+    A block is `block` pixels long, and a core is at most `longest` pixels, or one block.
+    """
     length = part.stop - part.start
-    count = -(-length // max(longest // block, 1))
+    count = ceil_div(length, max(longest // block, 1))
     edges = [(part.start + length * index // count) * block for index in range(count + 1)]
-    return [Span(slice(a, b), slice(max(a - margin, 0), min(b + margin, blocks * block))) for a, b in pairwise(edges)]
+    return [
+        Span(slice(start, stop), slice(max(start - margin, 0), min(stop + margin, blocks * block)))
+        for start, stop in pairwise(edges)
+    ]
 
 
 def tiles(height: int, width: int, block: int, side: int, margin: int) -> list[tuple[Span, Span]]:
-    """Evenly sized tiles that cover the plane once it is padded to whole blocks. No core is longer than `side`."""
-    counts = -(-height // block), -(-width // block)
+    """Covers a plane, padded to whole blocks, with even tiles whose cores are at most `side`."""
+    counts = ceil_div(height, block), ceil_div(width, block)
     down, across = (spans(slice(0, blocks), blocks, block, side, margin) for blocks in counts)
     return list(product(down, across))

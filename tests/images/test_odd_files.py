@@ -1,4 +1,4 @@
-"""Files that are untidy but whole, colour tags and profiles, rarer formats, and what callers hand to the API."""
+"""Untidy but whole files, colour tags and profiles, rarer formats, and the API's inputs."""
 
 import struct
 import subprocess

@@ -1,4 +1,4 @@
-"""What TIFF says of its samples: colour tables, maps, calibration, and channels beyond grey or RGB."""
+"""What TIFF says of its samples: colour tables, maps, calibration, and further channels."""
 
 import struct
 import zlib
@@ -123,7 +123,8 @@ def test_a_map_keeps_its_place_and_scale(grey, plain, dtype, tags, options):
 
 
 def test_what_a_camera_wrote_stays_dropped(grey):
-    items = '<Item name="EXIF_GPSLatitude">private</Item><Item name="doc" domain="xml:XMP"><a>private</a></Item>'
+    items = '<Item name="EXIF_GPSLatitude">private</Item>'
+    items += '<Item name="doc" domain="xml:XMP"><a>private</a></Item>'
     back = round_trip(
         tiff(grey, extratags=[*gdal(items + SCALES), (315, "s", 0, "private", True)])
     )[1]

@@ -1,4 +1,9 @@
-"""JPEG. Viewers fill a damaged one with grey and say nothing, so libjpeg-turbo's strict mode decides what is whole."""
+"""Reading JPEG, which is a row of segments that each start with a marker.
+
+Viewers fill a damaged JPEG with grey and say nothing, and ccs must not store such a picture. So
+a file is first decoded in libjpeg-turbo's strict mode. If that complains, the rest of this module
+decides whether the file is only untidy, with every pixel there, or damaged.
+"""
 
 import re
 import struct
@@ -6,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from io import BytesIO
+from itertools import product
 from typing import IO, NamedTuple
 
 import numpy as np
@@ -14,82 +20,83 @@ from PIL.JpegImagePlugin import JpegImageFile
 
 from ccs_cli.errors import FormatError
 from ccs_cli.images.formats.pillow import from_pillow, metadata_of
-from ccs_cli.images.formats.streams import Listing, LazyPage, find, read_at, size_of
+from ccs_cli.images.formats.streams import LazyPage, Listing, damage_error, find, read_at, size_of
 from ccs_cli.images.picture import Picture
 
-START, END, SCAN = 0xD8, 0xD9, 0xDA
-FRAMES = {*range(0xC0, 0xD0)} - {0xC4, 0xC8, 0xCC}
-PROGRESSIVE_FRAMES = {0xC2, 0xCA}
-_MARKER = re.compile(rb"\xff[\xc0-\xcf\xd8-\xfe]")  # restart markers belong to their scan
-_ANY_MARKER = re.compile(rb"\xff[^\0\xd0-\xd7\xff]")  # libjpeg ends a scan even at one that has no meaning
-_START_MARKER, _END_MARKER = b"\xff\xd8", b"\xff\xd9"
+# A marker is 0xFF and one of these bytes (ITU-T T.81, table B.1).
+_START = 0xD8
+_END = 0xD9
+_SCAN = 0xDA
+_RESTARTS = range(0xD0, 0xD8)
+_FRAMES = {*range(0xC0, 0xD0)} - {0xC4, 0xC8, 0xCC}
+_PROGRESSIVE_FRAMES = {0xC2, 0xCA}
+_START_MARKER = bytes([0xFF, _START])
+_END_MARKER = bytes([0xFF, _END])
+_SEGMENT_MARKER = re.compile(rb"\xff[\xc0-\xcf\xd8-\xfe]")  # restart markers belong to their scan
+_SCAN_STOP = re.compile(rb"\xff[^\0\xd0-\xd7\xff]")  # libjpeg stops even at a meaningless marker
+
+_BLOCK_SIDE = 8  # pixels
+_COEFFICIENTS = 64  # in a block
+_MAX_HEIGHT = 65500  # pixels; libjpeg's limit
+
+# What libjpeg says of lost data, and of bytes that are left over after a scan.
 _DAMAGE = re.compile("premature end|bad huffman|bad arithmetic|instead of RST", re.IGNORECASE)
 _LEFT_OVER = re.compile(r"(\d+) extraneous bytes")
-_FEW_BYTES = 32  # more than this left over after a scan is surplus rows, or decoding lost its place
-_BLOCK, _COEFFICIENTS, _TALLEST = 8, 64, 65500
-_MOST_SURPLUS = 1 << 22  # pixels, beyond as many again as the image has
-# Coded data for a scan that is short of it, whichever restart marker it may be waiting for.
-_FILLER = b"".join(bytes(range(37, 250, 7)) + bytes([0xFF, restart]) for restart in range(0xD0, 0xD8)) + b"Z" * 32
-_MP_ENTRIES = 0xB002
-_CONTAINER_ITEM = re.compile(rb'Item:(?:Length|Padding)="(\d{1,10})"')
+_HARMLESS_BYTES = 32  # if more are left over, there are surplus lines or decoding lost its place
+_SPARE_PIXELS = 1 << 22  # surplus lines may hold as many pixels as the image, and this many more
+# Arbitrary coded data for a scan that ran out, whichever restart marker it is waiting for.
+_FILLER_RUN = bytes(range(37, 250, 7))
+_FILLER = b"".join(_FILLER_RUN + bytes([0xFF, restart]) for restart in _RESTARTS) + b"Z" * 32
+
+# Two ways in which a camera lists what it has attached after the image.
+_MULTI_PICTURE_TAG = 0xB002  # of the Multi-Picture Format
+_CONTAINER_LENGTH = re.compile(rb'Item:(?:Length|Padding)="(\d{1,10})"')  # in Google's XMP
 
 
-class Segment(NamedTuple):
-    """From its marker to its last byte. A scan includes its coded data."""
+class _Segment(NamedTuple):
+    """A segment's marker, and its place in the file. A scan includes its coded data."""
 
     marker: int
     start: int
     end: int
 
 
-def walk(stream: IO[bytes]) -> Iterator[Segment]:
-    """The segments after the start marker, up to the end marker, the next JPEG or the end of the stream."""
-    position, size = 2, size_of(stream)
-    while (start := find(stream, _MARKER, position)) < size:
+def _segments(stream: IO[bytes]) -> Iterator[_Segment]:
+    """Yields the segments up to the end marker, the next JPEG or the end of the stream."""
+    position, size = len(_START_MARKER), size_of(stream)
+    while (start := find(stream, _SEGMENT_MARKER, position)) < size:
         head = read_at(stream, start, 4)
         marker = head[1]
-        if marker == START:
+        if marker == _START:
             return
-        position = min(start + 2 + (0 if marker == END else int.from_bytes(head[2:])), size)
-        if marker == SCAN:
-            position = find(stream, _MARKER, position)
-        yield Segment(marker, start, position)
-        if marker == END:
+        length = 0 if marker == _END else int.from_bytes(head[2:])
+        position = min(start + 2 + length, size)
+        if marker == _SCAN:
+            position = find(stream, _SEGMENT_MARKER, position)
+        yield _Segment(marker, start, position)
+        if marker == _END:
             return
 
 
 class FrameHeader(NamedTuple):
-    """The header that gives a JPEG's size."""
+    """The segment that gives a JPEG's size."""
 
-    bits: int
+    bits: int  # of a sample
     height: int
     width: int
-    components: int
-    segment: Segment
+    components: int  # channels
+    segment: _Segment
 
 
 def first_frame(stream: IO[bytes]) -> FrameHeader | None:
-    """None if there is none before the first scan."""
-    for segment in walk(stream):
-        if segment.marker in FRAMES:
-            bits, height, width, components = struct.unpack(">BHHB", read_at(stream, segment.start + 4, 6))
-            return FrameHeader(bits, height, width, components, segment)
-        if segment.marker == SCAN:
+    """Reads the frame header. Returns None if there is none before the first scan."""
+    for segment in _segments(stream):
+        if segment.marker in _FRAMES:
+            fields = read_at(stream, segment.start + 4, 6)
+            return FrameHeader._make((*struct.unpack(">BHHB", fields), segment))
+        if segment.marker == _SCAN:
             break
     return None
-
-
-def _damaged(reason: str) -> FormatError:
-    return FormatError(f"the image is cut or damaged: {reason}")
-
-
-def _complaint(data: bytes) -> str:
-    """libjpeg's first warning or error. It decodes at an eighth of the size, which reads the same data."""
-    try:
-        simplejpeg.decode_jpeg(data, _colour_space(data), min_height=1, min_width=1, strict=True)
-    except ValueError as error:
-        return str(error)
-    return ""
 
 
 def _colour_space(data: bytes) -> str:
@@ -97,55 +104,73 @@ def _colour_space(data: bytes) -> str:
     return {1: "GRAY", 4: "CMYK"}.get(frame.components if frame else 0, "RGB")
 
 
+def _complaint(data: bytes) -> str:
+    """Returns libjpeg's first warning or error about a file, or "" if it has none."""
+    try:
+        # Decoding at the smallest scale, 1/8, is quicker and reads the same data.
+        simplejpeg.decode_jpeg(data, _colour_space(data), min_height=1, min_width=1, strict=True)
+    except ValueError as error:
+        return str(error)
+    return ""
+
+
 def _left_over(complaint: str) -> int:
+    """Returns the number of bytes that a complaint says were left over after a scan."""
     match = _LEFT_OVER.search(complaint)
     return int(match[1]) if match else 0
 
 
-def _tidy(data: bytes, segments: list[Segment]) -> bytes:
-    """The file with an end marker and without padding, whose harmless warning would hide any later one."""
-    parts = [data[segment.start : segment.end] for segment in segments if segment.marker != END]
+def _tidy(data: bytes, segments: list[_Segment]) -> bytes:
+    """Rebuilds a file with an end marker and no padding, whose warning would hide a later one."""
+    parts = [data[segment.start : segment.end] for segment in segments if segment.marker != _END]
     for index, part in enumerate(parts):
-        if part[1] == SCAN and part.endswith(bytes(_FEW_BYTES // 2)):
+        if part[1] == _SCAN and part.endswith(bytes(_HARMLESS_BYTES // 2)):
             parts[index] = part.rstrip(b"\0") + bytes(2)
     return b"".join([_START_MARKER, *parts, _END_MARKER])
 
 
-def _final_scan(data: bytes, segments: list[Segment], frame: FrameHeader) -> Segment | None:
-    """The scan that gives every coefficient its last bit. Without an end marker, nothing else shows a cut before it."""
-    finished = set()
-    for scan in (segment for segment in segments if segment.marker == SCAN):
-        components = data[scan.start + 5 : scan.start + 5 + 2 * data[scan.start + 4] : 2]
-        first, last, bits = data[scan.start + 5 + 2 * len(components) :][:3]
-        if frame.segment.marker not in PROGRESSIVE_FRAMES:
-            first, last, bits = 0, _COEFFICIENTS - 1, 0
-        if not bits & 15:
-            finished |= {(component, index) for component in components for index in range(first, last + 1)}
+def _final_scan(data: bytes, segments: list[_Segment], frame: FrameHeader) -> _Segment | None:
+    """Finds the scan that gives every coefficient its last bit. None means that scans are lost."""
+    finished: set[tuple[int, int]] = set()  # (component, coefficient)
+    for scan in (segment for segment in segments if segment.marker == _SCAN):
+        # The header has two bytes for each component, and then the coefficients and bits it codes.
+        list_start = scan.start + 5
+        list_end = list_start + 2 * data[scan.start + 4]
+        first, last, bit_positions = data[list_end : list_end + 3]
+        lowest_bit = bit_positions & 0x0F
+        if frame.segment.marker not in _PROGRESSIVE_FRAMES:
+            first, last, lowest_bit = 0, _COEFFICIENTS - 1, 0
+        if lowest_bit == 0:
+            finished.update(product(data[list_start:list_end:2], range(first, last + 1)))
         if len(finished) >= frame.components * _COEFFICIENTS:
             return scan
     return None
 
 
 def _is_foreign(data: bytes, left_over: int) -> bool:
-    """Whether the bytes left over before the end marker are of another kind than the last that were decoded.
+    """Whether the bytes left over at the end are of another kind than the last that were decoded.
 
-    Almost any bytes decode to something. So if the scan was cut before the foreign ones, it ends among them.
+    Almost any bytes decode to something. So if the scan was cut and other bytes follow, decoding
+    ends among those, and the last decoded bytes look like the left-over ones.
     """
-    end = len(data) - len(_END_MARKER) - left_over
-    foreign = data[end : -len(_END_MARKER)]
-    alphabet = bytes(range(128)) if foreign.isascii() and b"\0" not in foreign else foreign
-    return bool(set(data[end - _FEW_BYTES : end]) - set(alphabet))
+    scan_end = len(data) - len(_END_MARKER) - left_over
+    rest = data[scan_end : -len(_END_MARKER)]
+    is_text = rest.isascii() and b"\0" not in rest
+    alphabet = set(range(128) if is_text else rest)
+    return not alphabet.issuperset(data[scan_end - _HARMLESS_BYTES : scan_end])
 
 
 def _fits_a_greater_height(data: bytes) -> bool:
-    """Whether the data left over is whole rows of blocks, found by bisecting on libjpeg's verdict."""
+    """Whether the left-over data is whole lines of blocks: bisects for a height libjpeg accepts."""
     frame = first_frame(BytesIO(data))
     assert frame is not None
-    field = frame.segment.start + 5
-    low, high = frame.height // _BLOCK, min(2 * frame.height + _MOST_SURPLUS // frame.width, _TALLEST) // _BLOCK
+    height_field = frame.segment.start + 5
+    greatest = min(2 * frame.height + _SPARE_PIXELS // frame.width, _MAX_HEIGHT)
+    low, high = frame.height // _BLOCK_SIDE, greatest // _BLOCK_SIDE
     while low <= high:
         middle = (low + high) // 2
-        complaint = _complaint(data[:field] + (max(middle, 1) * _BLOCK).to_bytes(2) + data[field + 2 :])
+        height = max(middle, 1) * _BLOCK_SIDE
+        complaint = _complaint(data[:height_field] + height.to_bytes(2) + data[height_field + 2 :])
         if not complaint:
             return True
         low, high = (middle + 1, high) if _left_over(complaint) else (low, middle - 1)
@@ -156,39 +181,57 @@ def _decode_leniently(data: bytes) -> np.ndarray:
     return np.asarray(JpegImageFile(BytesIO(data)))
 
 
-def _decode_untidy(data: bytes, segments: list[Segment], frame: FrameHeader) -> tuple[np.ndarray, list[str]]:
-    """The samples of a file that libjpeg complained of, and what to tell the user, if every pixel is there."""
-    notices, final = [], _final_scan(data, segments, frame)
+def _decode_untidy(
+    data: bytes, segments: list[_Segment], frame: FrameHeader
+) -> tuple[np.ndarray, list[str]]:
+    """Decodes a file that libjpeg complained of, if every pixel is there. Also returns notices."""
+    notices = []
+    final = _final_scan(data, segments, frame)
     # Other bytes after the final scan may hold an end marker by chance.
-    is_unended = segments[-1].marker != END or final not in (None, segments[-2])
+    is_unended = segments[-1].marker != _END or final not in (None, segments[-2])
     if is_unended:
         if final is None:
-            raise _damaged("its last scans are missing")
-        stop = _ANY_MARKER.search(data, final.start + 2, final.end)
-        segments = [*segments[: segments.index(final)], final._replace(end=stop.start() if stop else final.end)]
+            raise damage_error("its last scans are missing")
+        stop = _SCAN_STOP.search(data, final.start + 2, final.end)
+        earlier = segments[: segments.index(final)]
+        segments = [*earlier, final._replace(end=stop.start() if stop else final.end)]
         notices.append("the JPEG lacks its end marker, but every pixel is there")
     data = _tidy(data, segments)
     complaint = _complaint(data)
     if _DAMAGE.search(complaint):
-        raise _damaged(complaint)
-    if (left_over := _left_over(complaint)) > _FEW_BYTES:
+        raise damage_error(complaint)
+    if (left_over := _left_over(complaint)) > _HARMLESS_BYTES:
         if is_unended and _is_foreign(data, left_over):
             notices = ["other bytes stand in place of the JPEG's end marker, and are left out"]
         elif _fits_a_greater_height(data):
-            notices.append(f"the JPEG holds more rows than the {frame.height} that it declares, which viewers show")
+            notices.append(
+                f"the JPEG holds more rows than the {frame.height} that it declares, "
+                "which viewers show"
+            )
+        elif is_unended:
+            raise damage_error("nothing shows where its data ends and other bytes begin")
         else:
-            raise _damaged("nothing shows where its data ends and other bytes begin" if is_unended else complaint)
+            raise damage_error(complaint)
     samples = _decode_leniently(data)
-    # The warning may hide a cut. If more data changes the picture, then the decoder ran out of it.
-    if complaint and not np.array_equal(samples, _decode_leniently(data[:-2] + _FILLER + _END_MARKER)):
-        raise _damaged("its data ends early")
+    if complaint:
+        # That warning may hide a cut. If more data changes the picture, the decoder ran out of it.
+        extended = data.removesuffix(_END_MARKER) + _FILLER + _END_MARKER
+        if not np.array_equal(samples, _decode_leniently(extended)):
+            raise damage_error("its data ends early")
     return samples, notices
 
 
-def _read(stream: IO[bytes], image: JpegImageFile, segments: list[Segment], frame: FrameHeader, notice: str) -> Picture:
-    data, samples = read_at(stream, 0, segments[-1].end), None
+def _read(
+    stream: IO[bytes],
+    image: JpegImageFile,
+    segments: list[_Segment],
+    frame: FrameHeader,
+    notice: str,
+) -> Picture:
+    data = read_at(stream, 0, segments[-1].end)
+    samples = None
     notices: list[str] = []
-    if segments[-1].marker == END:
+    if segments[-1].marker == _END:
         with suppress(ValueError):
             samples = simplejpeg.decode_jpeg(data, _colour_space(data), strict=True)
     if samples is None:
@@ -197,19 +240,22 @@ def _read(stream: IO[bytes], image: JpegImageFile, segments: list[Segment], fram
         samples = _decode_leniently(data)  # Pillow knows which writers invert their inks
     if not _final_scan(data, segments, frame):
         notices.append("the JPEG ends properly but lacks its finest scans, so it may have been cut")
-    return from_pillow(image, samples).with_notice("; ".join(filter(None, [*notices, notice])))
+    return from_pillow(image, samples).with_notice(*notices, notice)
 
 
 def _attachments(stream: IO[bytes], image: JpegImageFile, end: int) -> tuple[int, bool]:
-    """Where the previews, gain maps and clips that a camera declares end, and whether any is more than a preview."""
-    declared = sum(map(int, _CONTAINER_ITEM.findall(image.info.get("xmp", b""))))
+    """Finds the previews, gain maps and clips that a camera put after the image's `end`.
+
+    Returns where they end, and whether any of them is more than a preview.
+    """
     ends, kinds = [end], []
-    # An editor may have cut the attachments off and left their list, so only those that are there count.
+    # An editor may have cut the attachments off and left their list, so each must be there.
+    declared = sum(map(int, _CONTAINER_LENGTH.findall(image.info.get("xmp", b""))))
     if declared and end + declared <= size_of(stream):
         ends.append(end + declared)
-        kinds.append("")
-    with suppress(SyntaxError, TypeError, IndexError, KeyError):  # a damaged list
-        for entry in (image._getmp() or {})[_MP_ENTRIES][1:]:
+        kinds.append("unknown")
+    with suppress(SyntaxError, TypeError, IndexError, KeyError):  # a missing or damaged list
+        for entry in (image._getmp() or {})[_MULTI_PICTURE_TAG][1:]:
             start = image.info["mpoffset"] + entry["DataOffset"]
             if start >= end and read_at(stream, start, 2) == _START_MARKER:
                 ends.append(start + entry["Size"])
@@ -217,16 +263,18 @@ def _attachments(stream: IO[bytes], image: JpegImageFile, end: int) -> tuple[int
     return max(ends), any("Thumbnail" not in kind for kind in kinds)
 
 
-def list_jpeg(stream: IO[bytes], most: int) -> Listing:
-    """The primary image of a JPEG or MPO file."""
+def list_jpeg(stream: IO[bytes], max_pages: int) -> Listing:
+    """Lists the primary image of a JPEG or MPO file."""
     frame = first_frame(stream)
     if frame is None:
-        raise _damaged("it has no frame header")
+        raise damage_error("it has no frame header")
     if frame.bits in (12, 16):
         raise FormatError(f"{frame.bits}-bit JPEG is not supported; convert it to TIFF or PNG")
     stream.seek(0)
-    image, segments = JpegImageFile(stream), list(walk(stream))
+    image = JpegImageFile(stream)
+    segments = list(_segments(stream))
     length, has_more = _attachments(stream, image, segments[-1].end)
-    notice = "only the primary image is kept, without the gain map, clip or other view attached" if has_more else ""
-    read = partial(_read, stream, image, segments, frame, notice)
-    return Listing([LazyPage(frame.height, frame.width, read, metadata=partial(metadata_of, image))], length)
+    notice = "only the primary image is kept, without the gain map, clip or other view attached"
+    read = partial(_read, stream, image, segments, frame, notice if has_more else "")
+    page = LazyPage(frame.height, frame.width, read, metadata=partial(metadata_of, image))
+    return Listing([page], length)

@@ -1,6 +1,8 @@
-"""PNG. libpng decodes the pixels, and keeps 16-bit colour and tRNS exact; the other chunks are handled here.
+"""Reading and writing PNG, which is a row of chunks, each with a kind, a body and a checksum.
 
-So are animations. Pillow composes their frames in 8 bits only, and imagecodecs blends alpha as if it were a colour.
+libpng decodes the pixels, and keeps 16-bit colour and transparency exact. The other chunks are
+handled here, and so are animations: Pillow composes their frames in 8 bits only, and imagecodecs
+blends alpha as if it were a colour.
 """
 
 import struct
@@ -9,38 +11,69 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from io import BytesIO
-from itertools import islice, takewhile
+from itertools import islice
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 
 from ccs_cli.errors import FormatError
 from ccs_cli.images.exif import exif_for_file
-from ccs_cli.images.formats.streams import Listing, LazyPage, read_at, size_of
-from ccs_cli.images.picture import ORIENTATION_TAG, Appearance, Metadata, Picture, grey_if_neutral, make_picture
-from ccs_cli.limits import MAX_METADATA, MAX_PROFILE, check_metadata_size, check_profile_size, inflate
+from ccs_cli.images.formats.streams import LazyPage, Listing, read_at, size_of
+from ccs_cli.images.picture import (
+    ORIENTATION_TAG,
+    Appearance,
+    Metadata,
+    Picture,
+    grey_if_neutral,
+    make_picture,
+)
+from ccs_cli.limits import (
+    MAX_METADATA,
+    MAX_PROFILE,
+    check_metadata_size,
+    check_profile_size,
+    inflate,
+)
 
-_SIGNATURE = b"\x89PNG\r\n\x1a\n"
-_SIZE, _DEPTH, _COLOUR_TYPE, _AFTER_HEADER = 16, 24, 25, 33  # positions in a file, which starts with its IHDR chunk
-_PALETTE = 3
 METRES_PER_INCH = 0.0254
+_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+_CHUNK_OVERHEAD = 12  # bytes of a chunk's length, kind and checksum
+
+# Positions in a file, whose first chunk is always its header, IHDR.
+_SIZE_FIELDS = slice(16, 24)  # width and height
+_FORMAT_FIELDS = slice(24, 29)  # depth, colour type, compression, filter and interlacing
+_COLOUR_TYPE_FIELD = 25
+_HEADER_END = 33
+_PALETTE = 3  # a colour type
+
 _COLOUR_CHUNKS = (b"gAMA", b"cHRM", b"sRGB", b"cICP")
-_LONGEST_COLOUR_CHUNK = 32
-_NEEDED_CHUNKS = (b"IHDR", b"tRNS", b"acTL")  # without one of these, the picture would be another
-_SIDE_CHUNKS = (b"iCCP", b"pHYs", b"eXIf", *_COLOUR_CHUNKS)
-_XMP_KEY = b"XML:com.adobe.xmp\0"  # of an iTXt chunk; two bytes on compression and two empty texts follow it
-_TO_BACKGROUND, _TO_PREVIOUS = 1, 2  # what becomes of a frame's area after it is shown
-_OVER = 1
-_UNSPECIFIED, _SRGB_PRIMARIES, _SRGB_TRANSFER = 2, 1, 13
+_LONGEST_COLOUR_CHUNK = 32  # bytes of the body of cHRM
+_ESSENTIAL_CHUNKS = (b"IHDR", b"tRNS", b"acTL")  # without one of these, the picture would differ
+_OPTIONAL_CHUNKS = (b"iCCP", b"pHYs", b"eXIf", *_COLOUR_CHUNKS)  # viewers ignore a damaged one
+_FRAME_CHUNKS = (b"PLTE", b"tRNS", b"IDAT", b"fdAT", b"fcTL")  # an animation is made of these
+_TEXT_CHUNKS = (b"tEXt", b"zTXt", b"iTXt")  # each starts with a keyword
+_LONGEST_KEYWORD = 80  # bytes, with its closing zero
+_XMP_KEYWORD = b"XML:com.adobe.xmp\0"
+
+# In an animation: what becomes of a frame's area after it is shown, and how a frame is drawn.
+_DISPOSE_TO_BACKGROUND = 1
+_DISPOSE_TO_PREVIOUS = 2
+_BLEND_OVER = 1
+
+# Numbers of ITU-T H.273, for colour primaries and transfer functions.
+_UNSPECIFIED = 2
+_SRGB_PRIMARIES = 1
+_SRGB_TRANSFER = 13
 # Viewers show BT.709 and BT.601 stills as sRGB, and encoders put these tags on any untagged image.
-_ORDINARY_PRIMARIES, _ORDINARY_TRANSFERS = (0, 1, 2, 5, 6), (0, 1, 2, 6, 13)
-_RGB_AT_FULL_RANGE = (0, 1)
+_ORDINARY_PRIMARIES = (0, 1, 2, 5, 6)
+_ORDINARY_TRANSFERS = (0, 1, 2, 6, 13)
+_RGB_AT_FULL_RANGE = (0, 1)  # the last two fields of a cICP chunk
 
 Chunks = dict[bytes, bytes | None]  # bodies by kind; None for one that fails its checksum
 
 
 def chunk(kind: bytes, body: bytes) -> bytes:
-    """A whole chunk: length, kind, body and checksum."""
+    """Makes a whole chunk: length, kind, body and checksum."""
     return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
 
 
@@ -48,34 +81,35 @@ END_CHUNK = chunk(b"IEND", b"")
 
 
 def walk(stream: IO[bytes], start: int = 0) -> Iterator[tuple[bytes, int]]:
-    """The kind and length of each chunk from `start` on. While it is yielded, the stream stands at its body."""
+    """Yields the kind and length of each chunk from `start` on, with the stream at its body."""
     while len(head := read_at(stream, start, 8)) == 8:
         length, kind = struct.unpack(">I4s", head)
         yield kind, length
-        start += length + 12
+        start += length + _CHUNK_OVERHEAD
 
 
-def _body(stream: IO[bytes], kind: bytes, length: int) -> bytes | None:
-    """The body at which the stream stands, unless it fails its checksum."""
+def _read_body(stream: IO[bytes], kind: bytes, length: int) -> bytes | None:
+    """Reads the body at which the stream stands. Returns None if it fails its checksum."""
     body = stream.read(length)
     return body if chunk(kind, body)[-4:] == stream.read(4) else None
 
 
 def check_colour_chunks(data: bytes) -> None:
-    """A .ccs file must not be able to put other chunks into a decoded PNG."""
-    stream = BytesIO(data[:256])
-    if b"".join(chunk(kind, stream.read(length)) for kind, length in walk(stream) if kind in _COLOUR_CHUNKS) != data:
+    """Refuses all but whole colour chunks, so that a .ccs file can put no others into a PNG."""
+    stream = BytesIO(data[:256])  # the four kinds together take under 100 bytes
+    heads = (head for head in walk(stream) if head[0] in _COLOUR_CHUNKS)
+    if b"".join(chunk(kind, stream.read(length)) for kind, length in heads) != data:
         raise FormatError("damaged: the PNG colour chunks are unreadable")
 
 
 class Cicp(NamedTuple):
-    """The numbered colour tags of PNG, AVIF and HEIC (ITU-T H.273), such as 9 and 16 for BT.2020 and PQ."""
+    """The colour tags of PNG, AVIF and HEIC (ITU-T H.273), such as 9 and 16 for BT.2020 and PQ."""
 
     primaries: int
     transfer: int
 
     def as_chunk(self) -> bytes:
-        """A cICP chunk, or nothing if the picture looks the same without."""
+        """Returns a cICP chunk, or nothing if the picture looks the same without one."""
         if self.primaries in _ORDINARY_PRIMARIES and self.transfer in _ORDINARY_TRANSFERS:
             return b""
         primaries = _SRGB_PRIMARIES if self.primaries == _UNSPECIFIED else self.primaries
@@ -84,39 +118,42 @@ class Cicp(NamedTuple):
 
 
 def cicp_in(png_colour: bytes) -> Cicp | None:
-    """The tags among PNG colour chunks, unless the picture looks the same without."""
+    """Finds the HDR or wide-gamut colour tags among PNG colour chunks, if there are any."""
     stream = BytesIO(png_colour)
-    found = (Cicp(*stream.read(2)) for kind, length in walk(stream) if kind == b"cICP" and length == 4)
+    found = (Cicp(*stream.read(2)) for head in walk(stream) if head == (b"cICP", 4))
     return next(filter(Cicp.as_chunk, found), None)
 
 
 def _survey(stream: IO[bytes]) -> tuple[Chunks, int, int]:
-    """The chunks that describe the image, where the last whole chunk ends, and the number of frames."""
+    """Returns the chunks that describe the image, the end of its last chunk, and its frames."""
     chunks: Chunks = {}
-    end, size, frames = len(_SIGNATURE), size_of(stream), 0
+    end, size = len(_SIGNATURE), size_of(stream)
+    frames = 0
     for kind, length in walk(stream, end):
         if kind == b"CgBI":
-            raise FormatError("this is Apple's CgBI variant of PNG, which is not supported; export a standard PNG")
-        if b"IEND" in chunks or end + length + 12 > size:
+            raise FormatError(
+                "this is Apple's CgBI variant of PNG, which is not supported; export a standard PNG"
+            )
+        if b"IEND" in chunks or end + length + _CHUNK_OVERHEAD > size:
             break
-        end += length + 12
+        end += length + _CHUNK_OVERHEAD
         # A still image that is not part of the animation counts as its first frame.
         frames += kind == b"fcTL" or (kind == b"IDAT" and not frames)
         if kind == b"iCCP":
             check_profile_size(length)
-        if kind in (*_NEEDED_CHUNKS, *_SIDE_CHUNKS, b"IEND"):
-            chunks[kind] = _body(stream, kind, min(length, MAX_PROFILE))
-    if b"IHDR" not in chunks or any(chunks.get(kind, b"") is None for kind in _NEEDED_CHUNKS):
+        if kind in (*_ESSENTIAL_CHUNKS, *_OPTIONAL_CHUNKS, b"IEND"):
+            chunks[kind] = _read_body(stream, kind, min(length, MAX_PROFILE))
+    if b"IHDR" not in chunks or any(chunks.get(kind, b"") is None for kind in _ESSENTIAL_CHUNKS):
         raise FormatError("the image is cut or damaged")
     return chunks, end, frames if b"acTL" in chunks else 1
 
 
-def _dpi(body: bytes) -> tuple[float, float] | None:
-    across, down, in_metres = struct.unpack(">IIB", body)
-    return (across * METRES_PER_INCH, down * METRES_PER_INCH) if in_metres else None
+def _parse_dpi(body: bytes) -> tuple[float, float] | None:
+    across, down, per_metre = struct.unpack(">IIB", body)
+    return (across * METRES_PER_INCH, down * METRES_PER_INCH) if per_metre else None
 
 
-def _orientation(body: bytes) -> Any:
+def _parse_orientation(body: bytes) -> Any:
     from PIL.Image import Exif
 
     exif = Exif()
@@ -125,22 +162,23 @@ def _orientation(body: bytes) -> Any:
 
 
 _PARSERS: dict[bytes, Callable[[bytes], Any]] = {
+    # A profile follows its name and a byte for the method of compression.
     b"iCCP": lambda body: inflate(body.partition(b"\0")[2][1:], MAX_PROFILE),
-    b"pHYs": _dpi,
-    b"eXIf": _orientation,
+    b"pHYs": _parse_dpi,
+    b"eXIf": _parse_orientation,
 }
 
 
-def _side_facts(chunks: Chunks) -> dict[bytes, Any]:
-    """What the side chunks say. Like a viewer, this leaves out a damaged one."""
-    facts = {}
+def _parse_optional(chunks: Chunks) -> dict[bytes, Any]:
+    """Returns what each readable optional chunk says. A colour chunk is returned whole."""
+    parsed = {}
     for kind, body in chunks.items():
         if body and kind in _PARSERS:
             with suppress(FormatError, SyntaxError, ValueError, struct.error):
-                facts[kind] = _PARSERS[kind](body)
+                parsed[kind] = _PARSERS[kind](body)
         elif body and len(body) <= _LONGEST_COLOUR_CHUNK:
-            facts[kind] = chunk(kind, body)
-    return facts
+            parsed[kind] = chunk(kind, body)
+    return parsed
 
 
 def _decode(png: bytes) -> np.ndarray:
@@ -150,114 +188,137 @@ def _decode(png: bytes) -> np.ndarray:
 
 
 def _frames(data: bytes) -> Iterator[tuple[np.ndarray, tuple[int, ...]]]:
-    """Each frame's samples, and its left, top, disposal and blend. For libpng it becomes a file of its own."""
-    stream, shared, coded = BytesIO(data), b"", list[bytes]()
-    size, control = data[_SIZE:_DEPTH], (0, 0, _TO_BACKGROUND, 0)
-    for kind, length in walk(stream, _AFTER_HEADER):
-        body = _body(stream, kind, length) if kind in (b"PLTE", b"tRNS", b"IDAT", b"fdAT", b"fcTL") else b""
+    """Yields the samples of each frame of an animation, with its left, top, disposal and blend."""
+    stream = BytesIO(data)
+    canvas_size = struct.unpack(">II", data[_SIZE_FIELDS])
+    size_fields, control = data[_SIZE_FIELDS], (0, 0, _DISPOSE_TO_BACKGROUND, 0)
+    palette_chunks = b""
+    compressed: list[bytes] = []
+    for kind, length in walk(stream, _HEADER_END):
+        body = _read_body(stream, kind, length) if kind in _FRAME_CHUNKS else b""
         if body is None:
             raise FormatError("the image is damaged: a frame fails its checksum")
-        if kind in (b"fcTL", b"IEND") and coded:
-            header = chunk(b"IHDR", size + data[_DEPTH : _AFTER_HEADER - 4])
-            yield _decode(_SIGNATURE + header + shared + chunk(b"IDAT", b"".join(coded)) + END_CHUNK), control
-            coded = []
+        if kind in (b"fcTL", b"IEND") and compressed:
+            # libpng knows no animations, so the frame becomes a file of its own.
+            header = _SIGNATURE + chunk(b"IHDR", size_fields + data[_FORMAT_FIELDS])
+            pixel_chunk = chunk(b"IDAT", b"".join(compressed))
+            yield _decode(header + palette_chunks + pixel_chunk + END_CHUNK), control
+            compressed = []
         if kind == b"fcTL":
-            size, control = body[4:12], struct.unpack(">12xII4xBB", body)
-            if (np.add(struct.unpack(">II", size), control[:2]) > struct.unpack(">II", data[_SIZE:_DEPTH])).any():
+            size_fields, control = body[4:12], struct.unpack(">12xII4xBB", body)
+            far_corner = np.add(struct.unpack(">II", size_fields), control[:2])
+            if (far_corner > canvas_size).any():
                 raise FormatError("the image is damaged: a frame lies outside it")
         elif kind in (b"IDAT", b"fdAT"):
-            coded.append(body if kind == b"IDAT" else body[4:])
+            compressed.append(body if kind == b"IDAT" else body[4:])  # after a sequence number
         elif kind in (b"PLTE", b"tRNS"):
-            shared += chunk(kind, body)
+            palette_chunks += chunk(kind, body)
 
 
-def _over(front: np.ndarray, back: np.ndarray) -> np.ndarray:
-    """Porter and Duff's operator on straight colours, with alpha last."""
+def _blend_over(front: np.ndarray, back: np.ndarray) -> np.ndarray:
+    """Applies Porter and Duff's "over" to colours that are not premultiplied, with alpha last."""
     opaque = np.float32(np.iinfo(front.dtype).max)
-    shown = front[..., -1:] / opaque
-    shining_through = back[..., -1:] / opaque * (1 - shown)
-    alpha = shown + shining_through
-    colours = (front[..., :-1] * shown + back[..., :-1] * shining_through) / np.where(alpha, alpha, 1)
-    return np.rint(np.dstack([colours, alpha * opaque]))
+    front_weight = front[..., -1:] / opaque
+    back_weight = back[..., -1:] / opaque * (1 - front_weight)
+    alpha = front_weight + back_weight
+    premultiplied = front[..., :-1] * front_weight + back[..., :-1] * back_weight
+    return np.rint(np.dstack([premultiplied / np.where(alpha, alpha, 1), alpha * opaque]))
 
 
 def _canvases(data: bytes) -> Iterator[np.ndarray]:
-    """The (H, W, channels) canvas while each frame is shown. It is one array, which the next frame changes."""
-    width, height = struct.unpack_from(">II", data, _SIZE)
+    """Yields an animation's (H, W, channels) canvas for each frame. It is always the same array."""
+    width, height = struct.unpack(">II", data[_SIZE_FIELDS])
     canvas = None
     for samples, (left, top, disposal, blend) in _frames(data):
         if canvas is None:
             canvas = np.zeros((height, width, samples.shape[2]), samples.dtype)
         area = canvas[top : top + samples.shape[0], left : left + samples.shape[1]]
-        before, has_alpha = area.copy(), samples.shape[2] % 2 == 0
-        area[:] = _over(samples, before) if blend == _OVER and has_alpha else samples
+        before = area.copy()
+        has_alpha = samples.shape[2] % 2 == 0
+        area[:] = _blend_over(samples, before) if blend == _BLEND_OVER and has_alpha else samples
         yield canvas
-        if disposal in (_TO_BACKGROUND, _TO_PREVIOUS):
-            area[:] = before if disposal == _TO_PREVIOUS else 0
+        if disposal in (_DISPOSE_TO_BACKGROUND, _DISPOSE_TO_PREVIOUS):
+            area[:] = before if disposal == _DISPOSE_TO_PREVIOUS else 0
     raise FormatError("the image is cut short")
 
 
 def _read(stream: IO[bytes], chunks: Chunks, length: int, frame: int | None) -> Picture:
-    facts = _side_facts(chunks)
-    icc = facts.get(b"iCCP", b"")
+    """Reads one `frame` of an animation, or with None a still image."""
+    parsed = _parse_optional(chunks)
+    icc = parsed.get(b"iCCP", b"")
     check_profile_size(len(icc))
-    data = read_at(stream, 0, length) + (b"" if b"IEND" in chunks else END_CHUNK)
+    damaged = [kind for kind in _OPTIONAL_CHUNKS if kind in chunks and kind not in parsed]
+    notices = [f"its damaged {kind.decode()} chunk was ignored" for kind in damaged]
+    data = read_at(stream, 0, length)
+    if b"IEND" not in chunks:
+        data += END_CHUNK
+        notices.append("the PNG lacks its end chunk, but every pixel is there")
     samples = _decode(data) if frame is None else next(islice(_canvases(data), frame, None))
-    if data[_COLOUR_TYPE] == _PALETTE:
+    if data[_COLOUR_TYPE_FIELD] == _PALETTE:
         samples = grey_if_neutral(samples, icc)
-    colour = b"".join(facts.get(kind, b"") for kind in _COLOUR_CHUNKS)
-    picture = make_picture(samples, Appearance(icc, colour, facts.get(b"pHYs")), facts.get(b"eXIf"))
-    damaged = [kind.decode() for kind in _SIDE_CHUNKS if kind in chunks and kind not in facts]
-    unended = "" if b"IEND" in chunks else "the PNG lacks its end chunk, but every pixel is there"
-    return picture.with_notice(*(f"its damaged {kind} chunk was ignored" for kind in damaged), unended)
+    colour_chunks = b"".join(parsed.get(kind, b"") for kind in _COLOUR_CHUNKS)
+    appearance = Appearance(icc, colour_chunks, dpi=parsed.get(b"pHYs"))
+    return make_picture(samples, appearance, parsed.get(b"eXIf")).with_notice(*notices)
 
 
-def _xmp(body: bytes) -> bytes:
-    is_compressed = body[len(_XMP_KEY)]
-    _, _, text = body[len(_XMP_KEY) + 2 :].split(b"\0", 2)
+def _parse_xmp(body: bytes) -> bytes:
+    """After the keyword come two bytes on compression, and two texts that XMP leaves empty."""
+    is_compressed = body[len(_XMP_KEYWORD)]
+    _, _, text = body[len(_XMP_KEYWORD) + 2 :].split(b"\0", 2)
     return inflate(text, MAX_METADATA) if is_compressed else text
 
 
-def _metadata(stream: IO[bytes]) -> Metadata:
-    found, damaged = {}, False
-    for kind, length in takewhile(lambda head: head[0] != b"IEND", walk(stream, len(_SIGNATURE))):
+def _read_metadata(stream: IO[bytes]) -> Metadata:
+    """Reads the unfiltered EXIF and XMP, and the names of all other texts, which are dropped."""
+    found: Chunks = {}
+    dropped = []
+    for kind, length in walk(stream, len(_SIGNATURE)):
+        if kind == b"IEND":
+            break
         start = stream.tell()
-        if kind == b"eXIf" or (kind == b"iTXt" and stream.read(len(_XMP_KEY)) == _XMP_KEY):
+        head = stream.read(min(length, _LONGEST_KEYWORD))
+        if kind == b"eXIf" or (kind == b"iTXt" and head.startswith(_XMP_KEYWORD)):
             check_metadata_size(length)
             stream.seek(start)
-            found[kind] = _body(stream, kind, length)
+            found[kind] = _read_body(stream, kind, length)
+        elif kind in _TEXT_CHUNKS:
+            keyword = head.partition(b"\0")[0].decode("latin-1")
+            dropped.append(f"the text '{keyword}'")
+    is_damaged = None in found.values()
     try:
-        xmp = _xmp(body) if (body := found.get(b"iTXt")) else b""
+        xmp = _parse_xmp(body) if (body := found.get(b"iTXt")) else b""
     except (FormatError, IndexError, ValueError):
-        xmp, damaged = b"", True
-    return Metadata(found.get(b"eXIf") or b"", xmp, damaged or None in found.values())
+        xmp, is_damaged = b"", True
+    return Metadata(found.get(b"eXIf") or b"", xmp, is_damaged, tuple(dropped))
 
 
-def list_png(stream: IO[bytes], most: int) -> Listing:
-    """A PNG image or animation."""
+def list_png(stream: IO[bytes], max_pages: int) -> Listing:
+    """Lists a PNG image or animation."""
     chunks, length, frames = _survey(stream)
-    width, height = struct.unpack(">II", read_at(stream, _SIZE, 8))
-    indices = range(min(frames, most)) if frames > 1 else [None]
-    read, metadata = partial(_read, stream, chunks, length), partial(_metadata, stream)
+    width, height = struct.unpack(">II", read_at(stream, _SIZE_FIELDS.start, 8))
+    indices = range(min(frames, max_pages)) if frames > 1 else [None]
+    read = partial(_read, stream, chunks, length)
+    metadata = partial(_read_metadata, stream)
     pages = [LazyPage(height, width, partial(read, index), metadata=metadata) for index in indices]
     return Listing(pages, length, frames)
 
 
 def write_png(picture: Picture) -> bytes:
-    """A PNG file with the picture's profile, colour chunks, DPI and metadata."""
-    import imagecodecs
+    """Returns a PNG file with the picture's profile, colour chunks, DPI and metadata."""
+    from imagecodecs import PNG, png_encode
 
-    # For photos, that is over twice as fast as trying every filter and match, and 3% larger.
-    quickly = {"level": 1, "filter": imagecodecs.PNG.FILTER.PAETH, "strategy": imagecodecs.PNG.STRATEGY.RLE}
-    data = memoryview(imagecodecs.png_encode(np.ascontiguousarray(picture.with_alpha()), **quickly))
+    # For photos, these settings are over twice as fast as libpng's own, and give 3% more bytes.
+    settings = {"level": 1, "filter": PNG.FILTER.PAETH, "strategy": PNG.STRATEGY.RLE}
+    data = memoryview(png_encode(np.ascontiguousarray(picture.with_alpha()), **settings))
     appearance = picture.appearance
     extra = appearance.png_colour
     if appearance.icc:
         extra += chunk(b"iCCP", b"ICC\0\0" + zlib.compress(appearance.icc))
     if appearance.dpi:
-        extra += chunk(b"pHYs", struct.pack(">IIB", *(round(dots / METRES_PER_INCH) for dots in appearance.dpi), 1))
+        dots_per_metre = (round(dots / METRES_PER_INCH) for dots in appearance.dpi)
+        extra += chunk(b"pHYs", struct.pack(">IIB", *dots_per_metre, 1))
     if appearance.metadata.exif:
         extra += chunk(b"eXIf", exif_for_file(appearance, picture.pixels.shape))
     if appearance.metadata.xmp:
-        extra += chunk(b"iTXt", _XMP_KEY + bytes(4) + appearance.metadata.xmp)
-    return b"".join([data[:_AFTER_HEADER], extra, data[_AFTER_HEADER:]])
+        extra += chunk(b"iTXt", _XMP_KEYWORD + bytes(4) + appearance.metadata.xmp)
+    return b"".join([data[:_HEADER_END], extra, data[_HEADER_END:]])
