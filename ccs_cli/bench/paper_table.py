@@ -1,7 +1,7 @@
 """The table of a paper: methods down, rates across, and PSNR/SSIM where they meet."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -43,18 +43,19 @@ _MAX_SHORTFALL = 0.05
 _MAX_OVERSHOOT = 0.01
 
 
-def _rate_headings(targets: Iterable[str]) -> dict[str, str]:
-    """The heading of each rate, in rising order.
+def _rate_headings(asked: list[str], taken: list[str]) -> dict[str, str]:
+    """The heading of each rate that was asked for, or taken in its place, in rising order.
 
     Ratios are written as in the literature: 1/64 to 1/2 as fractions, and most others in percent.
     """
-    headings = {target: target for target in sorted(targets, key=parse_target)}
-    ratios = {target: Fraction(target) for target in headings if is_ratio(target)}
-    are_whole_percents = all((100 * ratio).denominator == 1 for ratio in ratios.values())
-    are_unit_fractions = all(ratio.numerator == 1 for ratio in ratios.values())
+    headings = {target: target for target in sorted(asked + taken, key=parse_target)}
+    ratios = [Fraction(target) for target in asked if is_ratio(target)]
+    are_whole_percents = all((100 * ratio).denominator == 1 for ratio in ratios)
+    are_unit_fractions = all(ratio.numerator == 1 for ratio in ratios)
     if are_unit_fractions and not are_whole_percents:
         return headings
-    return headings | {target: f"{100 * float(ratio):g}%" for target, ratio in ratios.items()}
+    percents = {target: 100 * Fraction(target) for target in headings if is_ratio(target)}
+    return headings | {target: f"{float(percent):g}%" for target, percent in percents.items()}
 
 
 def _section(record: Record) -> tuple[Any, ...]:
@@ -137,7 +138,7 @@ def paper_table(records: Sequence[Record]) -> Table:
     """
     moved = [under_own_ratio(record) for record in records if missed_its_ratio(record)]
     published = published_records([*records, *moved])
-    headings = _rate_headings(values_of([*records, *moved], "target"))
+    headings = _rate_headings(values_of(records, "target"), values_of(moved, "target"))
 
     lines: dict[tuple[Any, ...], dict[str, Record]] = defaultdict(dict)  # each line, by target
     for record in [*published, *records]:

@@ -85,7 +85,8 @@ def _import_code(name: str, code: str) -> Any:
     try:
         return pkgutil.resolve_name(code.replace(".py:", ":"))
     except Exception as error:  # importing runs the module, which may raise anything
-        raise CcsError(f"'{name}' does not load: {type(error).__name__}: {error}") from error
+        reason = f"{type(error).__name__}: {error}"
+        raise CcsError(f"'{name}' is no file, and does not load as code: {reason}") from error
 
 
 def _load_entry_point(group: str, name: str) -> Any:

@@ -135,7 +135,7 @@ def test_a_single_ratio_network_has_no_score_at_another(ratio):
         assert record["psnr"] is None and "senses at 1/16 only" in record["absent"]
 
 
-@pytest.mark.parametrize(("taken", "column"), [(0.04, "4%"), (1 / 4, "25%")])
+@pytest.mark.parametrize(("taken", "column"), [(1 / 16, "6.25%"), (0.04, "4%"), (1 / 4, "25%")])
 def test_a_saved_score_stands_under_the_ratio_that_it_took(bench, taken, column):
     (record,) = bench("--method initial --ratio 10% --json")
     changes = {"method": "csnet", "dataset": "set11", "ratio": taken, "published_psnr": 28.34}
