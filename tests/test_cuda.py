@@ -1,5 +1,6 @@
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from conftest import psnr
@@ -15,7 +16,8 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a C
 
 
 RATES = [{}, {"ratio": "1/2"}, {"ratio": "1/16", "plain": True}, {"bpp": 0.5}]
-CASES = [rate | {"model": model} for model in ("adaptive", "multirate") for rate in RATES]
+CASES = [rate | {"model": model} for model in ("adaptive", "multirate", "global") for rate in RATES]
+CASES += [{"matrix": name, "ratio": "1/4"} for name in ("gaussian", "walsh")]
 
 
 @pytest.mark.parametrize("options", [*CASES, {"model": "mrccsnet", "gray": True}], ids=str)
@@ -23,9 +25,22 @@ def test_cuda_decodes_as_the_cpu_does(photo, options):
     image = photo[..., 1] if options.get("gray") else photo
     encoded = encode(image, **options)
     cpu, cuda = (psnr(Decoder(device=device).decode(encoded), image) for device in ("cpu", "cuda"))
-    assert abs(cpu - cuda) < (
-        0.05 if options["model"] == "adaptive" else 0.02
-    )  # its CPU path is in 8 bits
+    is_float_on_cpu = options.get("model") in ("multirate", "mrccsnet")  # the others use 8 bits
+    assert abs(cpu - cuda) < (0.02 if is_float_on_cpu else 0.05)
+    assert cuda > psnr(Decoder(initial=True).decode(encoded), image)
+
+
+@pytest.mark.parametrize("model", ["adaptive", "global"])
+@pytest.mark.parametrize("precision", ["high", "medium"])
+def test_an_exact_file_stays_exact_in_a_program_that_allows_tf32(model, precision):
+    image = np.random.default_rng(0).integers(0, 1 << 16, (64, 64), dtype=np.uint16)
+    encoded = encode(image, 1, plain=True, model=model)
+    torch.set_float32_matmul_precision(precision)
+    try:
+        np.testing.assert_array_equal(Decoder(device="cuda").decode(encoded), image)
+        assert torch.get_float32_matmul_precision() == precision
+    finally:
+        torch.set_float32_matmul_precision("highest")
 
 
 def test_solvers_run_on_cuda(small, tmp_path):

@@ -1,4 +1,7 @@
-"""Safetensors files with a JSON record, optionally cut into shards."""
+"""The files of weights and checkpoints: safetensors with a JSON record, perhaps cut into shards.
+
+formats/weights.md defines them.
+"""
 
 import json
 from glob import escape
@@ -16,11 +19,12 @@ from ccs_cli.errors import ModelError
 Tensors = dict[str, np.ndarray]
 Record = dict[str, Any]
 
-_TAIL_BYTES = 64  # no file that ccs wrote without a checksum ends in so many zeros
+# Files of ccs 0.1.0 have no checksum. One that ends in this many zeros was copied only in part.
+_TAIL_BYTES = 64
 
 
 def sum_of(tensors: Tensors) -> str:
-    """The SHA-256 of the tensors' bytes, in the order of their names."""
+    """The checksum of tensors: the SHA-256 of their bytes, in the order of their names."""
     digest = sha256()
     for name in sorted(tensors):
         digest.update(np.ascontiguousarray(tensors[name]).data)
@@ -36,10 +40,17 @@ def _shard_path(path: Path, checksum: str, index: int) -> Path:
     return path.with_name(f"{path.name}.{checksum[:8]}.part{index}")
 
 
-def write_tensors(path: Path, tensors: Tensors, record: Record, shard_size: int | None = None) -> None:
-    """Shards are named by content and their index is written last, so a kill leaves the old set whole."""
+def write_tensors(
+    path: Path, tensors: Tensors, record: Record, shard_size: int | None = None
+) -> None:
+    """Writes the tensors and the record. Over `shard_size` bytes, `path` is an index of shards.
+
+    Shards are named by their content and the index is written last, so an interrupted write
+    leaves the old set whole.
+    """
     record = record | {"sha256": sum_of(tensors)}
-    data, shards = _serialise(tensors, record), []
+    data = _serialise(tensors, record)
+    shards = []
     if shard_size and len(data) > shard_size:
         checksum = sha256(data).hexdigest()
         for index, start in enumerate(range(0, len(data), shard_size)):
@@ -47,17 +58,20 @@ def write_tensors(path: Path, tensors: Tensors, record: Record, shard_size: int 
             write_atomically(shards[-1], data[start : start + shard_size])
         data = _serialise({}, record | {"shards": {"count": len(shards), "sha256": checksum}})
     write_atomically(path, data)
-    for stale in set(path.parent.glob(f"{escape(path.name)}.{'[0-9a-f]' * 8}.part[0-9]*")) - set(shards):
+    any_shard = f"{escape(path.name)}.{'[0-9a-f]' * 8}.part[0-9]*"
+    for stale in set(path.parent.glob(any_shard)) - set(shards):
         stale.unlink()
 
 
 def read_record(path: Path) -> Record:
-    """Reads no tensor."""
+    """Reads a file's JSON record, and none of its tensors."""
     try:
         with safe_open(path, "numpy") as file:
             return dict(json.loads(file.metadata()["ccs"]))
     except (SafetensorError, KeyError, TypeError, ValueError) as error:
-        raise ModelError(f"{path} is damaged, or is not a safetensors file written by ccs") from error
+        raise ModelError(
+            f"{path} is damaged, or is not a safetensors file written by ccs"
+        ) from error
 
 
 def _ends_in_zeros(path: Path) -> bool:
@@ -67,24 +81,27 @@ def _ends_in_zeros(path: Path) -> bool:
 
 
 def _join_shards(path: Path, shards: Record) -> bytes:
-    data = b"".join(_shard_path(path, shards["sha256"], index).read_bytes() for index in range(shards["count"]))
+    """Reads and checks the bytes of the whole file for which `path` is the index."""
+    parts = (_shard_path(path, shards["sha256"], index) for index in range(shards["count"]))
+    data = b"".join(part.read_bytes() for part in parts)
     if sha256(data).hexdigest() != shards["sha256"]:
         raise ModelError(f"a shard of {path} is damaged")
     return data
 
 
 def starting_with(prefix: str, tensors: Tensors) -> Tensors:
+    """Picks the tensors whose names start with `prefix`."""
     return {name: array for name, array in tensors.items() if name.startswith(prefix)}
 
 
 def read_tensors(path: Path, prefix: str = "") -> Tensors:
-    """The tensors whose names start with `prefix`. Only a reading of all is checked."""
+    """Reads the tensors whose names start with `prefix`. With no prefix, checks their checksum."""
     record = read_record(path)
     if shards := record.get("shards"):
-        everything = safetensors.numpy.load(_join_shards(path, shards))
-        return starting_with(prefix, everything)
+        return starting_with(prefix, safetensors.numpy.load(_join_shards(path, shards)))
     with safe_open(path, "numpy") as file:
-        tensors = {name: file.get_tensor(name) for name in file.offset_keys() if name.startswith(prefix)}
+        names = [name for name in file.offset_keys() if name.startswith(prefix)]
+        tensors = {name: file.get_tensor(name) for name in names}
     if prefix:
         return tensors
     expected = record.get("sha256")

@@ -9,30 +9,51 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ccs_cli.decoders.tensors import Record, Tensors, read_record, read_tensors, starting_with, write_tensors
+from ccs_cli.decoders.tensors import (
+    Record,
+    Tensors,
+    read_record,
+    read_tensors,
+    starting_with,
+    write_tensors,
+)
 from ccs_cli.errors import ModelError
 
-SensingLayers = Literal["gsm", "block", "no-shortcuts"]
-MOST_BLOCKS, MOST_WIDTH = 64, 1024
+WEIGHTS_VERSION = 1  # of formats/weights.md
+SensingLayers = Literal["gsm", "block", "no-shortcuts"]  # MR-CCSNet's GSM, and two ablations
+Storage = Literal["float32", "float16", "int8"]  # how a decoder's large tensors are stored
+
+# Limits of the format, so that a file cannot ask for a huge network.
+MOST_BLOCKS = 64
+MOST_WIDTH = 1024  # channels
+
+# A file's operator is the tensors whose names begin with the first of these that it has.
+_OPERATOR_PREFIXES = "kernel", "module.sensing.", "sensing."
+_DIGEST_LENGTH = 16  # hexadecimal digits
+_SMALL_TENSOR = 4096  # numbers; fewer stay in float32, as shrinking them would save little
+_MAX_PEAK_OVER_RMS = 8  # beyond this, the steps of int8 would be too coarse for the typical weight
 
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """`architecture` is a name in the table of models. Each model reads the other fields that concern it."""
+    """All that is needed to build a network. Each model reads only the fields that concern it."""
 
-    architecture: str
+    architecture: str  # a name in the table of models
     divisor: int | Fraction = 0  # a single-ratio network senses at 1 / divisor
     sensing: SensingLayers = "gsm"
-    reuse: bool = True
-    attention: bool = False
-    widths: tuple[int, ...] = (48, 96, 128)
-    blocks: int = 6
-    as_released: bool = False  # built and run exactly as in its authors' code
-    studio_range: bool = False  # it knows luma from 16 to 235 only, so decoding maps grey levels there and back
+    reuse: bool = True  # whether MR-CCSNet's MRBs get the measurements
+    attention: bool = False  # whether features gate the residual in our MRBs
+    widths: tuple[int, ...] = (48, 96, 128)  # of our MRBs, at 1/2, 1/4 and 1/8 of the image's size
+    blocks: int = 6  # how many MRBs our decoders have
+    as_released: bool = False  # whether it is built and run exactly as in its authors' code
+    studio_range: bool = False  # whether it was trained on luma from 16 to 235, not 0 to 255
 
     @classmethod
     def from_record(cls, fields: dict[str, Any]) -> "ModelConfig":
-        """Fields that a file lacks keep their defaults. Raises ValueError or TypeError for impossible ones."""
+        """Reads a file's config, whose missing fields keep their defaults.
+
+        Raises ValueError or TypeError if no network can have it.
+        """
         config = cls(**fields)
         config = replace(config, widths=tuple(config.widths))
         if isinstance(config.divisor, str):
@@ -41,19 +62,13 @@ class ModelConfig:
             raise ValueError(f"a network has 1 to {MOST_BLOCKS} blocks, not {config.blocks}")
         if not all(width in range(1, MOST_WIDTH + 1) for width in config.widths):
             raise ValueError(f"a network is 1 to {MOST_WIDTH} channels wide")
-        hash(config)  # no lists or objects
+        hash(config)  # raises if a field holds a JSON list or object
         return config
 
     def to_record(self) -> dict[str, Any]:
-        return asdict(self) | {"divisor": int(self.divisor) if self.divisor % 1 == 0 else str(self.divisor)}
-
-
-WEIGHTS_VERSION = 1
-Storage = Literal["float32", "float16", "int8"]
-
-_OPERATOR_PREFIXES = "kernel", "module.sensing.", "sensing."  # the first that a file has defines its operator
-_SMALL_TENSOR = 4096
-_PEAK_OVER_RMS = 8  # beyond this, an 8-bit grid would drown the typical weight
+        """Returns the config as JSON values. A fraction becomes a string, such as "10/3"."""
+        divisor = int(self.divisor) if self.divisor % 1 == 0 else str(self.divisor)
+        return asdict(self) | {"divisor": divisor}
 
 
 @dataclass(frozen=True)
@@ -62,59 +77,70 @@ class Weights:
 
     path: Path
     config: ModelConfig
-    operator: str
-    training: Record = field(compare=False)
-    modified: int  # so that a cache notices when the file is replaced
+    operator: str  # the digest of its sensing operator
+    training: Record = field(compare=False)  # the record of the run that made it
+    modified: int  # the file's time in nanoseconds, so that a cache notices a new file
 
     @classmethod
     def open(cls, path: Path) -> "Weights":
+        """Reads and checks the file's record, but none of its tensors."""
         record = read_record(path)
         if record.get("weights_version", WEIGHTS_VERSION) != WEIGHTS_VERSION:
             raise ModelError(f"{path} was written by a newer ccs; upgrade to use it")
         if not {"config", "operator", "training"} <= record.keys():
-            raise ModelError(f"{path} holds no finished weights; if it is a checkpoint, use --resume")
+            raise ModelError(
+                f"{path} holds no finished weights; if it is a checkpoint, use --resume"
+            )
         try:
             config = ModelConfig.from_record(record["config"])
         except (TypeError, ValueError, ZeroDivisionError) as error:
-            raise ModelError(f"{path} names a network that this ccs cannot build: {error}") from error
+            raise ModelError(
+                f"{path} names a network that this ccs cannot build: {error}"
+            ) from error
         return cls(path, config, record["operator"], record["training"], path.stat().st_mtime_ns)
 
     def tensors(self, prefix: str = "") -> Tensors:
-        """Those whose names start with `prefix`. Only a reading of all checks more than the operator."""
+        """Reads the tensors whose names start with `prefix`, and restores them to float32.
+
+        The operator's digest is always checked, and the file's checksum if all are read.
+        """
         stored = read_tensors(self.path, prefix)
         if stored and operator_digest(stored) != self.operator:
-            raise ModelError(f"{self.path} is damaged: its sensing operator does not match its digest")
+            raise ModelError(
+                f"{self.path} is damaged: its sensing operator does not match its digest"
+            )
         return {
-            name: _expand(array, stored.get(f"{name}:scale"))
+            name: _restored(array, stored.get(f"{name}:scale"))
             for name, array in stored.items()
             if not name.endswith(":scale")
         }
 
     def operator_tensors(self) -> Tensors:
-        """Those that define the operator."""
+        """Reads only the tensors that define the operator, which is all that an encoder needs."""
         return self.tensors(_OPERATOR_PREFIXES[0]) or self.tensors(_OPERATOR_PREFIXES[-1])
 
     def checksum(self) -> str:
-        """Of the whole file, to tell in results and records which weights were used."""
-        return sha256(self.path.read_bytes()).hexdigest()[:16]
+        """A short hash of the whole file, by which results say which weights they used."""
+        return sha256(self.path.read_bytes()).hexdigest()[:_DIGEST_LENGTH]
 
 
 def _operator_prefix(names: Iterable[str]) -> str:
     """How the names of the tensors that define the operator begin."""
-    return next((prefix for prefix in _OPERATOR_PREFIXES if any(name.startswith(prefix) for name in names)), "sensing.")
+    found = (start for start in _OPERATOR_PREFIXES if any(x.startswith(start) for x in names))
+    return next(found, _OPERATOR_PREFIXES[-1])
 
 
 def operator_digest(tensors: Tensors) -> str:
-    """The name by which `.ccs` files know the operator among `tensors`."""
+    """Hashes those of `tensors` that define the operator. `.ccs` files name it by the result."""
     digest = sha256()
     for _, array in sorted(starting_with(_operator_prefix(tensors), tensors).items()):
         digest.update(array.astype("<f4").tobytes())
-    return digest.hexdigest()[:16]
+    return digest.hexdigest()[:_DIGEST_LENGTH]
 
 
 @dataclass(frozen=True)
 class HeldWeights(Weights):
-    """Weights that are in memory, and in no file of ours. `path` is the file that they come from."""
+    """Weights that are held in memory, as those of a plain state dict. `path` is their source."""
 
     held: Tensors = field(compare=False, repr=False)
 
@@ -122,19 +148,24 @@ class HeldWeights(Weights):
         return starting_with(prefix, self.held)
 
 
-def _expand(array: np.ndarray, scale: np.ndarray | None) -> np.ndarray:
+def _restored(array: np.ndarray, scale: np.ndarray | None) -> np.ndarray:
+    """Undoes `_stored`."""
     if scale is not None:
         return array * scale
     return array.astype(np.float32) if array.dtype == np.float16 else array
 
 
-def _shrink(name: str, array: np.ndarray, storage: Storage) -> Tensors:
+def _stored(name: str, array: np.ndarray, storage: Storage) -> Tensors:
+    """One tensor as a file holds it: in `storage`, or in more bits if that would harm it.
+
+    int8 has a scale for each output channel, which is stored as NAME:scale.
+    """
     if storage == "float32" or array.size < _SMALL_TENSOR or array.dtype != np.float32:
         return {name: array}
     peak = np.abs(array).max(tuple(range(1, array.ndim)), keepdims=True)
     if peak.max() > np.finfo(np.float16).max:
         return {name: array}
-    if storage == "float16" or peak.mean() >= _PEAK_OVER_RMS * array.std():
+    if storage == "float16" or peak.mean() >= _MAX_PEAK_OVER_RMS * array.std():
         return {name: array.astype(np.float16)}
     scale = np.maximum(peak / 127, np.float32(1e-12))
     return {name: np.rint(array / scale).astype(np.int8), f"{name}:scale": scale}
@@ -148,16 +179,18 @@ def write_weights(
     storage: Storage = "float16",
     shard_size: int | None = None,
 ) -> None:
-    """`storage` is for the decoder's large tensors. `training` is the record of the run."""
+    """Writes a weights file. `training` is the record of the run.
+
+    The operator and the initial reconstruction stay in float32, whatever the `storage`.
+    """
     stored: Tensors = {}
     linear_part = *_OPERATOR_PREFIXES, "initial."
     for name, array in tensors.items():
-        stored |= _shrink(name, array, "float32" if name.startswith(linear_part) else storage)
-    operator = operator_digest(tensors)
+        stored |= _stored(name, array, "float32" if name.startswith(linear_part) else storage)
     record = {
         "weights_version": WEIGHTS_VERSION,
         "config": config.to_record(),
-        "operator": operator,
+        "operator": operator_digest(tensors),
         "training": training,
     }
     write_tensors(path, stored, record, shard_size)

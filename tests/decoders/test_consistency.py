@@ -8,6 +8,7 @@ from conftest import psnr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from patterns import KINDS, pattern
+from torch.overrides import TorchFunctionMode
 
 import ccs_cli
 from ccs_cli import Decoder, decode, encode
@@ -31,7 +32,7 @@ def sample_psnr(decoded, image):
 
 
 def worst_excess(encoded, levels, model):
-    """How far any measurement of the picture lies outside the interval that docs/codec.md states, in grey levels."""
+    """How far, in grey levels, a measurement lies outside the interval that docs/codec.md gives."""
     operator, header, worst = ccs_cli.operator(model), encoded.headers[0], 0
     dead_zone = {"adaptive": 1.2, "multirate": 1.4}.get(model, 0.56)
     planes = Planes(levels).window(slice(None), slice(None), 1)
@@ -66,6 +67,66 @@ def test_no_pattern_is_worse_than_its_linear_image_or_outside_its_file(
     linear = sample_psnr(Decoder(initial=True).decode(encoded), image)
     assert sample_psnr(np.rint(levels).clip(0, 255), image) > linear - 0.5
     assert worst_excess(encoded, levels, model) < 0.11
+
+
+MATRIX = ccs_cli.sensing_matrix("gaussian", "1/4", block=16)
+GENERAL_RATES = [rate | {"model": "global"} for rate in FIXED]
+GENERAL_RATES += [{"matrix": MATRIX}, {"matrix": MATRIX, "plain": True}]
+
+
+def worst_excess_of_fixed_sensing(encoded, levels):
+    """As `worst_excess`, where each plane has an operator of its own, and one step."""
+    sensor, _ = Decoder().parts(encoded)
+    header, worst = encoded.headers[0], 0
+    planes = Planes(levels).window(slice(None), slice(None), 1)
+    for index, (plane, y) in enumerate(zip(planes, encoded.measurements(), strict=True)):
+        miss = np.abs(sensor.operator_of(header, index).sense(plane) - y)
+        worst = max(worst, miss.max() - 0.56 * header.steps[index] - 3 * header.noise[index])
+    return worst
+
+
+@settings(max_examples=20)
+@given(st.sampled_from(KINDS), st.integers(0, 999), st.sampled_from(GENERAL_RATES), st.booleans())
+def test_the_general_decoder_leaves_no_pattern_outside_its_file(photo, kind, seed, rate, colour):
+    image = pattern(kind, seed, photo, 48, colour)
+    encoded = encode(image, **rate)
+    (levels,) = Decoder().levels(encoded)
+    assert worst_excess_of_fixed_sensing(encoded, levels) < 0.11
+    # It does not give way on patterns. docs/results.md states 6.5 dB as its worst loss on them.
+    linear = sample_psnr(Decoder(initial=True).decode(encoded), image)
+    assert sample_psnr(np.rint(levels).clip(0, 255), image) > linear - 6.5
+
+
+@pytest.mark.parametrize(
+    "sensing", [{"model": "global"}, {"matrix": MATRIX}], ids=["global", "matrix"]
+)
+def test_without_the_guarantee_the_general_decoder_would_leave_its_file(photo, sensing):
+    encoded = encode(pattern("lines", 1, photo, 32, colour=True), **sensing)
+    free, held = (Decoder(consistent=each).levels(encoded)[0] for each in (False, True))
+    assert worst_excess_of_fixed_sensing(encoded, free) > 0.11
+    assert worst_excess_of_fixed_sensing(encoded, held) < 0.11
+
+
+class Uploads(TorchFunctionMode):
+    """Notes the shape of each numpy array that is turned into a tensor."""
+
+    def __init__(self):
+        super().__init__()
+        self.shapes = []
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        if function in (torch.tensor, torch.as_tensor) and isinstance(arguments[0], np.ndarray):
+            self.shapes.append(arguments[0].shape)
+        return function(*arguments, **(options or {}))
+
+
+@pytest.mark.parametrize("model", ["adaptive", "csnet"])
+def test_a_second_decode_uploads_no_constants(small, model):
+    encoded = encode(small[:32, :32], "1/16", model=model)
+    decode(encoded)
+    with Uploads() as seen:
+        decode(encoded)
+    assert seen.shapes == []
 
 
 @pytest.mark.parametrize("quality", [75, 100])

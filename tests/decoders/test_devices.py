@@ -1,8 +1,10 @@
 import ctypes
 
+import numpy as np
 import pytest
 import torch
 from torch.backends import cudnn
+from torch.overrides import TorchFunctionMode
 
 from ccs_cli import Decoder, encode
 from ccs_cli.codec.models import load_reconstructor
@@ -81,12 +83,80 @@ def test_tf32_is_set_and_restored_whichever_switch_the_caller_uses(small, switch
             with cudnn_settings(torch.device("cuda"), tf32, benchmark=True):
                 assert tf32_state() == (tf32, name, name, True)
             assert tf32_state() == before
-        assert Decoder(device="cpu").decode(encode(small[:32, :32, 1], model="csnet")).shape == (
-            32,
-            32,
-        )
+        encoded = encode(small[:32, :32, 1], model="csnet")
+        assert Decoder(device="cpu").decode(encoded).shape == (32, 32)
     finally:
         torch.backends.fp32_precision, cudnn.allow_tf32 = "none", True
+
+
+class EmulatedTf32(TorchFunctionMode):
+    """Multiplies as a GPU does: with 10 bits of each factor, where the caller has allowed that."""
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        is_product = any(name in str(function) for name in ("matmul", "_linear_pointwise"))
+        if is_product and torch.backends.cuda.matmul.fp32_precision == "tf32":
+            factors = [(x.view(torch.int32) >> 13 << 13).view(x.dtype) for x in arguments[:2]]
+            arguments = *factors, *arguments[2:]
+        return function(*arguments, **(options or {}))
+
+
+MATMUL_SWITCHES = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul
+
+
+def matmul_state():
+    try:
+        old = torch.get_float32_matmul_precision()
+    except RuntimeError:
+        old = "mixed"
+    return old, *(switch.fp32_precision for switch in MATMUL_SWITCHES)
+
+
+@pytest.fixture
+def default_precision_afterwards():
+    yield
+    torch.set_float32_matmul_precision("highest")
+    for switch in (torch.backends, *MATMUL_SWITCHES):
+        switch.fp32_precision = "none"
+
+
+LOWERINGS = {
+    "high": lambda: torch.set_float32_matmul_precision("high"),
+    "medium": lambda: torch.set_float32_matmul_precision("medium"),
+    "allow_tf32": lambda: setattr(torch.backends.cuda.matmul, "allow_tf32", True),
+    "fp32_precision": lambda: setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32"),
+}
+
+
+@pytest.mark.parametrize("lowering", LOWERINGS)
+def test_an_exact_file_stays_exact_whatever_precision_the_program_has_set(
+    default_precision_afterwards, lowering
+):
+    image = np.random.default_rng(0).integers(0, 1 << 16, (32, 32), dtype=np.uint16)
+    encoded, decoder = encode(image, 1, plain=True), Decoder(device="cpu")
+    np.testing.assert_array_equal(decoder.decode(encoded), image)
+    LOWERINGS[lowering]()
+    before = matmul_state()
+    with EmulatedTf32():
+        assert torch.full((1, 1), 1.0001) @ torch.ones(1, 1) == 1
+        np.testing.assert_array_equal(decoder.decode(encoded), image)
+    assert matmul_state() == before
+
+
+def test_switches_that_followed_the_general_one_still_do(default_precision_afterwards, small):
+    for switch in MATMUL_SWITCHES:
+        switch.fp32_precision = "none"
+    torch.backends.fp32_precision = "tf32"
+    Decoder(device="cpu").decode(encode(small[:16, :16]))
+    assert [switch.fp32_precision for switch in MATMUL_SWITCHES] == ["tf32", "tf32"]
+    torch.backends.fp32_precision = "ieee"
+    assert [switch.fp32_precision for switch in MATMUL_SWITCHES] == ["ieee", "ieee"]
+
+
+def test_the_programs_autocast_does_not_reach_the_decoder(small):
+    encoded, decoder = encode(small[:32, :32]), Decoder(device="cpu")
+    expected = decoder.decode(encoded)
+    with torch.autocast("cpu", torch.bfloat16):
+        np.testing.assert_array_equal(decoder.decode(encoded), expected)
 
 
 def test_decoding_leaves_the_allocator_and_the_random_numbers_alone(small, monkeypatch):

@@ -10,7 +10,7 @@ from PIL import Image
 
 from ccs_cli import Decoder, encode
 from ccs_cli.codec.models import load_reconstructor
-from ccs_cli.decoders.mrb import adaptive, layers
+from ccs_cli.decoders.mrb import layers
 from ccs_cli.decoders.mrb.layers import EightBitConv
 from ccs_cli.operators import arrays
 
@@ -24,7 +24,7 @@ CACHES = (
 
 @pytest.fixture
 def afresh(monkeypatch):
-    """Decodes with nothing cached. Returns the grey levels, and whether an 8-bit convolution had a part in them."""
+    """Decodes with nothing cached. Returns the grey levels, and whether 8-bit kernels ran."""
     add_to, calls = EightBitConv.add_to, []
     monkeypatch.setattr(
         EightBitConv, "add_to", lambda *arguments: calls.append(True) or add_to(*arguments)
@@ -49,7 +49,7 @@ def afresh(monkeypatch):
 def test_eight_bits_keep_the_quality(afresh, monkeypatch, small, options):
     encoded = encode(small, **options)
     quick, quick_used_them = afresh(encoded)
-    monkeypatch.setattr(adaptive, "has_eight_bits", lambda: False)
+    monkeypatch.setattr(layers, "has_eight_bits", lambda: False)
     plain, plain_used_them = afresh(encoded)
     assert quick_used_them and not plain_used_them
     assert psnr(quick, small) == pytest.approx(psnr(plain, small), abs=0.05)
@@ -72,7 +72,7 @@ def refuse(*arguments):
 def test_decoding_falls_back_to_floats(afresh, monkeypatch, small, owner, name, stand_in):
     encoded = encode(small[:32, :32])
     with monkeypatch.context() as patch:
-        patch.setattr(adaptive, "has_eight_bits", lambda: False)
+        patch.setattr(layers, "has_eight_bits", lambda: False)
         expected, _ = afresh(encoded)
     monkeypatch.setattr(owner, name, stand_in)
     levels, used_eight_bits = afresh(encoded)
@@ -94,7 +94,7 @@ def test_decoding_falls_back_to_floats(afresh, monkeypatch, small, owner, name, 
 def test_fused_kernels_can_be_done_without(
     afresh, monkeypatch, small, model, owner, name, stand_in
 ):
-    monkeypatch.setattr(adaptive, "has_eight_bits", lambda: False)
+    monkeypatch.setattr(layers, "has_eight_bits", lambda: False)
     encoded = encode(small[:32, :32], "1/4", model=model)
     expected, _ = afresh(encoded)
     monkeypatch.setattr(owner, name, stand_in)
@@ -114,4 +114,5 @@ def test_bfloat16_keeps_the_quality(small, monkeypatch):
 def test_a_cpu_that_is_held_to_avx2_decodes(ccs, small):
     encode(small).save("photo.ccs")
     ccs("decode", "photo.ccs", env=os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"})
-    assert psnr(Image.open("photo.decoded.png"), small) > 36
+    linear = Decoder(initial=True).decode("photo.ccs")
+    assert psnr(Image.open("photo.decoded.png"), small) > max(psnr(linear, small) + 1, 36)

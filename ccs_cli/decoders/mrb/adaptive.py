@@ -1,6 +1,12 @@
-"""The decoders of adaptive. They take any set of the lattice's measurements, and are told what to expect of each."""
+"""The decoder of `adaptive`, which takes any subset of the lattice's measurements.
+
+It is told which measurements were taken, and how large each was predicted to be. For that it runs
+the encoder's linear predictor (entropy/predictor.py) again, in floats. The weights were trained
+with the constants here.
+"""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -8,7 +14,7 @@ from torch import Tensor, nn
 
 from ccs_cli.decoders.mrb.colour import ChromaNetwork, ColourNetwork
 from ccs_cli.decoders.mrb.driver import Conditioning, ErrorMap, MRBStack
-from ccs_cli.decoders.mrb.layers import CONDITION, Refinement, has_eight_bits, zeroed
+from ccs_cli.decoders.mrb.layers import CONDITION, switch_to_eight_bits, zeroed
 from ccs_cli.decoders.weights import ModelConfig
 from ccs_cli.entropy.predictor import GROUPS, ROWS, STAGES, UNITS, guide_rows, predictor_of
 from ccs_cli.operators.arrays import rows_first, rows_last
@@ -16,42 +22,53 @@ from ccs_cli.operators.base import MOST_NOISE
 from ccs_cli.operators.lattice import Lattice, lattice_matrices
 from ccs_cli.sensing.sensor import Measurements
 
-MOST_STEP, MOST_THRESHOLD = 200.0, 90.0  # grey levels; the networks are told no more than they were trained for
-_LEVELS = 4  # numbers that describe how a plane was measured
-_RMS_OVER_MEAN = 1.3  # of a measurement's size
-_LEAST_PREDICTION = 0.1  # grey levels
-_CHROMA_ERROR = 0.7  # relative to the typical error of luma that is sensed alike
-_ZERO_EVIDENCE = 0.25  # steps; what a measurement that was rounded to zero counts for at most
-# Weights files hold these bytes in place of the lattice, so that their operator has the lattice's digest.
+# The networks are told no more than they met in training.
+MOST_STEP = 200.0  # grey levels
+MOST_THRESHOLD = 90.0  # grey levels
+
+_INPUTS = 4  # how many numbers `Conditions.levels` gives
+_RMS_OVER_MEAN = 1.3  # for a measurement's size; a Gaussian has 1.25, and a Laplacian 1.41
+_PREDICTION_FLOOR = 0.1  # grey levels, added to a predicted size
+_CHROMA_ERROR = 0.7  # the typical error of chroma, over that of luma that is sensed alike
+_ZERO_EVIDENCE = 0.25  # steps: the most that the predictor assumes of a value rounded to zero
+# The network learns to weigh a residual more beyond this many steps plus this many sigmas.
+_INTERVAL_STEPS = 0.55
+_INTERVAL_SIGMAS = 2
+# Taking k fixed rows leaves about the error of the threshold _NO_ROWS_THRESHOLD × exp(-decay × √k).
+_NO_ROWS_THRESHOLD = 34  # grey levels
+_THRESHOLD_DECAY = 0.2
+
+# Part of the format: weights files hold these bytes in place of the lattice's matrices, and the
+# digest of these bytes names the lattice.
 _LATTICE_NAME = bytes.fromhex("8d04a9bf7be66e4d85b40656e63c1ca78dde9d8b1e4a44a89933375de4898cb8")
 
 
 class FloatPredictor(NamedTuple):
-    """For luma, or for chroma. `bias` is relative to the larger of the step and the threshold."""
+    """The linear predictor of measurements' sizes, for luma or for chroma."""
 
     weight: Tensor  # (row, earlier row, 3): the cell itself, north + south, west + east
-    guide: Tensor  # (row, row of luma)
-    bias: Tensor
+    guide: Tensor  # (row, row of luma): chroma is also predicted from luma
+    bias: Tensor  # (row,), in units of the larger of the step and the threshold
 
 
 class Stages(NamedTuple):
-    """Each (n, h, w, 256). `predicted` is the size that was expected, and `evidence` what later stages saw."""
+    """The outcome of all stages of adaptive sensing. Each field is (n, h, w, 256)."""
 
     values: Tensor
     taken: Tensor
-    predicted: Tensor
-    evidence: Tensor
+    predicted: Tensor  # the size that each measurement was expected to have
+    evidence: Tensor  # the size that later stages assumed it had
 
 
 def beside(x: Tensor) -> list[Tensor]:
-    """North, south, west and east of each cell. A neighbour outside is the cell itself."""
+    """The neighbours north, south, west and east in (n, h, w, ...). Border cells are repeated."""
     down = torch.cat([x[:, :1], x, x[:, -1:]], 1)
     across = torch.cat([x[:, :, :1], x, x[:, :, -1:]], 2)
     return [down[:, :-2], down[:, 2:], across[:, :, :-2], across[:, :, 2:]]
 
 
 def with_neighbours(x: Tensor) -> Tensor:
-    """A last axis more: the cell itself, north + south, and west + east."""
+    """Adds a last axis of three: the cell itself, north + south, and west + east."""
     north, south, west, east = beside(x)
     return torch.stack([x, north + south, west + east], -1)
 
@@ -64,8 +81,15 @@ def walk_stages(
     luma: Tensor | None,
     decide: Callable[[int, Tensor], tuple[Tensor, Tensor]],
 ) -> Stages:
-    """Goes through the stages from row 0, `means`. `decide` gives a stage's values, and which were taken."""
-    bias, most_if_zero = predictor.bias * scale, _ZERO_EVIDENCE * step.expand(*step.shape[:3], ROWS)
+    """Predicts the size of each stage's measurements from the stages before it.
+
+    Tensors have their rows last. `means` is row 0, and `scale` the unit of the predictor's bias.
+    For chroma, `luma` is the evidence of luma. `decide` gets a stage's number and its predictions,
+    and returns its values and which of them were taken.
+    """
+    bias = predictor.bias * scale
+    most_if_zero = _ZERO_EVIDENCE * step.expand(*step.shape[:3], ROWS)
+    # The evidence of row 0 is not a cell's brightness, but how it differs from its neighbours'.
     contrast = (torch.stack(beside(means)) - means).abs().mean(0)
     evidence = means.new_empty(*means.shape[:3], ROWS, 3)
     evidence[..., :1, :] = with_neighbours(contrast)
@@ -84,49 +108,68 @@ def walk_stages(
 
 
 def threshold_like(rows: Tensor) -> Tensor:
-    """The threshold that leaves about the error of that many fixed rows."""
-    return 34 * torch.exp(-0.2 * rows.sqrt())
+    """The threshold at which adaptive sensing has about the error of that many fixed rows."""
+    return _NO_ROWS_THRESHOLD * torch.exp(-_THRESHOLD_DECAY * rows.sqrt())
 
 
 class Conditions(NamedTuple):
     """How planes were measured. Each field is (n, 1, 1, 1), in grey levels."""
 
-    threshold: Tensor  # 0 if every row was taken
-    step: Tensor  # the usual one
+    threshold: Tensor  # the predicted size below which rows were left out; 0 if none was
+    step: Tensor  # the usual one, before factors for rows and cells
     noise: Tensor
     fixed: Tensor  # 1 for the first rows of every cell, as from a fixed sensor; else 0
 
     @classmethod
     def of(cls, measured: Measurements) -> "Conditions":
+        """Reads them from measurements, within the ranges that the networks were trained for."""
         fixed = measured.fixed_rows > 0
-        threshold = torch.where(
-            fixed, threshold_like(measured.fixed_rows), measured.threshold.clamp(max=MOST_THRESHOLD)
-        )
-        return cls(threshold, measured.step.clamp(max=MOST_STEP), measured.noise.clamp(max=MOST_NOISE), fixed.float())
+        if_adaptive = measured.threshold.clamp(max=MOST_THRESHOLD)
+        threshold = torch.where(fixed, threshold_like(measured.fixed_rows), if_adaptive)
+        step = measured.step.clamp(max=MOST_STEP)
+        return cls(threshold, step, measured.noise.clamp(max=MOST_NOISE), fixed.float())
 
     def typical_error(self) -> Tensor:
-        """The RMSE to expect, fitted to photos. It brings features and losses of all rates to one scale."""
-        return (1 + 2.5 * self.threshold**1.3 + 0.2 * self.step**1.44 + 0.5 * self.noise**2).sqrt()
+        """The RMS error to expect. Dividing by it brings all rates to one scale.
+
+        The factors and exponents were fitted to photos.
+        """
+        from_missing_rows = 2.5 * self.threshold**1.3
+        from_rounding = 0.2 * self.step**1.44
+        from_noise = 0.5 * self.noise**2
+        return (1 + from_missing_rows + from_rounding + from_noise).sqrt()
 
     def levels(self) -> Tensor:
-        """(n, 4), each of a size near 1."""
-        levels = [1.5 - 0.6 * torch.log1p(self.threshold / 2), torch.log1p(self.step / 8), torch.log1p(self.noise / 2)]
-        return torch.cat([*levels, self.fixed], 1).flatten(1)
+        """The conditions as the network's inputs, (n, 4), each scaled to a size near 1."""
+        threshold = 1.5 - 0.6 * torch.log1p(self.threshold / 2)
+        inputs = threshold, torch.log1p(self.step / 8), torch.log1p(self.noise / 2), self.fixed
+        return torch.cat(inputs, 1).flatten(1)
 
 
 def _own_steps(measured: Measurements) -> Tensor:
+    """Each measurement's step, within the range that the networks were trained for."""
     return measured.steps.clamp(max=MOST_STEP)
 
 
-def _kinds(measured: Measurements, conditions: Conditions, predicted: Tensor) -> tuple[Tensor, ...]:
-    """Of each measurement: taken or not, rounded to zero or not, its predicted size from -1 to 1, and its interval."""
-    relative = (predicted + _LEAST_PREDICTION) / conditions.typical_error()
-    interval = 0.55 * _own_steps(measured) + 2 * conditions.noise
-    return measured.taken.float(), measured.rounded_to_zero.float(), (relative - 1) / (relative + 1), interval
+def _hints(measured: Measurements, conditions: Conditions, predicted: Tensor) -> tuple[Tensor, ...]:
+    """What `_ResidualWeights` is told of each measurement.
+
+    That is whether it was taken, whether it was rounded to zero, its predicted size on a scale
+    from -1 to 1, and how large a residual its rounding and noise can explain.
+    """
+    relative = (predicted + _PREDICTION_FLOOR) / conditions.typical_error()
+    size = (relative - 1) / (relative + 1)
+    interval = _INTERVAL_STEPS * _own_steps(measured) + _INTERVAL_SIGMAS * conditions.noise
+    return measured.taken.float(), measured.rounded_to_zero.float(), size, interval
 
 
 class _ResidualWeights(nn.Module):
-    """Weighs each residual by its measurement's kind and predicted size, and more once it leaves its interval."""
+    """Decides how much each measurement's residual counts.
+
+    A measurement is of one of three kinds: measured, rounded to zero, or not taken. Each kind has
+    a learned weight, and a slope in the predicted size. A seventh number adds weight to the part
+    of a residual that lies outside its interval.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -140,19 +183,24 @@ class _ResidualWeights(nn.Module):
             return weight.addcmul(is_zero, if_zero - if_measured)
 
         weights = self.weigh(conditioning.condition).float().tanh().T[:, :, None, None, None]
-        weight = by_kind(1 + weights[0], 1 + weights[1], weights[2]).addcmul(size, by_kind(*weights[3:6]))
+        weight = by_kind(1 + weights[0], 1 + weights[1], weights[2])
+        weight = weight.addcmul(size, by_kind(*weights[3:6]))
         excess = residual - residual.clamp(-interval, interval)
         return (weight * residual).addcmul(weights[6] * taken, excess)
 
 
 def _expected_errors(measured: Measurements, conditions: Conditions, predicted: Tensor) -> ErrorMap:
+    """The error of each coefficient of the initial reconstruction."""
     if_empty = _RMS_OVER_MEAN * predicted
-    error = torch.where(measured.taken, (_own_steps(measured) ** 2 / 12 + conditions.noise**2).sqrt(), if_empty)
+    if_taken = (_own_steps(measured) ** 2 / 12 + conditions.noise**2).sqrt()
+    error = torch.where(measured.taken, if_taken, if_empty)
     error = torch.where(measured.rounded_to_zero, torch.minimum(error, if_empty), error)
     return ErrorMap.of(error / conditions.typical_error())
 
 
 class _Luma(MRBStack):
+    """The MRBs, which start from the adjoint of the measurements."""
+
     def forward(
         self, measured: Measurements, predicted: Tensor, exits: Sequence[int], low_precision: bool
     ) -> list[Tensor]:
@@ -160,29 +208,37 @@ class _Luma(MRBStack):
         operator, conditions = measured.operator, Conditions.of(measured)
         errors = _expected_errors(measured, conditions, predicted)
         scale = conditions.typical_error() * errors.by_pixel.sqrt()
-        # Every row has a residual, since even one that was not taken says something.
-        kinds = _kinds(measured, conditions, predicted)
-        conditioning = Conditioning(operator, self.embed(conditions.levels()), scale, kinds)
-        initial, residual = operator.adjoint(measured.values)[:, None], torch.zeros_like(measured.values)
+        # There is no mask: a row that was not taken is likely to be small, so it has a residual.
+        hints = _hints(measured, conditions, predicted)
+        conditioning = Conditioning(operator, self.embed(conditions.levels()), scale, hints)
+        initial = operator.adjoint(measured.values)[:, None]
+        residual = torch.zeros_like(measured.values)  # as the rows are orthonormal
         return self.refine(initial, residual, conditioning, exits, low_precision, errors)
 
 
 class AdaptiveChroma(ChromaNetwork):
+    """Proposes detail for Cb and Cr, and takes back what their measurements contradict."""
+
     def __init__(self) -> None:
-        super().__init__(_LEVELS)
-        self.doubt = _ResidualWeights()
+        super().__init__(_INPUTS)
+        self.doubt = _ResidualWeights()  # `doubt` is its key in weights files
 
     def forward(self, measured: Measurements, luma: Tensor, low_precision: bool) -> Tensor:
-        operator, conditions = measured.operator, Conditions.of(measured)
-        condition, error = self.embed(conditions.levels()), conditions.typical_error()
-        proposal = self.propose(measured, luma, _CHROMA_ERROR * error[::2], condition[::2], low_precision)
+        """Estimates (n, 2, H, W) from Cb and Cr of each image in turn, and its decoded luma."""
+        conditions = Conditions.of(measured)
+        condition = self.embed(conditions.levels())
+        error = conditions.typical_error()
+        error_of_cb = _CHROMA_ERROR * error[::2]  # the conditions of Cb serve for both
+        proposal = self.propose(measured, luma, error_of_cb, condition[::2], low_precision)
         # Chroma is likely to be large where luma is.
-        conditioning = Conditioning(operator, condition, error, _kinds(measured, conditions, proposal.of_luma.abs()))
-        return proposal.corrected(operator, lambda residual: self.doubt(residual, conditioning), low_precision)
+        hints = _hints(measured, conditions, proposal.of_luma.abs())
+        conditioning = Conditioning(measured.operator, condition, error, hints)
+        weigh = partial(self.doubt, conditioning=conditioning)
+        return proposal.corrected(measured.operator, weigh, low_precision)
 
 
 class _FixedParts(nn.Module):
-    """The operator and the predictor are part of the format, so a weights file only names them."""
+    """Holds the lattice and the predictors. They are part of the format, and are not stored."""
 
     overlap: Tensor
     matrix: Tensor
@@ -194,23 +250,28 @@ class _FixedParts(nn.Module):
             self.register_buffer(name, torch.tensor(matrix), persistent=False)
         for group in range(len(GROUPS)):
             places, guide, bias = map(torch.tensor, predictor_of(group))
-            predictor = FloatPredictor(places.permute(1, 2, 0).contiguous(), guide, bias[:, 0] / UNITS)
+            weight = places.permute(1, 2, 0).contiguous()
+            predictor = FloatPredictor(weight, guide, bias[:, 0] / UNITS)
             for name, tensor in predictor._asdict().items():
                 self.register_buffer(f"{name}{group}", tensor, persistent=False)
 
     def predictor(self, group: int) -> FloatPredictor:
-        return FloatPredictor(*(self.get_buffer(f"{name}{group}") for name in FloatPredictor._fields))
+        """Returns the predictor of luma, which is group 0, or of chroma."""
+        return FloatPredictor(*(self.get_buffer(f"{x}{group}") for x in FloatPredictor._fields))
 
 
 class AdaptiveNetwork(ColourNetwork):
+    """The decoders of luma and of chroma. Its operator does not learn."""
+
     sensing: _FixedParts
-    margin, fast_margin = 32, 16
-    least_rows = ROWS
+    margin = 32
+    fast_margin = 16
+    min_rows = ROWS
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.sensing = _FixedParts()
-        self.decoder = _Luma(config, _LEVELS, _ResidualWeights, reads_errors=True)
+        self.decoder = _Luma(config, _INPUTS, _ResidualWeights, reads_errors=True)
         self.chroma = AdaptiveChroma()
 
     @property
@@ -218,7 +279,10 @@ class AdaptiveNetwork(ColourNetwork):
         return Lattice(self.sensing.overlap, self.sensing.matrix)
 
     def _predicted(self, luma: Measurements) -> Tensor:
-        """What the encoder expected. Here it only guides the decoder, so it may use floats, and a tile its own."""
+        """The size that the encoder expected each measurement to have.
+
+        This only guides the network, so it need not be exact: it uses floats, and one tile alone.
+        """
         threshold, _, _, fixed = Conditions.of(luma)
         step = rows_last(_own_steps(luma))
         values, taken = rows_last(luma.values), rows_last(luma.taken.expand_as(luma.values))
@@ -227,12 +291,13 @@ class AdaptiveNetwork(ColourNetwork):
         def decide(stage: int, predicted: Tensor) -> tuple[Tensor, Tensor]:
             return values[..., STAGES[stage]], taken[..., STAGES[stage]]
 
-        return rows_first(walk_stages(values[..., :1], self.sensing.predictor(0), scale, step, None, decide).predicted)
+        stages = walk_stages(values[..., :1], self.sensing.predictor(0), scale, step, None, decide)
+        return rows_first(stages.predicted)
 
-    def decode_luma(self, measured: Measurements, exits: Sequence[int], low_precision: bool) -> list[Tensor]:
+    def decode_luma(
+        self, measured: Measurements, exits: Sequence[int], low_precision: bool
+    ) -> list[Tensor]:
         return self.decoder(measured, self._predicted(measured), exits, low_precision)
 
     def tune_for_cpu(self) -> None:
-        for part in self.modules():
-            if isinstance(part, Refinement) and has_eight_bits():
-                part.use_eight_bits()
+        switch_to_eight_bits(self)

@@ -1,4 +1,7 @@
-"""What the solvers share. They work on (H, W) tensors in grey levels, and on operators with orthonormal rows."""
+"""What the solvers share.
+
+A solver finds one plane, (H, W), in centred grey levels. Its operator has orthonormal rows.
+"""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -11,12 +14,11 @@ from ccs_cli.decoders.estimator import Estimator, orthonormalised_on
 from ccs_cli.errors import OptionError
 from ccs_cli.operators.arrays import Array
 from ccs_cli.operators.base import Operator
-from ccs_cli.operators.cells import CellOperator
 from ccs_cli.sensing.sensor import Measurements
 
 
-class _Widened(Operator):
-    """Takes planes whose sides are multiples of a number, and sees nothing beyond the measured area."""
+class _Padded(Operator):
+    """An operator on planes that are padded to a `multiple`. It does not measure the padding."""
 
     def __init__(self, inner: Operator, height: int, width: int, multiple: int) -> None:
         self.inner, self.height, self.width = inner, height, width
@@ -30,8 +32,10 @@ class _Widened(Operator):
 
 
 class Solver(Estimator):
+    """A decoder with no weights. A subclass writes `solve`."""
+
     tile = 640
-    multiple = 1  # of which a plane's sides must be multiples
+    multiple = 1  # pixels: the sides of the planes that `solve` gets are multiples of this
 
     def __init__(self, options: RunOptions) -> None:
         if options.fast:
@@ -41,30 +45,33 @@ class Solver(Estimator):
         super().__init__(options)
 
     def accepts(self, operator: Operator) -> bool:
-        return isinstance(operator, CellOperator)
+        return operator.senses_cells_apart
 
     @staticmethod
     @abstractmethod
     def solve(operator: Operator, y: Tensor, noise: float = 0.0) -> Tensor:
-        """One plane from its measurements, whose errors have the sigma `noise`."""
+        """Finds one plane from its measurements, whose errors have the sigma `noise`."""
 
     def _solve_plane(self, measured: Measurements) -> Tensor:
-        operator, combine, noise = orthonormalised_on(self.device, measured.operator, measured.sigma.item())
+        sigma = measured.sigma.item()
+        operator, combine, noise = orthonormalised_on(self.device, measured.operator, sigma)
         y = combine(measured.values[0])
         linear = operator.adjoint(y)
         if not y.any():  # such as neutral chroma
             return linear
         height, width = linear.shape
-        return self.solve(_Widened(operator, height, width, self.multiple), y, noise)[:height, :width]
+        padded = _Padded(operator, height, width, self.multiple)
+        return self.solve(padded, y, noise)[:height, :width]
 
     def reconstruct(self, planes: Sequence[Measurements]) -> Sequence[Tensor]:
         return [self._solve_plane(plane)[None] for plane in planes]
 
 
 def project(operator: Operator, plane: Tensor, y: Tensor) -> Tensor:
-    """The nearest plane that has the measurements `y`: one Landweber step."""
+    """Returns the nearest plane that has the measurements `y`: one Landweber step."""
     return plane + operator.adjoint(y - operator.sense(plane))
 
 
 def rms(x: Tensor) -> float:
+    """The root of the mean square."""
     return x.square().mean().sqrt().item()

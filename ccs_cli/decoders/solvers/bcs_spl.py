@@ -1,7 +1,8 @@
 """Block compressed sensing with smoothed projected Landweber (Gan 2007; Mun and Fowler 2009).
 
-Each iteration smooths with a Wiener filter, projects, hard-thresholds in a transform, and projects again.
-The transform is the 8x8 DCT at four shifts, a redundant frame that leaves no block edges.
+Each iteration smooths with a Wiener filter, projects onto the measurements, sets small coefficients
+of a transform to zero, and projects again. The transform is the 8×8 DCT at four shifts, which
+leaves no block edges.
 """
 
 import math
@@ -15,48 +16,65 @@ from ccs_cli.decoders.solvers.base import Solver, project, rms
 from ccs_cli.operators.base import Operator
 from ccs_cli.operators.dct import dct_rows
 
-_PATCH, _SHIFT = 8, 4
-_LAMBDA, _DECAY, _STAGES = 14.0, 0.6, 5  # the threshold's factor falls each time the iteration settles
-_TOLERANCE = 0.02
-_MOST_ITERATIONS = 200
+_SIDE = 8  # pixels: of the DCT's squares
+_SHIFT = _SIDE // 2
+_MEDIAN_OVER_SIGMA = 0.6745  # the median size of a Gaussian variable, in sigmas
+_MIN_VARIANCE = 1e-6  # grey levels²; keeps the Wiener filter from dividing by 0
+
+# The threshold is λ × sigma × √(2 ln pixels). λ falls each time that the iteration settles. These
+# are values that we picked: a higher start and more stages take longer, and converge better.
+_FIRST_LAMBDA = 14.0
+_LAMBDA_DECAY = 0.6
+_STAGES = 5
+_TOLERANCE = 0.02  # grey levels: a stage ends when the RMS change is smaller
+_MAX_ITERATIONS = 200  # in each stage
 
 
 def _wiener(plane: Tensor) -> Tensor:
-    """The adaptive 3x3 filter, with the mean local variance as its noise level."""
+    """The adaptive 3×3 Wiener filter, which takes the mean local variance as that of the noise."""
     padded = F.pad(plane[None], (1,) * 4, mode="replicate")[0]
     moments = torch.stack([padded, padded**2])
     moments = moments[:, :-2] + moments[:, 1:-1] + moments[:, 2:]
     mean, square = (moments[..., :-2] + moments[..., 1:-1] + moments[..., 2:]) / 9
-    variance = (square - mean**2).clamp(min=1e-6)
+    variance = (square - mean**2).clamp(min=_MIN_VARIANCE)
     return mean + (1 - variance.mean() / variance).clamp(min=0) * (plane - mean)
 
 
 def _threshold(plane: Tensor, basis: Tensor, factor: float) -> Tensor:
+    """Sets small DCT coefficients to zero, and averages the results of the four shifts."""
     padded = F.pad(plane[None], (_SHIFT,) * 4, mode="reflect")[0]
-    total, factor = torch.zeros_like(padded), factor * math.sqrt(2 * math.log(plane.numel()))
+    total = torch.zeros_like(padded)
+    sigmas = factor * math.sqrt(2 * math.log(plane.numel()))
     threshold = None
     for part in product((slice(_SHIFT, -_SHIFT), slice(None)), repeat=2):
-        blocks = padded[part].unfold(0, _PATCH, _PATCH).unfold(1, _PATCH, _PATCH)
+        blocks = padded[part].unfold(0, _SIDE, _SIDE).unfold(1, _SIDE, _SIDE)
         coefficients = blocks.flatten(2) @ basis.T
-        if threshold is None:  # the noise level comes from the finest frequencies
-            threshold = factor * coefficients[..., -(_PATCH**2) // 4 :].abs().median().item() / 0.6745
+        if threshold is None:  # sigma is estimated from the finest quarter of the frequencies
+            finest = coefficients[..., -(_SIDE**2) // 4 :]
+            threshold = sigmas * finest.abs().median().item() / _MEDIAN_OVER_SIGMA
         coefficients[..., 1:] = F.hardshrink(coefficients[..., 1:], threshold)
-        total[part] += (coefficients @ basis).view(blocks.shape).transpose(1, 2).reshape(len(blocks) * _PATCH, -1)
+        restored = (coefficients @ basis).view(blocks.shape)
+        total[part] += restored.transpose(1, 2).reshape(len(blocks) * _SIDE, -1)
     return total[_SHIFT:-_SHIFT, _SHIFT:-_SHIFT] / 4
 
 
 def solve_bcs_spl(operator: Operator, y: Tensor, noise: float = 0.0) -> Tensor:
-    basis = torch.from_numpy(dct_rows(_PATCH)).to(y.device)
+    """Finds one plane from its measurements. With `noise`, it leaves out the last projection."""
+    basis = torch.from_numpy(dct_rows(_SIDE)).to(y.device)
     plane = operator.adjoint(y)
     for stage in range(_STAGES):
-        for _ in range(_MOST_ITERATIONS):
-            sparse = _threshold(project(operator, _wiener(plane), y), basis, _LAMBDA * _DECAY**stage)
-            before, plane = plane, project(operator, sparse, y)
+        for _ in range(_MAX_ITERATIONS):
+            before = plane
+            smoothed = project(operator, _wiener(plane), y)
+            sparse = _threshold(smoothed, basis, _FIRST_LAMBDA * _LAMBDA_DECAY**stage)
+            plane = project(operator, sparse, y)
             if rms(plane - before) < _TOLERANCE:
                 break
     return sparse if noise else plane
 
 
 class SmoothedLandweber(Solver):
-    multiple = _PATCH
+    """The method `bcs-spl`."""
+
+    multiple = _SIDE
     solve = staticmethod(solve_bcs_spl)

@@ -1,55 +1,79 @@
-"""Total variation by augmented Lagrangian and alternating directions, as in TVAL3 (Li et al. 2013).
+"""Total variation (TV): the plane with the least sum of gradient lengths |Du|, given Φu = y.
 
-Minimises the sum of |w| subject to Du = w and Au = y. With noise, the second constraint becomes a penalty.
+With noise, that constraint becomes the penalty μ/2 × |Φu - y|². These are the two problems that
+TVAL3 solves (Li et al. 2013). We solve them by the primal-dual method of Chambolle and Pock, with
+over-relaxation. As the rows of Φ are orthonormal, an iteration needs only one Φ and one Φᵀ.
 """
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ccs_cli.decoders.solvers.base import Solver, rms
 from ccs_cli.operators.base import Operator
 
-_BETA = 0.06  # penalty on Du - w, per grey level
-_MU = 0.5  # penalty on Au - y
-_TOLERANCE = 0.004
-_MOST_ITERATIONS = 1500
+# μ, per grey level, is _DATA_WEIGHT / noise, up to a limit. A smaller μ smooths more.
+_DATA_WEIGHT = 2.5
+_MAX_MU = 4.0
+
+# These three set the speed, and not the result. They were chosen on training photos.
+_PRIMAL_STEP = 3.0  # grey levels
+_DUAL_STEP = 1 / (8 * _PRIMAL_STEP)  # the longest that converges, as |D|² is at most 8
+_RELAXATION = 1.9  # how many of its own lengths each step is taken; it must be below 2
+
+_TOLERANCE = 0.001  # grey levels: it stops when the RMS step is smaller
+# Photos need 100 to 300. Areas that were not measured never settle, so they reach this limit.
+_MAX_ITERATIONS = 1000
 
 
-def _gradient(u: Tensor) -> Tensor:
-    return torch.stack([F.pad(u.diff(dim=0), (0, 0, 0, 1)), F.pad(u.diff(dim=1), (0, 1))])
+def _primal_step(plane: Tensor, dual: Tensor) -> Tensor:
+    """plane - step × Dᵀ dual. `dual` is (2, ..., H, W): a vector for each pixel."""
+    down, across = _PRIMAL_STEP * dual
+    moved = plane + down + across
+    moved[..., 1:, :] -= down[..., :-1, :]
+    moved[..., 1:] -= across[..., :-1]
+    return moved
 
 
-def _gradient_adjoint(field: Tensor) -> Tensor:
-    return -F.pad(field[0, :-1], (0, 0, 1, 1)).diff(dim=0) - F.pad(field[1, :, :-1], (1, 1)).diff(dim=1)
+def _dual_step(dual: Tensor, plane: Tensor) -> Tensor:
+    """dual + step × D plane, with each pixel's vector then shortened to a length of at most 1."""
+    moved = dual.clone()
+    down, across = moved
+    down[..., :-1, :].add_(plane.diff(dim=-2), alpha=_DUAL_STEP)
+    across[..., :-1].add_(plane.diff(dim=-1), alpha=_DUAL_STEP)
+    squared_length = down.square().addcmul_(across, across)
+    return moved.mul_(squared_length.clamp_(min=1).rsqrt_())
 
 
-def solve_tv(operator: Operator, y: Tensor, noise: float = 0.0) -> Tensor:
-    mu = min(2.5 / noise, 8 * _MU) if noise else _MU
+def solve_tv(
+    operator: Operator,
+    y: Tensor,
+    noise: Tensor | float = 0.0,
+    *,
+    known: Tensor | bool = True,
+    iterations: int = _MAX_ITERATIONS,
+) -> Tensor:
+    """Finds planes (..., H, W) from their measurements, (..., rows, h, w).
 
-    def hessian(x: Tensor) -> Tensor:
-        return _BETA * _gradient_adjoint(_gradient(x)) + mu * operator.adjoint(operator.sense(x))
-
-    u = operator.adjoint(y)
-    on_gradient, on_data, curvature = torch.zeros_like(_gradient(u)), torch.zeros_like(y), hessian(u)
-    for _ in range(_MOST_ITERATIONS):
-        shifted = _gradient(u) + on_gradient
-        w = shifted * (1 - 1 / (_BETA * torch.hypot(*shifted)).clamp(min=1))
-        residual = _BETA * _gradient_adjoint(w - on_gradient) + mu * operator.adjoint(y - on_data) - curvature
-        before, direction, energy = u, residual, residual.square().sum()
-        for _ in range(2):  # conjugate gradients on the quadratic in u
-            bent = hessian(direction)
-            length = energy / (direction * bent).sum().clamp(min=1e-20)
-            u, curvature, residual = u + length * direction, curvature + length * bent, residual - length * bent
-            previous, energy = energy, residual.square().sum()
-            direction = residual + energy / previous.clamp(min=1e-20) * direction
-        on_gradient += _gradient(u) - w
-        if not noise:
-            on_data += operator.sense(u) - y
-        if rms(u - before) < _TOLERANCE:
+    `noise` is the sigma of those: one number, or one for each plane. Measurements for which
+    `known` is false are ignored.
+    """
+    sigma = torch.as_tensor(noise).to(y)[..., None, None, None]
+    inverse_mu = (sigma / _DATA_WEIGHT).clamp(min=1 / _MAX_MU) * (sigma > 0)
+    gain = known * _PRIMAL_STEP / (_PRIMAL_STEP + inverse_mu)  # the share of a residual to remove
+    plane = operator.adjoint(known * y)
+    dual = plane.new_zeros(2, *plane.shape)
+    for iteration in range(iterations):
+        estimate = _primal_step(plane, dual)
+        estimate += operator.adjoint(gain * (y - operator.sense(estimate)))
+        step = estimate - plane
+        if iteration and rms(step) < _TOLERANCE:  # the first step is 0, as the dual starts at 0
             break
-    return u
+        dual.lerp_(_dual_step(dual, estimate + step), _RELAXATION)
+        plane = torch.add(plane, step, alpha=_RELAXATION)
+    return estimate
 
 
 class TotalVariation(Solver):
+    """The method `tv`."""
+
     solve = staticmethod(solve_tv)
