@@ -256,5 +256,4 @@ def own_ratio(weights: Weights) -> Fraction | None:
     """Returns the one ratio at which the weights sense, or None if they take any."""
     if weights.config.divisor:
         return Fraction(1, weights.config.divisor)
-    matrix = getattr(sensor_for(weights), "matrix", None)
-    return matrix and matrix.ratio
+    return sensor_for(weights).own_ratio

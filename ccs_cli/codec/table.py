@@ -57,7 +57,7 @@ MODELS = {
         widths=(32, 64, 96),
     ),
     "global": Model(
-        sensor="sensing.mixed:GlobalSensor",
+        sensor="sensing.fixed:global_sensor",
         network="decoders.mrb.general:GeneralNetwork",
         objective="general:GeneralObjective",
         weights=("global",),

@@ -13,7 +13,8 @@ from ccs_cli.container.header import LARGEST_BLOCK
 from ccs_cli.decoders.weights import Weights
 from ccs_cli.errors import ModelError, OptionError
 from ccs_cli.images.planes import Planes
-from ccs_cli.operators.arrays import to_cells
+from ccs_cli.operators.arrays import Sides, to_cells
+from ccs_cli.operators.base import Operator
 from ccs_cli.operators.dct import dct_rows
 from ccs_cli.operators.module import LEAST_MARGIN
 from ccs_cli.sensing.fixed import FixedSensor
@@ -125,13 +126,15 @@ class _CustomSensor(FixedSensor):
 
     def __init__(self, network: CustomNetwork, weights: Weights) -> None:
         super().__init__(network.operator, weights.operator, network.noise_gain)
+        self.operator = network.operator
         self.named_ratio = Fraction(1, weights.config.divisor)
 
-    def rows_for(self, ratio: Fraction | None, planes: int) -> tuple[int, ...]:
+    def operators(self, ratio: Fraction | None, shape: Sides, planes: int) -> Sequence[Any]:
         """All rows serve the ratio that the weights name, even if the factory rounded it up."""
-        return super().rows_for(None if ratio and ratio >= self.named_ratio else ratio, planes)
+        takes_all = ratio and ratio >= self.named_ratio
+        return super().operators(None if takes_all else ratio, shape, planes)
 
-    def linear_errors(self, planes: Planes, rows: Sequence[int]) -> list[float]:
+    def linear_errors(self, planes: Planes, operators: Sequence[Operator]) -> list[float]:
         """The mean squared error of a block DCT at the same ratio, for each plane.
 
         The default step follows this error. The network's own linear image would be a poor

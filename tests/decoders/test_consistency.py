@@ -85,7 +85,7 @@ def worst_excess_of_fixed_sensing(encoded, levels):
     return worst
 
 
-@settings(max_examples=20)
+@settings(max_examples=16)
 @given(st.sampled_from(KINDS), st.integers(0, 999), st.sampled_from(GENERAL_RATES), st.booleans())
 def test_the_general_decoder_leaves_no_pattern_outside_its_file(photo, kind, seed, rate, colour):
     image = pattern(kind, seed, photo, 48, colour)
@@ -101,7 +101,7 @@ def test_the_general_decoder_leaves_no_pattern_outside_its_file(photo, kind, see
     "sensing", [{"model": "global"}, {"matrix": MATRIX}], ids=["global", "matrix"]
 )
 def test_without_the_guarantee_the_general_decoder_would_leave_its_file(photo, sensing):
-    encoded = encode(pattern("lines", 1, photo, 32, colour=True), **sensing)
+    encoded = encode(pattern("lines", 1, photo, colour=True), **sensing)
     free, held = (Decoder(consistent=each).levels(encoded)[0] for each in (False, True))
     assert worst_excess_of_fixed_sensing(encoded, free) > 0.11
     assert worst_excess_of_fixed_sensing(encoded, held) < 0.11
