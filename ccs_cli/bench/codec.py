@@ -27,8 +27,8 @@ from ccs_cli.decoders.tensors import read_record
 from ccs_cli.decoders.weights import Weights
 from ccs_cli.errors import FormatError, ModelError, OptionError
 from ccs_cli.exchange.state_dicts import is_plain_state_dict
-from ccs_cli.sensing.fixed_size import round_nearest
 from ccs_cli.sensing.rate import as_stored
+from ccs_cli.sensing.rounding import round_nearest
 
 GUARANTEE = "the guarantee"  # how records name that correction
 # The side in pixels of the plane on which multiply-adds are counted. It is so large that borders
