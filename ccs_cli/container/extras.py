@@ -1,7 +1,6 @@
 """What a file stores beside measurements and alpha: exact samples, and the pictures' metadata."""
 
 import json
-import math
 import struct
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,18 +15,19 @@ from ccs_cli.container import hdf5
 from ccs_cli.container.header import Header
 from ccs_cli.container.page import Page
 from ccs_cli.errors import CcsError, FormatError
-from ccs_cli.images.exif import EXIF_TAG, XMP_TAG
+from ccs_cli.images.exif import XMP_TAG
 from ccs_cli.images.formats.png import check_colour_chunks
 from ccs_cli.images.picture import (
     COLOUR_TABLE_TAG,
     MAX_DPI,
     Appearance,
     Metadata,
-    Stack,
     Tags,
     is_tag,
 )
+from ccs_cli.images.privacy import EXIF_TAG
 from ccs_cli.images.ranges import Aside, clean_marker_text
+from ccs_cli.images.stack import Stack, find_series
 from ccs_cli.limits import MAX_METADATA, MAX_TAGS, check_metadata_size, check_tags_size, inflate
 
 _LONGEST_TEXT = 4096  # characters in an attribute; the format's limit
@@ -122,28 +122,38 @@ def read_appearance(
     )
 
 
-def write_stack(first: hdf5.Node, pages: Sequence[Page]) -> None:
-    """Describes the stack on the first page, if all pages belong to it."""
-    stack = pages[0].appearance.stack
-    if stack and all(page.appearance.stack == stack for page in pages):
-        record = stack.of_pages(len(pages))._asdict() | {"scale": dict(stack.scale)}
-        _write_text(first, "stack", json.dumps(record, separators=(",", ":")))
+def write_stacks(file: hdf5.Node, pages: Sequence[Page]) -> None:
+    """Describes each stack of pictures on its first page."""
+    firsts = [index for index, page in enumerate(pages) if page.header.begins_picture]
+    series = find_series([pages[index].appearance.stack for index in firsts])
+    name = "stack" if len(series) == 1 else "series"
+    for start, stack in series.items():
+        record = stack._asdict() | {"scale": dict(stack.scale)}
+        _write_text(file[f"page{firsts[start]}"], name, json.dumps(record, separators=(",", ":")))
 
 
-def read_stack(first: hdf5.Node, page_count: int) -> Stack | None:
-    """The stack that a file's pages make, if it describes one."""
-    text = _read_text(first, "stack")
-    if not text:
-        return None
+def _parse_stack(node: hdf5.Node, name: str) -> Stack:
     try:
-        record = json.loads(text)
+        record = json.loads(_read_text(node, name))
         scale = tuple(sorted(record["scale"].items()))
-        stack = Stack(record["style"], record["axes"], tuple(record["shape"]), scale)
+        return Stack(record["style"], record["axes"], tuple(record["shape"]), scale)
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-        raise FormatError("the attribute 'stack' is unreadable") from error
-    if not stack.is_valid() or math.prod(stack.shape) != page_count:
-        raise FormatError("the attribute 'stack' does not fit the pages")
-    return stack
+        raise FormatError(f"the attribute '{name}' is unreadable") from error
+
+
+def read_stacks(nodes: Sequence[hdf5.Node]) -> list[Stack | None]:
+    """The stack that each picture belongs to, given the node of each picture's first page."""
+    name = "stack" if _read_text(nodes[0], "stack") else "series"
+    if not _read_text(nodes[0], name):
+        return [None] * len(nodes)
+    by_picture: list[Stack | None] = []
+    while left := len(nodes) - len(by_picture):
+        stack = _parse_stack(nodes[len(by_picture)], name)
+        fewest = left if name == "stack" else 1  # a `stack` covers the whole file
+        if not (stack.is_valid() and fewest <= stack.page_count <= left):
+            raise FormatError(f"the attribute '{name}' does not fit the pages")
+        by_picture += [stack] * stack.page_count
+    return by_picture
 
 
 def _write_records(

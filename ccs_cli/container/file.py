@@ -9,7 +9,8 @@ from ccs_cli.container import attributes, extras, hdf5, packed, plain
 from ccs_cli.container.header import Header, by_picture
 from ccs_cli.container.page import Page
 from ccs_cli.errors import FormatError
-from ccs_cli.images.picture import Metadata, Stack, Tags
+from ccs_cli.images.picture import Metadata, Tags
+from ccs_cli.images.stack import Stack
 from ccs_cli.limits import MAX_PIXELS, check_page_count, check_sizes, pick_page
 
 
@@ -23,7 +24,7 @@ def serialise(pages: Sequence[Page]) -> bytes:
             attributes.write_header(node, page.header, page.values.coder, len(pages), version)
             extras.write_appearance(node, page.appearance)
         pictures = [page for page in pages if page.header.begins_picture]
-        extras.write_stack(file["page0"], pictures)
+        extras.write_stacks(file, pages)
         extras.write_tags(file, pictures)
         extras.write_metadata(file, pictures)
     return stream.getvalue()
@@ -56,11 +57,11 @@ def parse(stream: IO[bytes], max_pixels: int = MAX_PIXELS, page: int | None = No
     with hdf5.reading(stream) as file:
         pages = _open_pages(file, max_pixels)
         pictures = by_picture([header for _, header in pages])
-        stack = extras.read_stack(file["page0"], len(pictures))
+        stacks = extras.read_stacks([node for node, header in pages if header.begins_picture])
         tags = extras.read_tags(file, len(pictures))
         metadata = extras.read_metadata(file, len(pictures))
         return [
-            _read_page(node, header, stack, tags[index], metadata[index])
+            _read_page(node, header, stacks[index], tags[index], metadata[index])
             for index in pick_page(len(pictures), page)
             for node, header in pages[pictures[index]]
         ]

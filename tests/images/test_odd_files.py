@@ -259,6 +259,7 @@ def test_pillows_settings_neither_change_nor_matter(small, monkeypatch, kind):
 def test_encoding_leaves_the_bomb_guard_on_and_imports_only_its_decoder(small):
     script = (
         "import sys, PIL.Image, ccs_cli; ccs_cli.encode('-'); assert PIL.Image.MAX_IMAGE_PIXELS;"
-        "assert not {'imagecodecs', 'simplejpeg', 'tifffile', 'pillow_heif', 'scipy'} & set(sys.modules)"
+        "heavy = {'imagecodecs', 'simplejpeg', 'tifffile', 'pillow_heif', 'scipy'};"
+        "assert not heavy & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], input=saved(small, "webp"), check=True)

@@ -1,4 +1,4 @@
-"""The rule for outliers: fill values, budgets, and what the commands say of samples stored aside."""
+"""The rule for outliers: fill values, budgets, and what commands say of samples stored aside."""
 
 import json
 

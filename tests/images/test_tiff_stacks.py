@@ -2,6 +2,7 @@
 
 from io import BytesIO
 
+import h5py
 import numpy as np
 import pytest
 import tifffile
@@ -9,6 +10,7 @@ from conftest import psnr
 from image_files import described_tiff, round_trip
 
 from ccs_cli import Decoder, encode, load, read_image
+from ccs_cli.errors import FormatError
 
 
 @pytest.fixture
@@ -107,3 +109,14 @@ def test_one_page_of_a_later_series_keeps_that_series_pixel_size(grey):
     chosen = load(encode(source).to_bytes(), page=4)
     Decoder(initial=True, scale="1/2").save(chosen, stream := BytesIO(), "tiff")
     assert pixel_sizes(stream.getvalue()) == [6.0]
+
+
+@pytest.mark.parametrize("text", [None, '{"style":"ome","axes":"Z","shape":[3],"scale":{}}'])
+def test_series_that_do_not_cover_the_pages_are_refused(grey, text):
+    source = with_series([(slices_of(grey, (2,)), "ZYX", 0.5)] * 2, ome=True)
+    with h5py.File(stream := BytesIO(encode(source).to_bytes()), "r+") as file:
+        del file["page2"].attrs["series"]
+        if text:
+            file["page2"].attrs["series"] = np.frombuffer(text.encode(), np.uint8)
+    with pytest.raises(FormatError, match="series"):
+        load(stream.getvalue())
