@@ -93,7 +93,7 @@ def matmul(first: Array, second: Array) -> Array:
 
 def separable(down: np.ndarray, planes: Array, across: np.ndarray) -> Array:
     """A separable transform of (..., H, W): `down` acts on each column, `across` on each line."""
-    return matmul(matmul(like(down, planes), planes), like(across, planes).T)
+    return matmul(matmul(like(down, planes), planes), like(across, planes).mT)
 
 
 def _onednn_product(x: Array, matrix: Array) -> Array:

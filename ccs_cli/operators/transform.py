@@ -17,7 +17,17 @@ import numpy as np
 from ccs_cli.container.header import LARGEST_BLOCK, ORDERINGS, Grid, Header, MatrixNote
 from ccs_cli.errors import LimitError, OptionError
 from ccs_cli.limits import spell
-from ccs_cli.operators.arrays import Array, Sides, gather, library, like, scatter, separable
+from ccs_cli.operators.arrays import (
+    Array,
+    Sides,
+    gather,
+    library,
+    like,
+    rows_first,
+    scatter,
+    separable,
+    to_cells,
+)
 from ccs_cli.operators.cells import WHOLE_SCENE, CellOperator, grid_of
 from ccs_cli.operators.family import Family, Kept, header_mismatch
 from ccs_cli.operators.prior import cosine_powers, cosines
@@ -225,6 +235,12 @@ def _walsh_of_cosines(size: int) -> np.ndarray:
     return walsh_matrix(size) @ cosines(size).T
 
 
+def _by_parity(size: int, last: int) -> np.ndarray:
+    """The even and the odd part of `_walsh_of_cosines`, for Walsh functions up to the `last`."""
+    matrix = _walsh_of_cosines(size)[: last + 2 - last % 2]
+    return np.array([matrix[0::2, 0::2], matrix[1::2, 1::2]], np.float32)
+
+
 @lru_cache(4)
 def _walsh_order(shape: Sides, ordering: str) -> np.ndarray:
     """The places of the Walsh patterns in a flattened transform, in that ordering."""
@@ -253,18 +269,25 @@ class _WalshTransform(Transform):
         return self._separable_variances(_walsh_of_cosines, slope)
 
     def covariance(self, powers: np.ndarray) -> Callable[[Array], Array]:
-        """Goes straight from Walsh functions to cosines, and only from those that are measured."""
+        """Goes straight from the measured Walsh functions to cosines, and back.
+
+        Even functions hold only even cosines, and odd ones odd. So along each axis the two halves
+        go apart, which halves the work. Arrays are (n, 2, 2, lines / 2, columns / 2).
+        """
+        if min(self.shape) == 1:
+            return super().covariance(powers)
         lines, columns = np.divmod(self.places, self.shape[1])
-        down = _walsh_of_cosines(self.shape[0])[: lines.max() + 1].astype(np.float32)
-        across = _walsh_of_cosines(self.shape[1])[: columns.max() + 1].astype(np.float32)
-        box = len(down), len(across)
-        places = np.ravel_multi_index((lines, columns), box)
-        powers = powers.astype(np.float32)
+        down = _by_parity(self.shape[0], lines.max())[:, None]
+        across = _by_parity(self.shape[1], columns.max())
+        box = 2, 2, down.shape[-2], across.shape[-2]
+        places = np.ravel_multi_index((lines % 2, columns % 2, lines // 2, columns // 2), box)
+        gains = np.ascontiguousarray(rows_first(to_cells(powers, 2)), np.float32)
+        gains = gains.reshape(2, 2, *gains.shape[1:])
 
         def multiply(y: Array) -> Array:
             walsh = scatter(y, places, math.prod(box)).reshape(-1, *box)
-            dct = separable(down.T, walsh, across.T)
-            walsh = separable(down, dct * like(powers, y), across)
+            dct = separable(down.mT, walsh, across.mT)
+            walsh = separable(down, dct * like(gains, y), across)
             return gather(walsh.reshape(*y.shape[:-1], -1), places)
 
         return multiply

@@ -1,0 +1,70 @@
+"""Operators on users' torch tensors: where their constants live, and how exact they are."""
+
+import gc
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import ccs_cli
+from ccs_cli.operators.arrays import like
+
+SHAPE = 32, 32
+OPERATORS = {
+    "lattice": lambda: ccs_cli.operator("adaptive"),
+    "global": lambda: ccs_cli.operator("global", "1/4", SHAPE),
+    "walsh": lambda: ccs_cli.sensing_matrix("walsh").operators(1, SHAPE, 1)[0],
+    "gaussian": lambda: ccs_cli.sensing_matrix("gaussian", block=16).operator,
+}
+
+
+class RoughProducts(TorchDispatchMode):
+    """Rounds the factors of float32 products to bfloat16, as some hardware does when allowed."""
+
+    def __torch_dispatch__(self, function, types, arguments=(), options=None):
+        if function.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.bmm):
+            arguments = [x.bfloat16().float() if x.dtype == torch.float32 else x for x in arguments]
+        return function(*arguments, **options or {})
+
+
+@pytest.fixture
+def medium_precision():
+    backends = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul
+    before = [backend.fp32_precision for backend in backends]
+    torch.set_float32_matmul_precision("medium")
+    with RoughProducts():
+        yield
+    torch.set_float32_matmul_precision("highest")
+    for backend, precision in zip(backends, before, strict=True):
+        backend.fp32_precision = precision
+
+
+@pytest.mark.parametrize("name", OPERATORS)
+def test_transforms_stay_exact_when_torch_may_round_its_products(name, medium_precision):
+    operator = OPERATORS[name]()
+    x = np.random.default_rng(0).uniform(-128, 128, SHAPE).astype(np.float32)
+    y = operator.sense(x)
+    np.testing.assert_allclose(operator.sense(torch.tensor(x)), y, atol=1e-3)
+    np.testing.assert_allclose(operator.adjoint(torch.tensor(y)), operator.adjoint(y), atol=1e-3)
+
+
+@pytest.mark.parametrize("name", OPERATORS)
+def test_a_second_call_uploads_nothing(name, monkeypatch):
+    operator, x = OPERATORS[name](), torch.empty(SHAPE, device="meta")
+    operator.adjoint(operator.sense(x))
+    monkeypatch.delattr(torch, "as_tensor")
+    assert operator.adjoint(operator.sense(x)).shape == SHAPE
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_constant_s_tensor_serves_training_and_dies_with_it(dtype):
+    constant, x = np.ones((4, 4), np.float32), torch.ones(4, dtype=dtype, requires_grad=True)
+    with torch.inference_mode():
+        tensor = weakref.ref(like(constant.T, x))
+    (like(constant.T, x) * x).sum().backward()
+    assert x.grad.tolist() == [4] * 4
+    del constant
+    gc.collect()
+    assert tensor() is None
