@@ -154,15 +154,21 @@ def _linear_estimate(decomposition: Decomposition, y: Array, noise: float) -> Ar
     powers = PHOTO_SPREAD**2 * cosine_powers(basis.shape, PHOTO_SLOPE)
     variance = noise**2 + USUAL_ERROR**2
     covariance = basis.covariance(powers)
-    solution = conjugate_gradient(
+    measured = lengths * decomposition.coefficients(rows_last(y))
+    solution, residual = conjugate_gradient(
         lambda values: lengths * covariance(lengths * values) + variance * values,
-        lengths * decomposition.coefficients(rows_last(y)),
+        measured,
         _MOST_ITERATIONS,
         batch_axes=y.ndim - 1,
         precondition=_preconditioner(decomposition, powers, variance, y),
         has_converged=lambda residual: (residual**2).mean(-1).max() < _TOLERANCE**2 * variance,
     )
-    return from_cells(filtered(basis.spread(lengths * solution.x), powers), basis.shape)
+    cells = filtered(basis.spread(lengths * solution), powers)
+    # In a large scene the powers span nine decades, and float32 leaves errors of a few grey levels
+    # in the lowest frequencies. They show as a gap between the true and the reported residual.
+    gap = measured - lengths * basis.measure(cells) - variance * solution - residual
+    cells = cells + basis.spread(gap * lengths / (lengths**2 + LEAST_LENGTH**2))
+    return from_cells(cells, basis.shape)
 
 
 class Weighted(CellOperator):

@@ -6,7 +6,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.overrides import TorchFunctionMode
 
 import ccs_cli
 from ccs_cli.operators.arrays import like
@@ -20,11 +20,11 @@ OPERATORS = {
 }
 
 
-class RoughProducts(TorchDispatchMode):
+class RoughProducts(TorchFunctionMode):
     """Rounds the factors of float32 products to bfloat16, as some hardware does when allowed."""
 
-    def __torch_dispatch__(self, function, types, arguments=(), options=None):
-        if function.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.bmm):
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        if "matmul" in function.__name__:
             arguments = [x.bfloat16().float() if x.dtype == torch.float32 else x for x in arguments]
         return function(*arguments, **options or {})
 
@@ -44,6 +44,7 @@ def medium_precision():
 @pytest.mark.parametrize("name", OPERATORS)
 def test_transforms_stay_exact_when_torch_may_round_its_products(name, medium_precision):
     operator = OPERATORS[name]()
+    assert torch.full((1, 1), 257.0) @ torch.ones(1, 1) == 256
     x = np.random.default_rng(0).uniform(-128, 128, SHAPE).astype(np.float32)
     y = operator.sense(x)
     np.testing.assert_allclose(operator.sense(torch.tensor(x)), y, atol=1e-3)
