@@ -115,17 +115,12 @@ class FixedSensor(Sensor):
         self.grid = family.grid
         self.margin = family.margin
         self.own_ratio = family.own_ratio
-        self.operator: Any = family
-        self.matrix = family if family.own_ratio else None
         self.dead_zone = WIDEST_DEAD_ZONE if self.grid.ordered else ROUND_UP_FROM
         self._noise_gain = noise_gain and cache(noise_gain)
 
     def operators(self, ratio: Fraction | None, shape: Sides, planes: int) -> Sequence[Any]:
         """The operator of each plane of an image. With no ratio, each has all rows."""
-        return self.family.operators(self.rows_for(ratio, planes), shape, planes)
-
-    def rows_for(self, ratio: Fraction | None, planes: int) -> Any:
-        return ratio
+        return self.family.operators(ratio, shape, planes)
 
     def operator_for(self, ratio: Fraction | None, shape: Sides) -> Operator:
         return self.operators(ratio, shape, 1)[0]
