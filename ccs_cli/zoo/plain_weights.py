@@ -63,7 +63,8 @@ def _at_usual_ratios(name: str, factory: Factory) -> Iterator[_Candidate]:
 def _candidates(factories: dict[str, Factory], ratio: str) -> tuple[list[_Candidate], list[str]]:
     """Builds each network at the ratio, or at the usual ones. Also says why any did not build."""
     stated = parse_ratio(ratio) if ratio else None
-    candidates, reasons = [], []
+    candidates: list[_Candidate] = []
+    reasons = []
     for name, factory in factories.items():
         try:
             built = [_build(name, factory, stated)] if stated else _at_usual_ratios(name, factory)
