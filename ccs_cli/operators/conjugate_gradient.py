@@ -44,7 +44,9 @@ def conjugate_gradient(
     def scaled(batch: Array, factors: Array) -> Array:
         return batch * factors.reshape(*factors.shape, *[1] * (batch.ndim - batch_axes))
 
-    x = direction = energy = None
+    x: Array = None
+    direction: Array = None
+    energy: Array = None
     residual = right_side
     for _ in range(iterations):
         if has_converged and has_converged(residual):

@@ -110,7 +110,8 @@ class Family(RateRules, ABC):
 
     def sense_image(self, operators: Sequence[Any], planes: Planes) -> SensedPlanes:
         """Senses each plane with its `GridOperator`, tile by tile."""
-        shape, block = planes.pixels.shape[:2], self.grid.block
+        shape = planes.pixels.shape[0], planes.pixels.shape[1]
+        block = self.grid.block
         tall, wide = self.grid.cell_shape(*shape)
         ys = [np.empty((each.rows, *self.grid.cells(*shape)), np.float32) for each in operators]
         for down, across in tiles(*shape, block, max(_TILE, tall, wide), self.margin):

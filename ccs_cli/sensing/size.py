@@ -108,7 +108,7 @@ def fit_file(
     fixed_bytes = overhead(file_at(start).pages)
 
     def trial_at(setting: float) -> Trial:
-        size = len(file_at(setting).data) - fixed_bytes
+        size = len(file_at(setting).data or b"") - fixed_bytes
         return Trial(max(size, 1), partial(file_at, setting))
 
     return fit_size(trial_at, budget, budget - fixed_bytes, start, bounds, slack)
