@@ -34,7 +34,7 @@ MOST_LOSS = 1.5  # dB
 
 @dataclass(frozen=True)
 class Experiment:
-    """`options` are what the user gives `import_measurements`, beside the readings and the matrix."""
+    """`options` are what the user gives `import_measurements` beside readings and matrix."""
 
     name: str
     truth: np.ndarray  # (height, width), or (frames, height, width)
@@ -269,7 +269,7 @@ MISTAKES = {
     "sequency order": (WALSH, _forgetting("ordering")),
     "pairs forgotten": (_PAIRED, _forgetting("pairs")),
     "phases forgotten": (("fourier 3",), _forgetting("phases")),
-    "pairs in columns": (_PAIRED, _changing(lambda y, _: y.reshape(-1, 2), "column")),
+    "pairs in columns": (_PAIRED, _changing(lambda y, _: y.reshape(-1, 2), "complement")),
     "pairs in halves": (_PAIRED, _changing(lambda y, _: y.reshape(-1, 2).T.ravel(), "half")),
     "table": (("walsh signed",), _as_table),
     "frames": (WALSH, _changing(lambda y, _: y.T, "frames")),

@@ -1,7 +1,6 @@
 """The commands that exchange arrays with other programs: import and export."""
 
 import re
-from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -15,10 +14,26 @@ from ccs_cli.cli.guard import STREAM, check_free
 from ccs_cli.cli.jobs import deliver, plan
 from ccs_cli.cli.tally import summarise
 from ccs_cli.errors import CcsError, OptionError
-from ccs_cli.limits import MAX_PIXELS, spell
+from ccs_cli.limits import MAX_PIXELS, check_sizes, spell
 
 if TYPE_CHECKING:
     from ccs_cli.lab.exporting import Listing
+
+_COUNT_FROM_HELP = "Whether --positions count from 0 or from 1.  [default: as they suggest]"
+_SAMPLES_HELP = "The readings are a trace with so many samples for each pattern."
+_NOISE_HELP = "The readings' sigma, a file with one for each, or poisson.  [default: estimated]"
+_RANGE_HELP = "The scene's black and white, as 0,255.  [default: estimated]"
+_SHAPE_HELP = "Height by width, as 99x132.  [default: one pattern]"
+_STEADY_HELP = "Remove drift, hum, a dark level and bad or lost readings where they show."
+_CHECK_HELP = "Let the readings decide what is not stated, and refuse those that do not fit."
+_FORMAT_HELP = "png is a folder of patterns.  [default: by the suffix of -o, else npz]"
+_FILE_HELP = "A .ccs file, or - for stdin. Leave it out for patterns."
+_IMPORTED_MODEL_HELP = f"The patterns were those of {options.MODELS}, or of weights."
+_EXPORTED_MODEL_HELP = f"Write the patterns of {options.MODELS}, or of a weights file."
+_EXPORTED_SHAPE_HELP = "Of the scene, for patterns that cover it, as 64x64."
+_POSITIONS_HELP = "A file with the line and column of each block."
+_PROJECTOR_HELP = "Enlarge and centre the images for this height by width, as 768x1024."
+_Format = Literal["npz", "mat", "png"]
 
 
 def _parse_shape(text: str) -> tuple[int, int]:
@@ -42,23 +57,22 @@ def _parse_noise(text: str | None) -> float | str | None:
         return None if text is None else float(text)
     except ValueError:
         if text != "poisson" and not re.search(r"\.[a-zA-Z]", str(text)):
-            raise OptionError(f"'{text}' is no noise; give a sigma, a file with one per reading, or poisson") from None
+            choices = "a sigma, a file with one per reading, or poisson"
+            raise OptionError(f"'{text}' is no noise; give {choices}") from None
         return text
 
 
 def import_(
     measurements: Annotated[str, Argument(help="The readings, in .npy, .npz, .mat or .csv.")],
     matrix: options.MatrixName = None,
-    model: Annotated[str | None, Option(help=f"The patterns were those of {options.MODELS}, or of weights.")] = None,
-    shape: Annotated[str | None, Option(help="Height by width, as 99x132.  [default: one pattern]")] = None,
+    model: Annotated[str | None, Option(help=_IMPORTED_MODEL_HELP)] = None,
+    shape: Annotated[str | None, Option(help=_SHAPE_HELP)] = None,
     output: options.OutputName = None,
-    noise: Annotated[
-        str | None, Option(help="The readings' sigma, a file with one for each, or poisson.  [default: estimated]")
-    ] = None,
-    value_range: Annotated[
-        str | None, Option("--range", help="The scene's black and white, as 0,255.  [default: estimated]")
-    ] = None,
-    positions: Annotated[str | None, Option(help="A file with the line and column of each block.")] = None,
+    noise: Annotated[str | None, Option(help=_NOISE_HELP)] = None,
+    value_range: Annotated[str | None, Option("--range", help=_RANGE_HELP)] = None,
+    positions: Annotated[str | None, Option(help=_POSITIONS_HELP)] = None,
+    count_from: Annotated[int | None, Option(min=0, max=1, help=_COUNT_FROM_HELP)] = None,
+    samples: Annotated[int | None, Option(min=1, help=_SAMPLES_HELP)] = None,
     pairs: options.Pairs = False,
     ordering: options.Ordering = None,
     phases: options.Phases = None,
@@ -66,8 +80,8 @@ def import_(
     ratio: options.MatrixRatio = None,
     block: options.Block = None,
     seed: options.Seed = 0,
-    steady: Annotated[bool, Option(help="Remove a lamp's drift and a dark level where they show.")] = True,
-    check: Annotated[bool, Option(help="Refuse readings that do not fit the patterns.")] = True,
+    steady: Annotated[bool, Option(help=_STEADY_HELP)] = True,
+    check: Annotated[bool, Option(help=_CHECK_HELP)] = True,
     max_pixels: options.MaxPixels = MAX_PIXELS,
     force: options.Force = False,
     quiet: options.Quiet = False,
@@ -78,19 +92,26 @@ def import_(
     size = None if shape is None else _parse_shape(shape)
     black_and_white = None if value_range is None else _parse_range(value_range)
     sigma = _parse_noise(noise)
-    (job,) = plan([split_name(measurements)[0]], output, ".ccs", also_read=[matrix, model, noise, positions])
+    (job,) = plan(
+        [split_name(measurements)[0]], output, ".ccs", also_read=[matrix, model, noise, positions]
+    )
     check_free(job.target, force)
     notices: list[str] = []
+    chosen = options.choose_matrix(matrix, ratio, block, seed, order, ordering, False, phases, size)
     encoded = ccs_cli.import_measurements(
         measurements,
-        options.choose_matrix(matrix, ratio, block, seed, order, ordering, phases=phases, shape=size),
+        chosen,
         size,
         model=model,
         ratio=ratio,
         noise=sigma,
         value_range=black_and_white,
         positions=positions,
+        count_from=count_from,
         pairs=pairs,
+        ordering=ordering,
+        phases=phases,
+        samples=samples,
         steady=steady,
         check=check,
         notify=notices.append,
@@ -99,11 +120,11 @@ def import_(
     data = encoded.to_bytes()
     deliver(job, data, force)
     summary, _ = summarise(encoded.headers, len(data))
-    first, count = encoded.headers[0], len(encoded.headers)
-    assert first.readings
+    readings, count = encoded.headers[0].readings, len(encoded.headers)
+    assert readings
     if not quiet:
         frames = f"{count} pages, the first with " if count > 1 else ""
-        say(f"{job.label} -> {job.target or 'stdout'}: {summary}; {frames}{first.readings.describe()}")
+        say(f"{job.label} -> {job.target or 'stdout'}: {summary}; {frames}{readings.describe()}")
         for notice in notices:
             say(f"{job.label}: note: {notice}")
 
@@ -120,40 +141,45 @@ def _write_images(folder: str | None, listing: "Listing", quiet: bool) -> None:
 
 
 def export(
-    file: Annotated[str | None, Argument(help="A .ccs file, or - for stdin. Leave it out for patterns.")] = None,
+    file: Annotated[str | None, Argument(help=_FILE_HELP)] = None,
     output: options.OutputName = None,
-    model: Annotated[str | None, Option(help=f"Write the patterns of {options.MODELS}, or of a weights file.")] = None,
+    model: Annotated[str | None, Option(help=_EXPORTED_MODEL_HELP)] = None,
     matrix: options.MatrixName = None,
     ratio: options.MatrixRatio = None,
     block: options.Block = None,
     seed: options.Seed = 0,
     order: options.Order = "C",
-    shape: Annotated[str | None, Option(help="Of the scene, for patterns that cover it, as 64x64.")] = None,
+    shape: Annotated[str | None, Option(help=_EXPORTED_SHAPE_HELP)] = None,
     pairs: options.Pairs = False,
     ordering: options.Ordering = None,
     phases: options.Phases = None,
-    array_format: Annotated[
-        Literal["npz", "mat", "png"] | None,
-        Option("--format", help="png is a folder of patterns.  [default: by the suffix of -o, else npz]"),
-    ] = None,
+    array_format: Annotated[_Format | None, Option("--format", help=_FORMAT_HELP)] = None,
+    projector: Annotated[str | None, Option(help=_PROJECTOR_HELP)] = None,
     page: options.PageNumber = None,
     max_pixels: options.MaxPixels = MAX_PIXELS,
     force: options.Force = False,
     quiet: options.Quiet = False,
 ) -> None:
-    """Write the measurements of a .ccs file, or the patterns of a model or matrix, for other programs."""
+    """Write a .ccs file's measurements, or a model's or a matrix's patterns, for other programs."""
     from ccs_cli.exchange.arrays import split_name, suffix_of, write_arrays
     from ccs_cli.lab.exporting import list_patterns
 
-    source = file or model or matrix
-    if source is None or (
-        file and any((model, ratio, block, seed, shape, pairs, ordering, phases, array_format == "png"))
-    ):
-        raise OptionError("give a .ccs file for its measurements, or else --model or --matrix for patterns")
+    source, as_images = file or model or matrix, array_format == "png"
+    for_patterns = model, ratio, block, seed, shape, pairs, ordering, phases, as_images
+    if source is None or (file and any(for_patterns)):
+        raise OptionError("give a .ccs file for its measurements, or else --model or --matrix")
+    if projector and not as_images:
+        raise OptionError("--projector goes with --format png")
     size = None if shape is None else _parse_shape(shape)
-    choose_matrix = partial(options.choose_matrix, matrix, ratio, block, seed, order, ordering, False, phases, size)
-    if array_format == "png":
-        _write_images(output, list_patterns(model, ratio, choose_matrix(), size, pairs, as_shown=True), quiet)
+
+    def patterns() -> "Listing":
+        sensing = matrix, ratio, block, seed, order, ordering, False, phases, size
+        return list_patterns(model, ratio, options.choose_matrix(*sensing), size, pairs, as_images)
+
+    if as_images:
+        device = _parse_shape(projector) if projector else None
+        check_sizes([device] if device else [], max_pixels)
+        _write_images(output, patterns().on_device(device) if device else patterns(), quiet)
         return
     suffix = f".{array_format or 'npz'}"
     (job,) = plan([split_name(source)[0]], output, suffix, also_read=[model, matrix])
@@ -169,8 +195,9 @@ def export(
             raise CcsError(describe(error, job.label)) from error
         arrays = ccs_cli.export_measurements(encoded, matrix)
     else:
-        arrays = ccs_cli.export_patterns(model, ratio, matrix=choose_matrix(), shape=size, pairs=pairs)
-    text = ", ".join(f"{name} {spell(array.shape)}" for name, array in arrays.items() if array.ndim > 1)
+        listing = patterns()
+        arrays = listing.arrays(listing.dtype)
+    sizes = (f"{name} {spell(array.shape)}" for name, array in arrays.items() if array.ndim > 1)
     deliver(job, write_arrays(arrays, suffix), force)
     if not quiet:
-        say(f"{job.label} -> {job.target or 'stdout'}: {text}")
+        say(f"{job.label} -> {job.target or 'stdout'}: {', '.join(sizes)}")

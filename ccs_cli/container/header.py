@@ -220,6 +220,7 @@ class Header:
             yield self.matrix.describe(self.grid)
         if self.readings:
             yield f"readings with {self.readings.describe()}"
+            yield from (f"note: {notice}" for notice in self.readings.notices)
         if missing := self.noise_map.count(NOT_TAKEN):
             yield f"{missing:,} measurements were not taken"
         if self.sensing == "adaptive":

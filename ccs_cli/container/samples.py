@@ -95,8 +95,10 @@ def picture_in(image_format: str, page: Page, picture: Picture) -> Picture:
         return picture
     scene = picture.pixels.astype(np.float64)
     measured = ~np.isnan(scene)
-    is_guess = page.header.origin == Origin.IMPORTED and measured.any()
-    low, high = guess_range(scene[measured]) if is_guess else page.header.value_range
+    low, high = page.header.value_range
+    if page.header.origin == Origin.IMPORTED and measured.any():
+        of_the_stack = page.header.readings and page.header.readings.view_range
+        low, high = of_the_stack or guess_range(scene[measured])
     scene[~measured] = low
     view = to_eight_bit((scene - low) / ((high - low) or 1) * 255)
     return replace(picture, pixels=view, appearance=replace(picture.appearance, no_data=""))

@@ -9,7 +9,8 @@ from numpy.typing import ArrayLike
 
 from ccs_cli.codec.encoded import Encoded
 from ccs_cli.codec.models import find_sensor
-from ccs_cli.container.header import MAX_LEVELS, Header, Origin, Readings, range_fits
+from ccs_cli.container.header import MAX_LEVELS, Header
+from ccs_cli.container.imported import Origin, Readings
 from ccs_cli.container.page import Page, Plain
 from ccs_cli.container.samples import guess_range
 from ccs_cli.entropy.network import Context
@@ -17,6 +18,7 @@ from ccs_cli.entropy.predictor import ROWS, STAGES
 from ccs_cli.errors import FormatError, OptionError
 from ccs_cli.lab.exporting import patterns_at
 from ccs_cli.lab.importing import checked_shape
+from ccs_cli.lab.storing import Range, check_range
 from ccs_cli.operators.lattice import CELL, Lattice, lattice_matrices
 from ccs_cli.operators.ratio import DEFAULT_RATIO, Ratio, measurements_at, parse_ratio
 from ccs_cli.sensing.adaptive import unrounded_scale
@@ -26,16 +28,19 @@ from ccs_cli.sensing.selection import Choice, WithinBudget, mask_by_policy
 _MODEL = "adaptive"
 
 
-class _Asking(WithinBudget):
-    """Has each choice measured before it is looked at."""
+class _Measuring(WithinBudget):
+    """The adaptive policy, with each of its choices measured before it looks at the result.
 
-    def __init__(self, budget: int, take: Callable[[int, np.ndarray], None]) -> None:
+    `measure` gets the stage's first row, and the flat places that were chosen in that stage.
+    """
+
+    def __init__(self, budget: int, measure: Callable[[int, np.ndarray], None]) -> None:
         super().__init__(budget)
-        self.take = take
+        self.measure = measure
 
     def choices(self, context: Context, step: float) -> Iterator[Choice]:
         for choice in super().choices(context, step):
-            self.take(STAGES[choice.stage].start, choice.taken)
+            self.measure(STAGES[choice.stage].start, choice.taken)
             yield choice
 
 
@@ -45,45 +50,56 @@ def acquire(
     ratio: Ratio = DEFAULT_RATIO,
     *,
     noise: float = 0.0,
-    value_range: tuple[float, float] | None = None,
+    value_range: Range | None = None,
 ) -> Encoded:
-    """Senses a grey scene of `shape` adaptively: each stage's patterns are chosen from the readings so far.
+    """Senses a grey scene of `shape` adaptively: each stage is chosen from the readings so far.
 
-    `measure` gets signed float32 patterns, (n, height, width), and returns the sum of each times the scene. A large
-    stage takes several calls. `noise` is the sigma of those readings, and `value_range` the scene's black and white.
+    `measure` gets signed float32 patterns, (n, height, width), and returns the sum of each times
+    the scene. A large stage takes several calls. `noise` is the sigma of those readings, and
+    `value_range` the scene's black and white.
     """
     sides, wanted, sensor = checked_shape(shape), parse_ratio(ratio), find_sensor(_MODEL)
     if not 0 <= noise < np.inf:
         raise OptionError("the noise sigma must be 0 or more")
-    if value_range and not (range_fits("float32", *value_range) and value_range[0] < value_range[1]):
-        raise OptionError("the scene's range must be two rising 32-bit floats")
+    if value_range:
+        check_range(*value_range)
     lattice, cells = Lattice(*lattice_matrices()), sensor.grid.cells(*sides)
-    y = np.zeros((ROWS, 1, *cells), np.float32)
+    y = np.zeros((ROWS, 1, *cells), np.float32)  # in centred grey levels
 
     def read(places: np.ndarray) -> np.ndarray:
         readings = [np.empty(0)]
         for patterns in patterns_at(lattice, (ROWS, *cells), places, sides):
             readings.append(np.asarray(measure(patterns), np.float64).ravel())
             if len(readings[-1]) != len(patterns) or not np.isfinite(readings[-1]).all():
-                raise FormatError(f"measure must return a finite number for each of its {len(patterns)} patterns")
+                count = len(patterns)
+                raise FormatError(
+                    f"measure must return a finite number for each of {count} patterns"
+                )
         return np.concatenate(readings)
 
+    # Row 0 gives each cell's mean. Means show little of a scene's contrast, so black is put at 0.
     means = read(np.arange(math.prod(cells))) / CELL
-    low, high = value_range or guess_range(means)
+    low, high = value_range or guess_range(np.append(means, 0))
     levels_per_unit = 255 / (high - low)
     y[0] = (CELL * levels_per_unit * (means - (low + high) / 2)).reshape(cells)
 
-    def take(first_row: int, taken: np.ndarray) -> None:
+    def measure_stage(first_row: int, taken: np.ndarray) -> None:
         places = first_row * len(means) + taken
         y.flat[places] = levels_per_unit * read(places)
 
-    policy = _Asking(measurements_at(wanted, y.size), take)
+    policy = _Measuring(measurements_at(wanted, y.size), measure_stage)
     mask = mask_by_policy(y, unrounded_scale(y, wanted), policy)
-    sigma = noise * levels_per_unit
+    gain = 1.0
+    if not value_range:  # the linear image tells the range far better than the means did
+        middle = (low + high) / 2
+        low, high = guess_range(middle + lattice.adjoint(y[:, 0]).astype(float) / levels_per_unit)
+        y[0] += CELL * levels_per_unit * (middle - (low + high) / 2)
+        gain = 255 / (high - low) / levels_per_unit
+    y, sigma = np.float32(gain) * y, gain * levels_per_unit * noise
     if max(np.abs(y).max(), sigma) > MAX_LEVELS:
-        raise OptionError(f"the readings or their noise are far too large for a scene from {low:g} to {high:g}")
+        scene = f"a scene from {low:g} to {high:g}"
+        raise OptionError(f"the readings or their noise are far too large for {scene}")
     readings = Readings(Origin.IMPORTED_WITH_RANGE if value_range else Origin.IMPORTED, noise)
-    header = Header(*sides, sensor.digest, (1,), (0.0,), (sigma,), sensor.grid, "float32", (low, high))
-    return Encoded(
-        [Scene(Page(replace(header, readings=readings), Plain(())), lattice).plain(y, mask, policy.threshold)]
-    )
+    header = Header(*sides, sensor.digest, (1,), (0.0,), (sigma,), sensor.grid, "float32")
+    blank = Page(replace(header, value_range=(low, high), readings=readings), Plain(()))
+    return Encoded([Scene(blank, lattice).plain(y, mask, gain * policy.threshold)])

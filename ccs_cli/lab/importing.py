@@ -1,231 +1,125 @@
-"""Measurements that were made elsewhere, as a .ccs file."""
+"""Readings that were taken elsewhere, as a .ccs file."""
 
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from fractions import Fraction
-from numbers import Integral, Real
+from numbers import Integral
 from typing import NamedTuple
 
 import numpy as np
 
-from ccs_cli.codec.decode import Decoder
 from ccs_cli.codec.encoded import Encoded
 from ccs_cli.codec.models import ModelChoice, find_sensor
-from ccs_cli.container.header import MAX_LEVELS, NOT_TAKEN, Header, Origin, Readings, range_fits
-from ccs_cli.container.page import Page, Plain
-from ccs_cli.errors import FormatError, OptionError
+from ccs_cli.container.header import ORDERINGS, Header
+from ccs_cli.errors import FormatError, ModelError, OptionError
 from ccs_cli.exchange.arrays import ArraySource, read_array
-from ccs_cli.images.picture import Appearance
-from ccs_cli.images.ranges import set_aside
-from ccs_cli.lab import doubts
-from ccs_cli.lab.arranging import Places, arrange, count_rows, find_places, has_index_column, mismatch
+from ccs_cli.lab import arranging, conventions
+from ccs_cli.lab.arranging import Notify, Places
+from ccs_cli.lab.conventions import OVERRULE, Convention, Way
+from ccs_cli.lab.corrections import Corrected, with_gap
 from ccs_cli.lab.exporting import ends_of, model_patterns
-from ccs_cli.lab.readings import Analysis, Range, working_range
-from ccs_cli.lab.rig import OperatorRig, Rig, Stored, matrix_rig, transform_rig
-from ccs_cli.limits import MAX_PIXELS, check_array_size, check_sizes, spell
-from ccs_cli.operators.arrays import Sides
+from ccs_cli.lab.noise import (
+    POISSON,
+    Noise,
+    are_counts,
+    arranged_noise,
+    guessed_noise,
+    read_noise,
+    shot_noise,
+)
+from ccs_cli.lab.rig import OperatorRig, PairedRig, Rig
+from ccs_cli.lab.storing import Range, pages_of
+from ccs_cli.lab.structure import CHANCE, Sample, gradients, roughness, shows_a_scene
+from ccs_cli.limits import MAX_PIXELS, check_array_size, check_sizes
+from ccs_cli.operators.arrays import Sides, from_cells, to_cells
 from ccs_cli.operators.matrix import Matrix, MatrixChoice, sensing_matrix
 from ccs_cli.operators.ratio import DEFAULT_RATIO, Ratio, parse_ratio
-from ccs_cli.operators.transform import ON_OFF, SIGNED, Patterns
-from ccs_cli.sensing.matrix import matrix_sensor, noise_map_of
+from ccs_cli.operators.transform import PAIRS, Patterns, named_patterns
 
-POISSON = "poisson"
-Noise = float | str | ArraySource | None
+# Of several arrays in a file, the readings are the one with such a name.
 _USUAL_NAMES = ("y", "measurements")
-_BEST_SHARE = 10  # percent of the measurements; none counts as more precise than these
-_NO_NOISE = 0.01  # grey levels
-_MEDIAN_OF_NORMAL = 0.6745  # of the size of a standard normal number
-_LIT_SHARE = 0.25  # of the first Walsh reading; the others are half of it if patterns are 0 and 1, and else near 0
 
 
-class _Setup(NamedTuple):
-    """What made the readings. Nothing long has been done with it yet."""
+class _Sensor(NamedTuple):
+    """What the user says has made the readings."""
 
     places: Places
-    header: Header  # all that its pages share
-    per_cell: int  # readings of a cell
-    rig: Callable[[], Rig]
-    decoder: Decoder  # the linear one
-    ends: Callable[[], Range]  # the values of a pattern that a projector shows as off and as on
-    hint: str = ""  # if the readings are not as many
-    matrix: Matrix | Patterns | None = None
+    ways: list[Way]  # the stated one first
+    hint: str = ""  # for the message if the readings are not as many as the patterns
+    header: Header | None = None  # a model's; that of a matrix depends on the way it was shown
 
 
-def _matrix_setup(matrix: Matrix | Patterns, places: Places, rows: int, count: int, rig: Callable[[], Rig]) -> _Setup:
-    sensor = matrix_sensor(matrix)
-    header = Header(*places.shape, matrix.digest, (rows,), (0.0,), (0.0,), sensor.grid, matrix=sensor.note())
-    sensor.operator_of(header, 0)
-    decoder = Decoder(matrix=matrix, initial=True)
-    return _Setup(places, header, count, rig, decoder, lambda: ends_of(sensor.patterns(None)), matrix=matrix)
+class _Placing(NamedTuple):
+    """What the user says of the scene, in the order in which `find_places` takes it."""
+
+    positions: ArraySource | None
+    count_from: int | None
+    notify: Notify
 
 
-def _own_setup(matrix: Matrix, y: np.ndarray, shape: Sides | None, positions: ArraySource | None) -> _Setup:
-    if matrix.shape[0] != matrix.shape[1] and not shape and matrix.rows not in y.shape and matrix.shape[1] in y.shape:
+def _own_sensor(
+    matrix: Matrix, y: np.ndarray, shape: Sides | None, placing: _Placing, pairs: bool
+) -> _Sensor:
+    may_count_last = matrix.shape[0] != matrix.shape[1] and not shape
+    if may_count_last and matrix.rows not in y.shape and matrix.shape[1] in y.shape:
         matrix = matrix.counted_last()
     if not np.ptp(matrix.values, axis=1).any():
-        raise FormatError("every pattern is flat, so they measure nothing but the scene's brightness")
-    places = find_places(matrix.grid, shape, matrix.shape, positions)
-    setup = _matrix_setup(matrix, places, matrix.rows, matrix.rows, lambda: matrix_rig(matrix))
-    if matrix.kind:
-        return setup._replace(hint="--ratio and --block set their number")
-    return setup._replace(hint="is the matrix transposed?" if math.prod(matrix.shape) in y.shape else "")
+        raise FormatError("every pattern is flat, so they measure nothing but the brightness")
+    places = arranging.find_places(matrix.grid, shape, matrix.shape, *placing)
+    _header_of(matrix, places, matrix.rows)  # to refuse a wrong shape before any long work
+    hint = "is the matrix transposed?" if math.prod(matrix.shape) in y.shape else ""
+    hint = "--ratio and --block set their number" if matrix.kind else hint
+    return _Sensor(places, conventions.matrix_ways(matrix, pairs), hint)
 
 
-def _named_setup(named: Patterns, y: np.ndarray, shape: Sides | None, positions: ArraySource | None) -> _Setup:
-    places = find_places(named.grid, shape, (named.block, named.block) if named.block else None, positions)
-    shape, each = places.shape, max(named.shown, 1)
-    most = named.groups_at(shape, named.ratio or Fraction(1))
-    groups = most if named.ratio else max(count_rows(y.shape, len(places.blocks)) // each, 1)
-    if groups > most:
-        hint = "; are they in --pairs?" if named.shown == SIGNED else ""
-        raise FormatError(
-            f"there are {groups * each} readings, but only {most * each} patterns of {spell(named.cell(shape))}{hint}"
-        )
-    if named.shown == SIGNED and groups > 1 and (index := arrange(y, groups, places)) is not None:
-        totals = np.nansum(y.ravel()[index], (0, 2))
-        if np.median(totals[1:]) * np.sign(totals[0] or 1) > _LIT_SHARE * abs(totals[0] or np.abs(totals).max()):
-            named = replace(named, shown=ON_OFF)
-    rows = named.operator(shape, groups).rows
-    setup = _matrix_setup(named, places, rows, groups * each, lambda: transform_rig(named, shape, groups))
-    return setup._replace(hint=f"they come in groups of {each}" if each > 1 and not named.ratio else "")
+def _named_sensor(
+    named: Patterns,
+    shape: Sides | None,
+    placing: _Placing,
+    pairs: bool,
+    ordering: str | None,
+    phases: int | None,
+) -> _Sensor:
+    one_block = (named.block, named.block) if named.block else None
+    places = arranging.find_places(named.grid, shape, one_block, *placing)
+    if pairs or ordering or phases:
+        pairs |= named.shown == PAIRS
+        order = ordering or named.ordering
+        named = named_patterns(named.kind, named.ratio, named.block, order, pairs, phases)
+    # Patterns do not know whether they got a default or were given it.
+    has_ordering = bool(ordering) or named.ordering not in (None, ORDERINGS[0])
+    has_phases = bool(phases) or named.shown == 3
+    ways = conventions.named_ways(named, places.shape, has_ordering, has_phases)
+    hint = f"is --phases {named.shown} right?" if named.shown > PAIRS else "are they in --pairs?"
+    hint = "they come in pairs" if named.shown == PAIRS else hint
+    return _Sensor(places, ways, "" if named.ratio else hint)
 
 
-def _model_setup(model: ModelChoice, ratio: Fraction, shape: Sides | None) -> _Setup:
-    sensor = find_sensor(model, ratio)
-    places = find_places(sensor.grid, shape, None, None)
-    operator = sensor.operator_for(ratio, places.shape)
-    rows, shares = operator.rows, getattr(operator, "shares", ())  # type: ignore[attr-defined]
-    header = Header(*places.shape, sensor.digest, (rows,), (0.0,), (0.0,), sensor.grid, shares=shares)
-    return _Setup(
-        places,
-        header,
-        rows,
-        lambda: OperatorRig(operator, sensor.grid.padded(*places.shape)),
-        Decoder(model, initial=True),
-        lambda: ends_of(model_patterns(model, ratio, places.shape)),
-        f"that is at --ratio {ratio}",
-    )
+def _model_sensor(
+    model: ModelChoice, ratio: Ratio | None, shape: Sides | None, placing: _Placing, pairs: bool
+) -> _Sensor:
+    wanted = DEFAULT_RATIO if ratio is None else parse_ratio(ratio)
+    sensor = find_sensor(model, wanted)
+    places = arranging.find_places(sensor.grid, shape, None, *placing)
+    operator = sensor.operator_for(wanted, places.shape)
+    header = Header(*places.shape, sensor.digest, (operator.rows,), (0.0,), (0.0,), sensor.grid)
+    rig: Rig = OperatorRig(operator, sensor.grid.padded(*places.shape))
+    if pairs:
+        rig = PairedRig(rig, *ends_of(model_patterns(model, wanted, places.shape)))
+    ways, hint = [conventions.way_of_rig(None, rig)], f"that is at --ratio {wanted}"
+    return _Sensor(places, ways, hint, replace(header, shares=operator.shares))
 
 
-def _sigmas(noise: Noise, y: np.ndarray, index: np.ndarray) -> tuple[np.ndarray, bool]:
-    """The noise of each reading as `index` arranges them; and whether that is so only up to a factor."""
-    if noise is None or isinstance(noise, Real):
-        if not 0 <= float(noise or 0) < np.inf:
-            raise OptionError("the noise sigma must be 0 or more")
-        return np.broadcast_to(1.0 if noise is None else float(noise), index.shape), noise is None
-    if isinstance(noise, str) and noise == POISSON:
-        if np.nanmin(y) < 0:
-            raise OptionError("--noise poisson is for counts of photons, and some readings are negative")
-        are_counts = not np.nansum(y % 1)
-        least = 1.0 if are_counts else np.nanmean(y) / 100
-        return np.sqrt(y.ravel()[index] + least), not are_counts
-    given = read_array(noise, ("noise", "sigma"), with_gaps=True).astype(np.float64)  # type: ignore[arg-type]
-    if given.squeeze().shape == y.squeeze().shape:
-        sigmas = given.ravel()[index]
-    elif given.size == max(given.shape, default=1) in (1, index.shape[1]):
-        sigmas = np.broadcast_to(given.reshape(-1, 1), index.shape)
-    else:
-        raise OptionError(f"the noise is {spell(given.shape)}, but the readings are {spell(y.shape)}")
-    if not (sigmas >= 0)[~np.isnan(y.ravel()[index])].all():
-        raise OptionError("the noise sigma must be 0 or more for every reading")
-    return sigmas, False
-
-
-def _from_pairs(
-    y: np.ndarray, sigmas: np.ndarray, is_relative: bool, ends: Range
-) -> tuple[np.ndarray, np.ndarray, bool]:
-    """One reading for each pattern and its complement. Signed patterns were shown from 0 to 1."""
-    shown, complement = y[:, ::2], y[:, 1::2]
-    totals, sigmas = shown + complement, np.hypot(sigmas[:, ::2], sigmas[:, 1::2])
-    if is_relative and totals.shape[1] > 1:  # totals differ by noise alone, and neighbours hardly by drift
-        steps = np.abs(np.diff(totals, axis=1)) / np.hypot(sigmas[:, 1:], sigmas[:, :-1])
-        sigmas, is_relative = sigmas * np.nanmedian(steps, (1, 2), keepdims=True) / _MEDIAN_OF_NORMAL, False
-    off, on = ends
-    if off:
-        return on * (shown - complement), on * sigmas, is_relative
-    return (shown - complement + np.nanmean(totals, 1, keepdims=True)) / 2, sigmas / 2, is_relative
-
-
-def _analysis(rig: Rig, y: np.ndarray, sigmas: np.ndarray, steady: bool) -> tuple[Analysis, np.ndarray, float]:
-    """Of one frame, with its weights, and the sigma that has weight 1."""
-    taken = ~np.isnan(y)
-    stated = sigmas[taken & (sigmas > 0)]
-    usual = float(np.median(stated)) if stated.size else 0.0
-    relative = np.maximum(sigmas, stated.min()) / usual if usual else np.ones(y.shape)
-    weights = np.where(taken, 1 / relative, 0)
-    analysis = Analysis(rig, np.where(taken, y, 0), weights)
-    if steady:
-        analysis.steadied()
-    return analysis, weights, usual
-
-
-def _page(setup: _Setup, stored: Stored, sigma: float, readings: Readings, value_range: Range) -> Page:
-    """`sigma` is that of a weight of 1."""
-    (values, weights, sums), (low, high), header = stored, value_range, setup.header
-    if not (range_fits("float32", low, high) and high - low > np.finfo(np.float32).tiny):
-        raise OptionError(f"the scene's range must be two rising 32-bit floats, not {low:g} to {high:g}")
-    levels_per_unit, taken = 255 / (high - low), weights > 0
-    values = (values - (low + high) / 2 * sums) * levels_per_unit * taken
-    best = float(np.percentile(weights[taken], 100 - _BEST_SHARE))
-    noise = sigma / best * levels_per_unit
-    if max(np.abs(values).max(), noise) > MAX_LEVELS:
-        raise OptionError(f"the measurements or their noise are far too large for a scene from {low:g} to {high:g}")
-
-    octaves = np.log2(best / np.where(taken, weights, best))
-    is_noisy = noise * 2 ** np.median(octaves[taken]) > _NO_NOISE
-    noise_map = np.where(taken, np.rint(2 * octaves * is_noisy).clip(0, NOT_TAKEN - 1), NOT_TAKEN).astype(np.uint8)
-    if isinstance(setup.matrix, Matrix):  # patterns of zeros were taken, and need no weight to count for nothing
-        noise_map[np.ix_(~setup.matrix.values.any(1), taken.any(0))] = 0
-    if not header.matrix:  # a model's decoder takes one sigma
-        noise, noise_map = noise * float(np.sqrt(np.mean(4**octaves))), noise_map[:0]
-    header = replace(header, noise=(noise * is_noisy,), dtype="float32", value_range=value_range, readings=readings)
-    header = replace(header, noise_map=noise_map.tobytes() if noise_map.any() else b"")
-    page = Page(header, Plain([values.reshape(-1, *header.cells).astype(np.float32)]))
-    if taken.any(0).all():
-        return page
-    unmeasured = _unmeasured(header, taken)
-    aside = set_aside(np.full(unmeasured.shape, np.nan, np.float32), unmeasured)
-    return replace(page, appearance=Appearance(no_data="nan"), aside=aside)
-
-
-def _unmeasured(header: Header, taken: np.ndarray) -> np.ndarray:
-    """The pixels of the blocks that have no reading."""
-    cells, side = ~taken.any(0).reshape(header.cells), header.grid.stride or max(header.height, header.width)
-    return cells.repeat(side, 0)[: header.height].repeat(side, 1)[:, : header.width]
-
-
-def _linear(setup: _Setup, page: Page) -> np.ndarray:
-    """In grey levels, with NaN where nothing was measured."""
-    (levels,) = setup.decoder.levels(Encoded([page]))
-    if page.aside is not None:
-        levels[_unmeasured(page.header, noise_map_of(page.header) != NOT_TAKEN)] = np.nan
-    return levels
-
-
-def _import_frame(
-    setup: _Setup, analysis: Analysis, weights: np.ndarray, sigma: float, is_estimate: bool, value_range: Range | None
-) -> Page:
-    sigma = analysis.noise() if is_estimate else sigma
-    origin = Origin.IMPORTED_WITH_RANGE if value_range else Origin.IMPORTED
-    is_points = isinstance(setup.matrix, Matrix) and analysis.shows_points(setup.matrix.values)
-    readings = Readings(origin, sigma, is_estimate, analysis.drift, analysis.dark, is_points)
-    stored = analysis.rig.stored(analysis.y, weights, analysis.means)
-    taken = stored.weights > 0
-    if not taken.any():
-        raise FormatError("the patterns of the readings that were taken measure nothing")
-
-    def page_in(black_and_white: Range) -> Page:
-        return _page(setup, stored, sigma, readings, black_and_white)
-
-    if value_range:
-        return page_in(value_range)
-    sums, usual_sigma = np.broadcast_to(stored.sums, taken.shape)[taken], sigma / np.median(stored.weights[taken])
-    return page_in(working_range(stored.values[taken], sums, usual_sigma, lambda it: _linear(setup, page_in(it))))
+def _header_of(patterns: Matrix | Patterns, places: Places, rows: int) -> Header:
+    """What all pages share. Raises if the patterns cannot sense a scene of that size."""
+    header = Header(*places.shape, patterns.digest, (rows,), (0.0,), (0.0,), patterns.grid)
+    patterns.operator_of(header, 0)
+    return replace(header, matrix=patterns.note())
 
 
 def checked_shape(shape: Sequence[int], max_pixels: int = MAX_PIXELS) -> Sides:
+    """A user's height and width, once they are whole numbers within the limits."""
     if len(shape) != 2 or not all(isinstance(side, Integral) for side in shape):
         raise OptionError("the shape must be a height and a width")
     sides = int(shape[0]), int(shape[1])
@@ -233,32 +127,45 @@ def checked_shape(shape: Sequence[int], max_pixels: int = MAX_PIXELS) -> Sides:
     return sides
 
 
-def _in_raster_order(arranged: np.ndarray, places: Places) -> np.ndarray:
-    """(M, cells), with NaN in the blocks that were not measured."""
-    full = np.full((len(arranged), math.prod(places.cells)), np.nan)
-    full[:, places.blocks] = arranged
-    return full
-
-
-def _arranged(y: np.ndarray, count: int, setup: _Setup, max_pixels: int) -> np.ndarray:
-    """As `arrange`, if the readings fit the patterns and the limits."""
-    places = setup.places
-    check_sizes([places.shape], max_pixels)
-    index = arrange(y, count, places)
-    if index is None:
-        raise mismatch(y, count, places, setup.hint)
-    check_sizes([places.shape] * len(index), max_pixels)
-    check_array_size((len(index), count, math.prod(places.cells)))
-    is_empty = np.isnan(y.ravel()[index]).all((1, 2))
+def _check_frames(convention: Convention, max_pixels: int) -> None:
+    """Raises unless the frames are within the limits, and each has a reading."""
+    frames, _, count = convention.layout.index.shape
+    check_sizes([convention.places.shape] * frames, max_pixels)
+    check_array_size((frames, count, math.prod(convention.places.cells)))
+    is_empty = np.isnan(convention.y).all((1, 2))
     if is_empty.any():
-        frame = f" of frame {is_empty.argmax() + 1}" if len(index) > 1 else ""
-        raise FormatError(f"every reading{frame} is NaN")
-    return index
+        raise FormatError(f"every reading of frame {is_empty.argmax() + 1} is NaN")
 
 
-def _as_estimated(page: Page) -> Page:
-    assert page.header.readings
-    return replace(page, header=replace(page.header, readings=page.header.readings._replace(is_estimate=True)))
+def _check_picture(
+    sample: Sample, y: np.ndarray, patterns: Matrix | Patterns, notify: Notify
+) -> None:
+    """Raises if the sample's readings `y` show no scene, and tells if blocks seem transposed."""
+    if not shows_a_scene(sample, y, patterns.values):
+        causes = "they are of other patterns, are in another order, or hold only noise"
+        raise ModelError(f"the readings show no scene under these patterns: {causes}; {OVERRULE}")
+    if isinstance(patterns, Matrix) and len(sample.blocks) > 1:
+        pictures, side = sample.pictures(y), patterns.block
+        cells = to_cells(pictures, side)
+        turned = cells.reshape(-1, side, side).swapaxes(1, 2).reshape(cells.shape)
+        gain = roughness(gradients(pictures)) - roughness(gradients(from_cells(turned, side)))
+        if gain.mean() * sample.freedom > CHANCE:
+            notify("the blocks would match better if each were transposed; try the other --order")
+
+
+def _sigmas(
+    noise: Noise, stated: np.ndarray | None, convention: Convention, corrected: Corrected
+) -> np.ndarray:
+    """The noise of the corrected readings: as `stated`, or else a guess."""
+    y, rig = convention.y, convention.sample.rig
+    if stated is not None:
+        sigmas = arranged_noise(stated, convention.layout)
+        return with_gap(np.broadcast_to(sigmas, y.shape), corrected.lost)
+    if not (convention.way.patterns or rig.is_redundant):
+        return np.zeros(())  # a model's rows all see so much detail that a guess would be that
+    is_shot_noise = noise == POISSON or are_counts(y)
+    shape = shot_noise(with_gap(y, corrected.lost)) if is_shot_noise else 1.0
+    return guessed_noise(rig, corrected.y, shape)
 
 
 def import_measurements(
@@ -269,63 +176,90 @@ def import_measurements(
     model: ModelChoice | None = None,
     ratio: Ratio | None = None,
     noise: Noise = None,
-    value_range: tuple[float, float] | None = None,
+    value_range: Range | None = None,
     positions: ArraySource | None = None,
+    count_from: int | None = None,
     pairs: bool = False,
+    ordering: str | None = None,
+    phases: int | None = None,
+    samples: int | None = None,
     steady: bool = True,
     check: bool = True,
-    notify: Callable[[str], object] = warnings.warn,
+    notify: Notify = warnings.warn,
     max_pixels: int = MAX_PIXELS,
 ) -> Encoded:
     """Takes y = Φx for a grey scene x of `shape`, height and width; by default it is one pattern.
 
-    Φ is a `matrix`, or that of a `model` at `ratio`. `y` is M × blocks in raster order or at `positions`, or one
-    vector; a further axis holds frames, which become pages. NaN is a reading that was not taken. With `pairs`, each
-    pattern was followed by its complement. `noise` is a sigma in the units of y, one for each reading, "poisson", or
-    None for an estimate. The decoded scene is in the units of x, and `value_range` gives its black and white.
-    `steady` removes drift and a dark level. `check` refuses readings that do not fit the patterns. `notify` is told
-    what was assumed. docs/sensors.md has the details.
+    Φ is a `matrix`, or that of a `model` at `ratio`. `y` is M × blocks, with the blocks in raster
+    order or at `positions`, which count from `count_from`; or it is one vector. A further axis
+    holds frames, which become pages. NaN is a reading that was not taken. With `samples`, `y` is
+    a trace that has so many for each reading.
+
+    With `pairs`, each pattern was followed by its complement. `ordering` is that of "walsh", and
+    `phases` are the steps of "fourier". `noise` is a sigma in the units of y, one for each reading,
+    "poisson", or None for an estimate. The decoded scene is in the units of x, and `value_range`
+    gives its black and white.
+
+    `check` lets the readings decide what was left unsaid, and refuses those that contradict what
+    was said. `steady` removes the sensor's faults. `notify` is told whatever was chosen or removed.
+    docs/sensors.md has the details.
     """
     if (matrix is None) == (model is None):
         raise OptionError("readings are those of either a --matrix or a --model")
     sides = None if shape is None else checked_shape(shape, max_pixels)
-    y = read_array(y, _USUAL_NAMES, with_gaps=True).astype(np.float64)
-    if y.ndim == 2 and y.shape[1] == 2 and positions is None and has_index_column(y):
-        notify("the first column rises steadily, so it was passed over as an index or a time")
-        y = y[:, 1]
+    notices: list[str] = []
+    given = read_array(y, _USUAL_NAMES, with_gaps=True).astype(np.float64)
+    if np.isnan(given).all():
+        raise FormatError("every reading is NaN")
+    if positions is None:
+        given = arranging.without_ticks(given, notices.append)
+    if samples is not None:
+        given = arranging.from_trace(given, samples, notices.append)
+    stated_noise = read_noise(noise, given)
+
+    placing = _Placing(positions, count_from, notices.append)
     if model is not None:
-        if positions is not None or np.isnan(y).any():
-            raise OptionError("a model needs all its readings; for NaN or --positions, give its patterns as --matrix")
-        setup = _model_setup(model, DEFAULT_RATIO if ratio is None else parse_ratio(ratio), sides)
-    elif isinstance(chosen := sensing_matrix(matrix, ratio, shape=sides), Patterns):  # type: ignore[arg-type]
-        setup, pairs = _named_setup(chosen.in_pairs() if pairs else chosen, y, sides, positions), False
+        if positions is not None or np.isnan(given).any():
+            raise OptionError("for NaN or --positions, give a model's patterns as --matrix")
+        sensor, check, steady = _model_sensor(model, ratio, sides, placing, pairs), False, False
     else:
-        setup = _own_setup(chosen, y, sides, positions)
-    places, count = setup.places, setup.per_cell * (1 + pairs)
-    index = _arranged(y, count, setup, max_pixels)
-    if len(index) > 1 and sides is None and positions is None and setup.header.grid.stride:
-        notify(f"{len(index)} frames became pages; if they are blocks of one scene, give its --shape or --positions")
+        assert matrix is not None
+        patterns = sensing_matrix(matrix, ratio, shape=sides)
+        if isinstance(patterns, Patterns):
+            sensor = _named_sensor(patterns, sides, placing, pairs, ordering, phases)
+        else:
+            sensor = _own_sensor(patterns, given, sides, placing, pairs)
+    places, stated_way = sensor.places, sensor.ways[0]
+    check_sizes([places.shape], max_pixels)
+    if (ordering or phases) and not isinstance(stated_way.patterns, Patterns):
+        raise OptionError("--ordering goes with --matrix walsh, and --phases with --matrix fourier")
 
-    def frames_of(index: np.ndarray) -> tuple[list[tuple[np.ndarray, np.ndarray]], bool]:
-        arranged = y.ravel()[index], *_sigmas(noise, y, index)
-        readings, sigmas, is_relative = _from_pairs(*arranged, setup.ends()) if pairs else arranged
-        frames = zip(readings, sigmas, strict=True)
-        return [(_in_raster_order(one, places), _in_raster_order(sigma, places)) for one, sigma in frames], is_relative
+    found = list(conventions.conventions(given, sensor.ways if check else [stated_way], places))
+    for each in found[:1]:
+        _check_frames(each, max_pixels)
 
-    frames, is_relative = frames_of(index)
-    rig = setup.rig()
-    if count == len(places.blocks) > 1 and y.size > max(y.shape):
-        turned, _ = frames_of(index.swapaxes(1, 2))
-        if doubts.is_transposed(*(_analysis(rig, *each[0], steady=False)[0] for each in (frames, turned))):
-            notify("the readings fit the patterns only as blocks × rows, and were read so")
-            frames = turned
-    analyses = [_analysis(rig, *frame, steady) for frame in frames]
-    if check and setup.matrix:
-        doubts.check_patterns(setup.matrix, places.shape, [analysis for analysis, _, _ in analyses])
-    pages = [_import_frame(setup, *each, is_relative, value_range) for each in analyses]
-    if pairs and noise is None:
-        pages = [_as_estimated(page) for page in pages]
-    has_blocks = isinstance(setup.matrix, Matrix) and len(places.blocks) > 1
-    if has_blocks and doubts.are_blocks_transposed(_linear(setup, pages[0]), setup.header.grid.block):
-        notify("the blocks' edges would match better if each were transposed; try the other --order")
+    def sigmas_of(convention: Convention) -> np.ndarray | float:
+        return 0.0 if stated_noise is None else arranged_noise(stated_noise, convention.layout)
+
+    chosen = conventions.choose(found, stated_way, check, steady, sigmas_of)
+    if chosen is None:
+        raise arranging.mismatch(given.shape, places, stated_way.counts, sensor.hint)
+    convention, corrected = chosen
+    _check_frames(convention, max_pixels)
+    notices += [*convention.notices, *corrected.notices]
+    shown, sample = convention.way.patterns, convention.sample
+    if check and shown:
+        _check_picture(sample, sample.of(corrected.y), shown, notices.append)
+    header = sensor.header or _header_of(shown, places, sample.rig.rows)  # type: ignore[arg-type]
+    may_be_blocks = sides is None and positions is None and not header.grid.covers_scene
+    if len(corrected.y) > 1 and may_be_blocks:
+        advice = "if they are blocks of one scene, give its --shape or --positions"
+        notices.append(f"{len(corrected.y)} frames became pages; {advice}")
+
+    sigmas = _sigmas(noise, stated_noise, convention, corrected)
+    corrected = corrected._replace(notices=tuple(notices))
+    is_estimate = stated_noise is None
+    pages = pages_of(header, sample.rig, places, corrected, sigmas, is_estimate, value_range)
+    for notice in notices:
+        notify(notice)
     return Encoded(pages)

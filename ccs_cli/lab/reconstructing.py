@@ -12,36 +12,67 @@ from ccs_cli.codec.models import load_reconstructor
 from ccs_cli.codec.table import GENERAL_METHOD
 from ccs_cli.decoders.base import RunOptions
 from ccs_cli.errors import OptionError
-from ccs_cli.images.planes import MID_GREY
-from ccs_cli.lab.importing import Noise, checked_shape, import_measurements
-from ccs_cli.lab.readings import Analysis, Range, working_range
+from ccs_cli.lab.arranging import Places
+from ccs_cli.lab.importing import checked_shape, import_measurements
+from ccs_cli.lab.noise import Noise
 from ccs_cli.lab.rig import OperatorRig
+from ccs_cli.lab.storing import linear_scenes, working_ranges
 from ccs_cli.operators.foreign import Foreign, is_foreign
 from ccs_cli.sensing.sensor import Measurements
 
-# An operator within both limits is written out as a matrix, which tells most about its readings.
-_MOST_ROWS, _MOST_NUMBERS = 2048, 1 << 24
+# Another library's operator within both limits is written out as a matrix, which tells most about
+# its readings. Beyond them, factorising it would take longer than iterating with it.
+_MOST_ROWS = 2048
+_MOST_NUMBERS = 1 << 24
+# Patterns of 0 and 1 see a flat scene far more strongly than any other. From this gain on, over
+# that of a usual scene, iterations would settle the mean and little else.
+_MOST_GAIN_OF_MEAN = 4.0
 
 
-def _without_matrix(operator: Foreign, y: np.ndarray, noise: float | None, options: RunOptions) -> np.ndarray:
-    """One frame."""
-    y, rig = y / operator.length, OperatorRig(operator, operator.shape)
-    if noise is None:
-        sigma = max(Analysis(rig, y[:, None], np.ones((len(y), 1))).noise(), operator.unexplained(y))
-    else:
-        sigma = noise / operator.length
+def _levelled(operator: Foreign, frames: np.ndarray) -> tuple[Foreign, np.ndarray]:
+    """An equivalent operator that sees a flat scene no more strongly than others, and its readings.
 
-    def in_levels(value_range: Range) -> tuple[np.ndarray, float]:
-        low, high = value_range
-        values = (y - (low + high) / 2 * rig.sums) * 255 / (high - low)
-        return values.astype(np.float32).reshape(1, -1, 1, 1), sigma * 255 / (high - low)
+    Both operators' readings are in the user's units.
+    """
+    pixels = math.prod(operator.shape)
+    of_flat = operator.measure(np.full(pixels, pixels**-0.5))
+    gain = float(np.linalg.norm(of_flat))
+    if gain < _MOST_GAIN_OF_MEAN * max(operator.rows / pixels, 1) ** 0.5:
+        return operator, frames
 
-    low, high = working_range(y, rig.sums, sigma, lambda each: operator.initial(*in_levels(each)) + MID_GREY)
-    values, sigma = in_levels((low, high))
+    def weakened(y: np.ndarray) -> np.ndarray:
+        return y - (1 - 1 / gain) / gain**2 * (y @ of_flat)[..., None] * of_flat
+
+    def forward(scene: np.ndarray) -> np.ndarray:
+        return operator.length * weakened(operator.measure(scene))
+
+    def backward(y: np.ndarray) -> np.ndarray:
+        return operator.length * operator.spread(weakened(y))
+
+    return Foreign(forward, backward, operator.shape, is_batch=False), weakened(frames)
+
+
+def _without_matrix(
+    operator: Foreign, frames: np.ndarray, noise: float | None, options: RunOptions
+) -> list[np.ndarray]:
+    """The scene of each of the `frames`, (n, rows), by the general decoder."""
+    operator, frames = _levelled(operator, frames)
+    frames, rig = frames / operator.length, OperatorRig(operator, operator.shape)
+    sigmas = [operator.unexplained(y) if noise is None else noise / operator.length for y in frames]
+    linear = linear_scenes(rig, frames[:, None], Places(operator.shape, (1, 1), np.arange(1)))
+    ranges = working_ranges(linear, np.array(sigmas)[:, None])
+    decoder, scenes = load_reconstructor(GENERAL_METHOD, options), []
     zero = np.zeros((1, 1, 1, 1), np.float32)
-    measured = Measurements(operator, values, zero == 0, zero, zero + sigma, zero, zero, zero == 0)
-    levels = load_reconstructor(GENERAL_METHOD, options).levels([measured], False, True)[0, ..., 0]
-    return (low + levels.astype(np.float64) / 255 * (high - low)).astype(np.float32)
+    for y, sigma, (low, high) in zip(frames, sigmas, ranges.tolist(), strict=True):
+        levels_per_unit = 255 / (high - low)
+        values = (y - (low + high) / 2 * rig.sums) * levels_per_unit
+        values, sigma = values.astype(np.float32).reshape(1, -1, 1, 1), sigma * levels_per_unit
+        measured = Measurements(
+            operator, values, zero == 0, zero, zero + sigma, zero, zero, zero == 0
+        )
+        levels = decoder.levels([measured], False, True)[0, ..., 0]
+        scenes.append((low + levels.astype(np.float64) / levels_per_unit).astype(np.float32))
+    return scenes
 
 
 def reconstruct(
@@ -54,11 +85,11 @@ def reconstruct(
     device: str = "auto",
     **options: Any,
 ) -> np.ndarray:
-    """The grey scene x of `shape` from y = Φx, in its own units: float32 (height, width), or a stack of frames.
+    """The grey scene x from y = Φx, in its own units: float32 of `shape`, or a stack of frames.
 
-    `operator` is whatever `import_measurements` takes as a matrix, and `options` are those of that function. It may
-    also be a SciPy `LinearOperator` or sparse matrix on the flattened scene, or an object with deepinv's `A` and
-    `A_adjoint`, for which y is a batch.
+    `operator` is whatever `import_measurements` takes as a matrix, and `options` are those of that
+    function. It may also be a SciPy `LinearOperator` or sparse matrix on the flattened scene, or an
+    object with deepinv's `A` and `A_adjoint`, for which y is a batch.
     """
     if is_foreign(operator):
         if shape is None:
@@ -70,13 +101,17 @@ def reconstruct(
         elif not (noise is None or isinstance(noise, Real | str)):
             noise = foreign.readings(noise)[0].T
         if foreign.rows > _MOST_ROWS or foreign.rows * math.prod(shape) > _MOST_NUMBERS:
-            if options or not (noise is None or (isinstance(noise, Real) and noise >= 0)) or np.isnan(frames).any():
-                raise OptionError("an operator this large takes one sigma as its noise, no NaN, and no other options")
+            is_one_sigma = noise is None or (isinstance(noise, Real) and noise >= 0)
+            if options or not is_one_sigma or np.isnan(frames).any():
+                allowed = "one sigma as its noise, no NaN, and no other options"
+                raise OptionError(f"an operator this large takes {allowed}")
             run = RunOptions(device, passes=passes)
-            scenes = [_without_matrix(foreign, frame, noise, run) for frame in frames]  # type: ignore[arg-type]
-            return scenes[0] if len(scenes) == 1 else np.stack(scenes)
+            return _stacked(_without_matrix(foreign, frames, noise, run))  # type: ignore[arg-type]
         y, operator = frames.T, foreign.patterns()
     decoder = Decoder(matrix=operator, passes=passes, device=device)
     encoded = import_measurements(y, operator, shape, noise=noise, **options)
-    scenes = [picture.pixels for picture in decoder.batch([encoded])[0]]
+    return _stacked([picture.pixels for picture in decoder.batch([encoded])[0]])
+
+
+def _stacked(scenes: list[np.ndarray]) -> np.ndarray:
     return scenes[0] if len(scenes) == 1 else np.stack(scenes)

@@ -1,197 +1,364 @@
-"""A laboratory's sensor in its own units: what its readings would be like, and how a file holds them.
+"""A rig: a laboratory's patterns as they were shown, in the units of its readings.
 
-Readings are (M, cells). Their `weights` are inversely as their noise, and 0 for those that were not taken.
+It draws a quick linear image of any readings, tells what in them no scene explains, and converts
+them to the measurements that a file holds. Readings are (..., blocks, readings), in order of time.
 """
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from functools import cache, lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg import cho_factor, cho_solve
 
-from ccs_cli.operators.arrays import Sides
-from ccs_cli.operators.base import GridOperator, Operator
-from ccs_cli.operators.block import FEW_ROWS, BlockOperator, singular
-from ccs_cli.operators.lattice import usual_spectrum
+from ccs_cli.lab.arranging import Places
+from ccs_cli.lab.robust import quantile
+from ccs_cli.operators.arrays import Sides, from_cells, rows_first
+from ccs_cli.operators.base import Operator
+from ccs_cli.operators.cells import CellOperator
+from ccs_cli.operators.conjugate_gradient import conjugate_gradient
 from ccs_cli.operators.matrix import Matrix
-from ccs_cli.operators.mixing import BANDS, Mixing
-from ccs_cli.operators.prior import PHOTO_SLOPE, cosine_powers, filtered, to_cosines
+from ccs_cli.operators.prior import PHOTO_SPREAD, cosine_powers, cosines, to_cosines
 from ccs_cli.operators.showing import Showing
 from ccs_cli.operators.transform import Patterns
 
-SLOPES = 2.0, 2.5, 3.0  # of a scene's power spectrum
-MIDDLE_SLOPE, WHITE = SLOPES[1], 0.0
-_MOST_GROUPS = 1 << 12  # that are looked at; more would tell no more
-_PROBES, _PROBED_SIDE = 32, 128
-_LUCK_OF_PROBES = 8.0  # the factor by which like rows may seem to differ
-_ROWS_AT_ONCE = 256
-
-
-class Directions(NamedTuple):
-    """Combinations of weighted readings that are independent for a random scene, and have the same noise."""
-
-    gains: np.ndarray  # the variance that a scene of variance 1 gives each
-    counts: np.ndarray  # how many degrees of freedom each stands for
-    turn: Callable[[np.ndarray], np.ndarray]  # from (M, n) as they were read, to (directions, n)
+# A pattern counts as lit if its sum is this many times its length. For 0/1 patterns that holds
+# from 5 pixels on, and for patterns of mean 0 it rarely does.
+_LIT = 2.0
+# The scene's power is taken to fall as frequency^-2: less steeply than in photographs, so that
+# points and fine lines show too.
+_SLOPE = 2.0
+# The noise's variance that the linear image allows for, over the scene's. It is well above the
+# rounding errors of a float32 Gram matrix.
+_RIDGE = 3e-3
+# Random vectors that measure how much of each reading's noise stays in the residual, to about 12%.
+_NOISE_PROBES = 32
+# Iterations that predict readings which were not taken. So many gaps are filled exactly.
+_MOST_FILL_ITERATIONS = 16
+# The patterns of a group add up to the same within this share of one; 8-bit fringes do.
+_GROUP_TOLERANCE = 0.03
+# Patterns whose sums are below this share of their lengths do not measure the scene's mean.
+_NO_MEAN = 1e-3
 
 
 class Stored(NamedTuple):
-    """Measurements by rows of length 1, (rows, cells), in the scene's units."""
+    """Measurements by rows of length 1, (frames, blocks, rows), in the scene's units."""
 
     values: np.ndarray
-    weights: np.ndarray
-    sums: np.ndarray  # what they would be for a scene of ones
+    weights: np.ndarray  # inversely as their noise; 0 for those that were not taken
+    sums: np.ndarray  # what a scene of ones would give, (blocks, rows) or (rows,)
 
 
 class Rig(ABC):
-    slopes: tuple[float, ...] = SLOPES
+    """`sums` is what each pattern reads from a block of ones, and `lengths` its L2 norm."""
 
-    def __init__(self, sums: np.ndarray, lengths: np.ndarray) -> None:
-        self.sums, self.lengths = sums, lengths  # of each pattern
-        self._kept = lru_cache(len(SLOPES) + 1)(lambda key, slope: self._directions(np.frombuffer(key), slope))
+    # So many patterns in a row always add up to the same: 2 for pairs, or the phase steps.
+    group = 1
+    # Whether the patterns of the first group are flat, as are the first of Walsh and Fourier.
+    starts_flat = False
+    # Which of the rows that a file holds are all zeros.
+    empty_rows: np.ndarray | bool = False
 
-    def directions(self, weights: np.ndarray, slope: float) -> Directions:
-        """For one cell's weights. They are kept, since frames share them."""
-        return self._kept(weights.astype(np.float64).tobytes(), slope)
+    def __init__(self, sums: np.ndarray, lengths: np.ndarray, cell: Sides) -> None:
+        self.sums, self.lengths, self.cell = sums, lengths, cell
+        self.rows = len(sums)  # that a file holds for each block
+        self.usual_length = float(np.sqrt(np.mean(lengths**2)))
+
+    @property
+    def is_lit(self) -> bool:
+        """Whether most readings hold the scene's mean light, so that a change of the lamp shows."""
+        return bool(np.mean(np.abs(self.sums) > _LIT * self.lengths) > 0.25)
+
+    @property
+    def is_redundant(self) -> bool:
+        """Whether some readings follow from the others, so that their noise shows by itself."""
+        return self.group > 1 or len(self.sums) > math.prod(self.cell)
+
+    @cached_property
+    def _mean_weights(self) -> np.ndarray:
+        """Proportional to the weights with which the readings tell the mean best."""
+        return self.sums
+
+    def means(self, y: np.ndarray) -> np.ndarray:
+        """The mean of each block's pixels, (..., blocks, 1). It is linear in `y`."""
+        if np.abs(self.sums).max() < _NO_MEAN * self.usual_length:
+            return np.zeros((*y.shape[:-1], 1))
+        return y @ self._mean_weights[:, None] / (self._mean_weights @ self.sums)
+
+    def brightness(self, y: np.ndarray) -> np.ndarray:
+        """As `means`, but by the median of the brighter patterns, so that `y` may have gaps."""
+        bright = np.abs(self.sums) > max(np.abs(self.sums).max() / 4, _NO_MEAN * self.usual_length)
+        if not bright.any():
+            return np.zeros((*y.shape[:-1], 1))
+        return np.nan_to_num(quantile(y[..., bright] / self.sums[bright]))
+
+    def totals(self, y: np.ndarray) -> np.ndarray:
+        """The sum of each group's readings, (..., groups). For a steady sensor all are alike."""
+        return y.reshape(*y.shape[:-1], -1, self.group) @ np.ones(self.group)
+
+    def filled(self, y: np.ndarray) -> np.ndarray:
+        """The readings with a prediction in place of each NaN."""
+        gaps = np.isnan(y)
+        if not gaps.any():
+            return y
+        guess = np.where(gaps, self.brightness(y) * self.sums, y)
+        if self.group == 1:
+            return self._refined(guess, gaps)
+        shortfall = np.nan_to_num(quantile(self.totals(y)) - self.totals(guess))
+        return guess + gaps * (shortfall / np.maximum(self.totals(gaps), 1)).repeat(self.group, -1)
+
+    def _refined(self, guess: np.ndarray, gaps: np.ndarray) -> np.ndarray:
+        """Improves the `guess` in its `gaps`, if the other readings say anything of them."""
+        return guess
+
+    def residuals(self, y: np.ndarray) -> np.ndarray:
+        """What a usual scene leaves unexplained, (..., groups), in the units of a reading's noise.
+
+        It holds the sensor's faults and its noise; and without groups, the scene's finest detail.
+        """
+        if self.group == 1:
+            return self._unexplained(y)
+        totals = self.totals(y)
+        return (totals - quantile(totals)) / math.sqrt(self.group)
+
+    def sigmas_of_residuals(self, sigmas: np.ndarray | float) -> np.ndarray:
+        """The noise of the `residuals`, from that of the readings."""
+        return np.sqrt(self.totals(np.square(sigmas) + 0 * self.sums) / self.group)
+
+    def _unexplained(self, y: np.ndarray) -> np.ndarray:
+        """`residuals`, for patterns that come in no groups."""
+        return y - self.brightness(y) * self.sums
 
     @abstractmethod
-    def _directions(self, weights: np.ndarray, slope: float) -> Directions: ...
+    def _pixels(self, detail: np.ndarray) -> np.ndarray:
+        """Each block's linear image, (..., pixels), from readings without the mean's light."""
 
-    def stored(self, y: np.ndarray, weights: np.ndarray, means: Callable[[], np.ndarray]) -> Stored:
-        """`means` gives the best estimate of each cell's mean."""
-        lengths = np.where(self.lengths > 0, self.lengths, 1)[:, None]
-        return Stored(y / lengths, weights * self.lengths[:, None], self.sums[:, None] / lengths)
+    def pictures(self, y: np.ndarray, places: Places, signs: np.ndarray | float = 1) -> np.ndarray:
+        """The linear images, (n, height, width), of n frames. Unmeasured blocks are NaN.
+
+        `signs` multiply the readings once the mean's light is taken from them.
+        """
+        means = self.means(y)
+        pixels = self._pixels(((y - means * self.sums) * signs).astype(np.float32))
+        return from_cells(places.on_grid(pixels + means.astype(np.float32), np.nan), self.cell)
+
+    def stored(self, y: np.ndarray, weights: np.ndarray) -> Stored:
+        """What a file holds of readings, whose `weights` are inversely as their noise."""
+        lengths = np.where(self.lengths > 0, self.lengths, 1)
+        weights = np.where(np.isnan(y), 0, weights * self.lengths)
+        return Stored(np.nan_to_num(y) / lengths, weights, self.sums / lengths)
+
+
+class OrthogonalRig(Rig):
+    """Patterns that are orthogonal as they are, so that the linear image is their adjoint."""
+
+    def __init__(self, matrix: Matrix) -> None:
+        super().__init__(matrix.sums, matrix.lengths, matrix.shape)
+        self.basis = matrix.operator
+
+    def _pixels(self, detail: np.ndarray) -> np.ndarray:
+        return self.basis.spread(detail / self.lengths.astype(np.float32))
+
+
+class ShownRig(Rig):
+    """An orthonormal `basis` as a projector shows it: as 0 and 1, in pairs, or in phase steps."""
+
+    def __init__(self, basis: CellOperator, showing: Showing) -> None:
+        on_mean, on_own = showing
+        self.basis, self.showing = basis, showing
+        self.group = on_mean.shape[1]
+        self.has_own = showing.has_own
+        self.starts_flat = not self.has_own[0].any()
+        own_power = np.einsum("gsk,gsk->gk", on_own, on_own)
+        # The columns of `on_own` are orthogonal, so this is its pseudo-inverse.
+        self.inverse = on_own / np.where(self.has_own, own_power, 1)[:, None]
+        lengths = np.sqrt(on_mean**2 + np.einsum("gsk,gsk->gs", on_own, on_own))
+        sums = on_mean * math.sqrt(math.prod(basis.shape))
+        super().__init__(sums.ravel(), lengths.ravel(), basis.shape)
+
+    @cached_property
+    def _mean_weights(self) -> np.ndarray:
+        on_mean, on_own = self.showing
+        as_own = np.einsum("gsk,gs->gk", self.inverse, on_mean)
+        return (on_mean - np.einsum("gsk,gk->gs", on_own, as_own)).ravel()
+
+    def _pixels(self, detail: np.ndarray) -> np.ndarray:
+        in_groups = detail.reshape(*detail.shape[:-1], -1, self.group, 1)
+        own = sum(in_groups[..., step, :] * self.inverse[:, step] for step in range(self.group))
+        coefficients = np.zeros((*detail.shape[:-1], self.basis.rows), np.float32)
+        coefficients[..., 1:] = own.reshape(*detail.shape[:-1], -1)[..., self.has_own.ravel()]
+        return self.basis.spread(coefficients)
+
+
+class TransformRig(ShownRig):
+    """Walsh or Fourier patterns. A file holds their coefficients, however they were shown."""
+
+    def __init__(self, named: Patterns, scene: Sides, groups: int) -> None:
+        """For the first `groups` patterns, pairs or fringes."""
+        super().__init__(named.operator(scene, groups), named.showing(scene, groups))
+        self.rows = self.basis.rows
+
+    def stored(self, y: np.ndarray, weights: np.ndarray) -> Stored:
+        root_of_pixels = math.sqrt(math.prod(self.cell))
+        weights, mean = np.where(np.isnan(y), 0, weights), None
+        if self.group == 1 and self.is_lit and not weights[..., 0].all():
+            # Every coefficient needs the mean, and the one reading that gives it is missing.
+            mean = self.means(self.filled(y))[..., 0] * root_of_pixels
+        values, precisions = self.showing.solve(np.nan_to_num(y) * weights, weights, mean)
+        precisions[~weights.any(-1)] = 0
+        return Stored(values, precisions, root_of_pixels * np.eye(1, self.basis.rows)[0])
 
 
 class DenseRig(Rig):
-    """Any patterns at all, at the price of factorising them."""
+    """Any patterns at all, at the price of one Cholesky factorisation.
+
+    The linear image is a ridge regression on cosines, each scaled by its usual amplitude.
+    """
 
     def __init__(self, matrix: Matrix) -> None:
-        super().__init__(matrix.sums, matrix.lengths * matrix.values.any(1))
-        self.matrix = matrix
-        if min(matrix.values.shape) > FEW_ROWS:
-            self.slopes = (MIDDLE_SLOPE,)
+        super().__init__(matrix.sums, matrix.lengths * matrix.values.any(1), matrix.shape)
+        self.patterns, self.divisors = matrix.values, matrix.lengths
+        self.empty_rows = self.lengths == 0
+        self.is_tall = matrix.rows > math.prod(matrix.shape)
+        probe = np.random.default_rng(0).standard_normal(math.prod(matrix.shape), np.float32)
+        seen = (self.patterns @ probe) / self.usual_length
+        for group in (size for size in (4, 3, 2) if len(seen) % size == 0 and len(seen) > size):
+            if seen.reshape(-1, group).sum(1).std() < _GROUP_TOLERANCE * seen.std():
+                self.group = group
+        self.starts_flat = not np.ptp(self.patterns[: self.group], axis=1).any()
+        powers = cosine_powers(self.cell, _SLOPE)
+        powers[0, 0] = 0  # the mean is fitted apart, with no prior
+        self.amplitudes = np.sqrt(powers / powers.mean()).astype(np.float32)
 
-    def _directions(self, weights: np.ndarray, slope: float) -> Directions:
-        taken, shape = np.flatnonzero(weights), self.matrix.shape
-        shaped = to_cosines(self.matrix.values[taken] * weights[taken, None], shape)
-        shaped *= np.sqrt(cosine_powers(shape, slope)).ravel()
-        vectors, lengths = singular(shaped)
-        spare = len(taken) - len(lengths)  # dependent patterns leave combinations that hold only noise
+    @cached_property
+    def _factors(self) -> tuple[np.ndarray, tuple[np.ndarray, bool]]:
+        """The regression's matrix, and the Cholesky factor of its smaller Gram matrix."""
+        design = to_cosines(self.patterns, self.cell)
+        design /= self.divisors[:, None].astype(np.float32)
+        design *= self.amplitudes.ravel()
+        gram = (design.T @ design if self.is_tall else design @ design.T).astype(np.float64)
+        gram[np.diag_indices_from(gram)] += _RIDGE
+        return design, cho_factor(gram.T, overwrite_a=True, check_finite=False)
 
-        def turn(y: np.ndarray) -> np.ndarray:
-            y = y[taken] * weights[taken, None]
-            turned = vectors.T @ y
-            return np.concatenate([turned, y - vectors @ turned]) if spare else turned
+    def _regression(self, detail: np.ndarray) -> np.ndarray:
+        """The scaled cosines, (n, pixels), that explain n vectors of readings by unit rows."""
+        design, factor = self._factors
+        right_sides = detail @ design if self.is_tall else detail
+        solved = cho_solve(factor, right_sides.T, check_finite=False).T.astype(np.float32)
+        return solved if self.is_tall else solved @ design
 
-        rest = np.zeros(len(taken) if spare else 0)
-        return Directions(np.append(lengths**2, rest), np.append(1 + 0 * lengths, rest + spare / len(taken)), turn)
+    def _misfit(self, detail: np.ndarray) -> np.ndarray:
+        """What the regression leaves over, as the readings times their inverse covariance."""
+        vectors = (detail / self.divisors).reshape(-1, self.rows)
+        peak = np.abs(vectors).max() or 1.0
+        vectors = (vectors / peak).astype(np.float32)
+        misfit = vectors - self._regression(vectors) @ self._factors[0].T
+        return misfit.reshape(detail.shape) * (peak * self.usual_length**2 / self.divisors)
 
+    @cached_property
+    def _mean_weights(self) -> np.ndarray:
+        return self._misfit(self.sums)
 
-class GroupedRig(Rig):
-    """Patterns whose groups see coefficients of their own, which are taken to be independent."""
+    @cached_property
+    def _noise_kept(self) -> np.ndarray:
+        """The sigma of each reading's misfit, for readings of pure noise with a sigma of 1."""
+        noise = np.random.default_rng(0).standard_normal((_NOISE_PROBES, self.rows))
+        return np.sqrt(np.mean(self._misfit(noise) ** 2, 0))
 
-    def __init__(
-        self, sums: np.ndarray, lengths: np.ndarray, on_own: np.ndarray, variances: Callable[[float], np.ndarray]
-    ) -> None:
-        """`on_own` is as in a Showing. `variances` takes a slope, and gives that of each group's coefficients."""
-        super().__init__(sums, lengths)
-        self.on_own, self.variances = on_own, cache(variances)
+    def _unexplained(self, y: np.ndarray) -> np.ndarray:
+        return self._misfit(y - self.means(y) * self.sums) / self._noise_kept
 
-    def _directions(self, weights: np.ndarray, slope: float) -> Directions:
-        groups, size, _ = self.on_own.shape
-        chosen = np.unique(np.linspace(0, groups - 1, min(groups, _MOST_GROUPS)).astype(int))
-        weights = weights.reshape(groups, size)[chosen]
-        own = weights[..., None] * self.on_own[chosen]
-        powers, vectors = np.linalg.eigh(own @ own.swapaxes(1, 2))
-        powers[powers < 1e-12 * powers[:, -1:]] = 0
-        counts = (np.square(vectors) * (weights[..., None] > 0)).sum(1)
+    def _refined(self, guess: np.ndarray, gaps: np.ndarray) -> np.ndarray:
+        def misfit_in_gaps(y: np.ndarray) -> np.ndarray:
+            return gaps * self._misfit(y - self.means(y) * self.sums)
 
-        def turn(y: np.ndarray) -> np.ndarray:
-            weighed = y.reshape(groups, size, -1)[chosen] * weights[..., None]
-            return (vectors.swapaxes(1, 2) @ weighed).reshape(counts.size, -1)
+        iterations = min(gaps.sum(-1).max(), _MOST_FILL_ITERATIONS)
+        right_side, batch_axes = -misfit_in_gaps(guess), guess.ndim - 1
+        solution = conjugate_gradient(misfit_in_gaps, right_side, iterations, batch_axes=batch_axes)
+        return guess + solution.x
 
-        return Directions((powers * self.variances(slope)[chosen, None]).ravel(), counts.ravel(), turn)
-
-
-class ShownRig(GroupedRig):
-    """Orthogonal patterns as a projector shows them. A file holds their coefficients."""
-
-    def __init__(self, showing: Showing, pixels: int, variances: Callable[[float], np.ndarray]) -> None:
-        """`variances` gives those of the coefficients."""
-        on_mean, on_own = showing
-        firsts = showing.has_own.sum(1).cumsum()
-        lengths = np.sqrt(on_mean**2 + np.square(on_own).sum(2)).ravel()
-        super().__init__(on_mean.ravel() * pixels**0.5, lengths, on_own, lambda slope: variances(slope)[firsts])
-        self.showing, self.pixels = showing, pixels
-
-    def stored(self, y: np.ndarray, weights: np.ndarray, means: Callable[[], np.ndarray]) -> Stored:
-        # Patterns of 0 and 1 would all inherit the noise of the one that is all ones, if that alone gave the mean.
-        mean = means() * self.pixels**0.5 if (self.sums[:, None] * weights).any(0).all() else None
-        values, lengths = self.showing.solve((y * weights).T, weights.T, mean)
-        lengths[~weights.any(0)] = 0
-        return Stored(values.T, lengths.T, self.pixels**0.5 * np.eye(values.shape[1], 1))
-
-
-class RecognisedRig(ShownRig):
-    """The same as a user's matrix. A file holds a value for each of its rows."""
-
-    def stored(self, y: np.ndarray, weights: np.ndarray, means: Callable[[], np.ndarray]) -> Stored:
-        coefficients = super().stored(y, weights, means)
-        sees_only_mean = np.repeat(~self.showing.has_own.any(1), self.on_own.shape[1])
-        weights = np.where(sees_only_mean[:, None], weights.max(0), weights)
-        return Rig.stored(self, self.showing.readings(coefficients.values.T).T, weights, means)
+    def _pixels(self, detail: np.ndarray) -> np.ndarray:
+        by_unit_rows = (detail / self.divisors).astype(np.float32)
+        found = self._regression(by_unit_rows.reshape(-1, self.rows))
+        down, across = (cosines(side).astype(np.float32) for side in self.cell)
+        pixels = down.T @ (found.reshape(-1, *self.cell) * self.amplitudes) @ across
+        return pixels.reshape(*detail.shape[:-1], -1)
 
 
-def _variances_of(basis: BlockOperator) -> Callable[[float], np.ndarray]:
-    slopes = (*SLOPES, WHITE)
-    powers = np.stack([cosine_powers(basis.shape, slope).ravel() for slope in slopes], 1).astype(np.float32)
-    parts = np.split(basis.matrix, range(_ROWS_AT_ONCE, basis.rows, _ROWS_AT_ONCE))
-    variances = np.concatenate([np.square(to_cosines(part, basis.shape)) @ powers for part in parts])
-    return lambda slope: variances[:, slopes.index(slope)].astype(np.float64)
+class OperatorRig(Rig):
+    """A model's or another library's operator on planes of `shape`, with rows of about length 1.
+
+    Its cells may overlap, so it draws only whole scenes.
+    """
+
+    def __init__(self, operator: Operator, shape: Sides) -> None:
+        flat = operator.sense(np.ones((1, *shape), np.float32))[0]
+        self.operator = operator
+        self.sums_by_cell = flat.reshape(len(flat), -1).T.astype(np.float64)
+        super().__init__(np.median(self.sums_by_cell, 0), np.ones(len(flat)), shape)
+
+    def _pixels(self, detail: np.ndarray) -> np.ndarray:
+        levels_per_unit = PHOTO_SPREAD / (float(detail.std()) or 1)  # `initial` takes grey levels
+        return self.operator.initial(rows_first(levels_per_unit * detail)) / levels_per_unit
+
+    def pictures(self, y: np.ndarray, places: Places, signs: np.ndarray | float = 1) -> np.ndarray:
+        means = self.means(y).mean(1, keepdims=True)
+        detail = ((y - means * self.sums_by_cell) * signs).astype(np.float32)
+        return self._pixels(places.on_grid(detail, 0)) + means
+
+    def stored(self, y: np.ndarray, weights: np.ndarray) -> Stored:
+        return Stored(y, np.broadcast_to(weights, y.shape), self.sums_by_cell)
 
 
+class PairedRig(Rig):
+    """Another rig's patterns, each followed by its complement.
+
+    `off` and `on` are the values at the two ends of the patterns. Signed ones were shown from 0
+    to 1, and others as they are.
+    """
+
+    group = 2
+
+    def __init__(self, inner: Rig, off: float, on: float) -> None:
+        self.inner, self.is_signed = inner, off < 0
+        # A pattern's own reading is this many times the difference of its pair, plus a constant.
+        self.gain = on if self.is_signed else 0.5
+        total = math.prod(inner.cell) * (1 if self.is_signed else on)
+        differences = inner.sums / self.gain - (0 if self.is_signed else total)
+        sums = (total + np.outer(differences, [1, -1]).ravel()) / 2
+        self.starts_flat = math.isclose(sums[0], total)
+        super().__init__(sums, np.full(len(sums), inner.usual_length / self.gain / 2), inner.cell)
+        self.rows, self.empty_rows = inner.rows, inner.empty_rows
+
+    def _combined(self, y: np.ndarray) -> np.ndarray:
+        """The readings of the inner rig."""
+        constant = 0 if self.is_signed else self.totals(y).mean(-1, keepdims=True) / 2
+        return self.gain * (y[..., ::2] - y[..., 1::2]) + constant
+
+    def _pixels(self, detail: np.ndarray) -> np.ndarray:
+        return self.inner._pixels(self._combined(detail))
+
+    def pictures(self, y: np.ndarray, places: Places, signs: np.ndarray | float = 1) -> np.ndarray:
+        of_pairs = signs[..., ::2] if isinstance(signs, np.ndarray) else signs
+        return self.inner.pictures(self._combined(y), places, of_pairs)
+
+    def stored(self, y: np.ndarray, weights: np.ndarray) -> Stored:
+        taken = self.totals(~np.isnan(y))
+        variances = self.totals(np.where(np.isnan(y), 0, weights**-2.0))
+        # A reading whose complement is missing stands for both, so its noise counts twice.
+        variances = np.where(taken, variances, np.inf) * np.where(taken == 1, 4, 1)
+        combined = np.where(taken, self._combined(self.filled(y)), np.nan)
+        return self.inner.stored(combined, variances**-0.5 / self.gain)
+
+
+@lru_cache(1)
 def matrix_rig(matrix: Matrix) -> Rig:
+    """The rig of a user's or a seeded matrix. It is kept, so that it is factorised only once."""
     if not matrix.operator.orthogonal:
         return DenseRig(matrix)
     basis, showing = matrix.operator.orthogonal
     if showing is None:
-        return GroupedRig(matrix.sums, matrix.lengths, matrix.lengths[:, None, None], _variances_of(basis))
+        return OrthogonalRig(matrix)
     lengths = matrix.lengths.reshape(showing.on_mean.shape)
-    in_units = Showing(showing.on_mean * lengths, showing.on_own * lengths[..., None])
-    return RecognisedRig(in_units, math.prod(matrix.shape), _variances_of(basis))
-
-
-def transform_rig(named: Patterns, shape: Sides, groups: int) -> Rig:
-    operator = named.operator(shape, groups)
-    return ShownRig(named.showing(shape, groups), math.prod(operator.shape), operator.variances)
-
-
-class OperatorRig(GroupedRig):
-    """Any operator on planes of `shape`, whose rows are about as long as 1. Its measurements are stored as they are."""
-
-    def __init__(self, operator: Operator, shape: Sides) -> None:
-        self.operator, self.shape = operator, shape
-        flat = operator.sense(np.ones((1, *shape), np.float32))[0]
-        self.flat, ones = flat.reshape(len(flat), -1).astype(np.float64), np.ones(len(flat))
-        super().__init__(np.median(self.flat, 1), ones, ones[:, None, None], self._probed)
-
-    def _probed(self, slope: float) -> np.ndarray:
-        operator, shape = self.operator, self.shape
-        if isinstance(operator, Mixing):
-            by_band = np.array([usual_spectrum()[band].mean() for band in BANDS], np.float64) ** (slope / PHOTO_SLOPE)
-            return np.repeat(np.tile(by_band, len(operator.counts)), operator.counts.ravel())
-        if isinstance(operator, GridOperator) and operator.grid.stride:
-            shape = operator.grid.padded(_PROBED_SIDE, _PROBED_SIDE)
-        random, gains = np.random.default_rng(0), np.sqrt(cosine_powers(shape, slope))
-        scenes = (filtered(random.standard_normal(gains.size, np.float32), gains) for _ in range(_PROBES))
-        powers = (np.square(operator.sense(scene.reshape(1, *shape))[0]).mean((1, 2)) for scene in scenes)
-        variances = sum(powers, np.zeros(len(self.sums))) / _PROBES
-        # Rows that differ only by the luck of the probes would look like a scene under noise.
-        low, high = np.percentile(variances, (5, 95))
-        return variances if high > _LUCK_OF_PROBES * low else np.full_like(variances, variances.mean())
-
-    def stored(self, y: np.ndarray, weights: np.ndarray, means: Callable[[], np.ndarray]) -> Stored:
-        return Stored(y, weights, self.flat)
+    return ShownRig(basis, Showing(showing.on_mean * lengths, showing.on_own * lengths[..., None]))

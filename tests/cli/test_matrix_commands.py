@@ -68,7 +68,8 @@ def test_a_trained_decoder_holds_its_matrix_and_joins_the_bench(ccs_here, grey, 
     ccs_here("decode", "photo.ccs", "--model", "w.safetensors")
     assert psnr(Image.open("photo.decoded.png"), Image.open("photo.png")) > 28
 
-    bench = "bench --dataset photos --matrix phi.mat --json --method initial,w.safetensors,multirate,jpeg"
+    methods = "initial,w.safetensors,multirate,jpeg"
+    bench = f"bench --dataset photos --matrix phi.mat --json --method {methods}"
     linear, trained, *others = json.loads(ccs_here(*bench.split()).out)
     assert trained["psnr"] > linear["psnr"] + 1 and trained["ratio"] == linear["ratio"] == 42 / 169
     assert trained["matrix"] == linear["matrix"] and [bool(row["absent"]) for row in others] == [

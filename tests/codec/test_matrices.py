@@ -124,8 +124,9 @@ def test_measurements_in_any_clear_layout_are_the_same(scene):
     y = measure(GAUSSIAN, scene)
     layouts = [y, y.T, y.reshape(48, 3, 4), y.T.ravel(), y.T.reshape(-1, 1)]
     assert len({import_measurements(each, GAUSSIAN, (33, 44)).to_bytes() for each in layouts}) == 1
-    with pytest.raises(CcsError, match="row after row"):
-        import_measurements(y.ravel(), GAUSSIAN, (33, 44))
+    with pytest.warns(UserWarning, match="pattern after pattern"):
+        by_patterns = import_measurements(y.ravel(), GAUSSIAN, (33, 44))
+    assert np.allclose(export_measurements(by_patterns)["y"], y, atol=1e-5 * np.abs(y).max())
     with pytest.raises(CcsError, match=r"48 × 12, but a 33 × 45 image needs 48 × 15"):
         import_measurements(y, GAUSSIAN, (33, 45))
 

@@ -126,12 +126,10 @@ def test_as_many_blocks_as_rows_are_read_either_way_and_a_wrong_order_is_noticed
     y, notices = PHI @ blocks_of(scene_of(72, 72)).T, []
     right = import_measurements(y, PHI, (72, 72), notify=notices.append)
     assert not notices
-    assert (
-        import_measurements(y.T, PHI, (72, 72), notify=notices.append).to_bytes()
-        == right.to_bytes()
-    )
+    turned = import_measurements(y.T, PHI, (72, 72), notify=notices.append)
+    assert np.array_equal(turned.measurements(), right.measurements())
     import_measurements(y, ccs_cli.sensing_matrix(PHI, order="F"), (72, 72), notify=notices.append)
-    assert "blocks × rows" in notices[0] and "--order" in notices[1]
+    assert "blocks × patterns" in notices[0] and "--order" in notices[1]
 
 
 @pytest.mark.parametrize(
@@ -225,11 +223,9 @@ def test_named_patterns_encode_and_export_what_they_measure(scene_of, name):
 
 def test_many_dense_hadamard_patterns_are_not_factorised(scene_of, monkeypatch):
     scene, patterns = scene_of(64, 64), walsh_pairs(64, "15%")
-    sizes, eigh = [], np.linalg.eigh
-    monkeypatch.setattr(
-        np.linalg, "eigh", lambda matrix: sizes.append(matrix.shape[-1]) or eigh(matrix)
-    )
-    assert score(read(patterns, scene, 0.1), patterns, scene) > 24 and max(sizes) < 10
+    monkeypatch.setattr(np.linalg, "eigh", None)
+    monkeypatch.setattr("ccs_cli.lab.rig.cho_factor", None)
+    assert score(read(patterns, scene, 0.1), patterns, scene) > 24
 
 
 @pytest.mark.parametrize("model", ["global", "multirate"])
@@ -310,14 +306,6 @@ def test_what_cannot_be_right_names_its_cause(scene_of, change, cause):
     y = read(RANDOM, scene_of(24, 24))
     with pytest.raises(CcsError, match=cause):
         import_measurements(**{"y": y, "matrix": RANDOM} | change(y))
-
-
-def test_readings_in_another_walsh_order_are_refused(scene_of):
-    y = read(walsh_pairs(64, "1/4"), scene_of(64, 64))
-    with pytest.raises(CcsError, match="--ordering zigzag far better"):
-        import_measurements(
-            y, ccs_cli.sensing_matrix("walsh", ordering="sequency"), (64, 64), pairs=True
-        )
 
 
 def test_text_that_holds_no_numbers_is_quoted(tmp_path):

@@ -1,0 +1,271 @@
+"""The conventions by which laboratories show patterns and save readings, and the choice among them.
+
+The readings are taken as the user described them, unless another convention clearly has more
+structure. That one is then taken with a notice, or refused if it contradicts what the user stated.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from fractions import Fraction
+from functools import cached_property
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+
+from ccs_cli.container.header import ORDERINGS
+from ccs_cli.errors import ModelError
+from ccs_cli.lab.arranging import MISSING, Layout, Places, layouts, table_layouts
+from ccs_cli.lab.corrections import Corrected, corrected
+from ccs_cli.lab.exporting import ends_of
+from ccs_cli.lab.rig import PairedRig, Rig, TransformRig, matrix_rig
+from ccs_cli.lab.robust import quantile
+from ccs_cli.lab.structure import CHANCE, NO_STRUCTURE, TRIALS, Sample, Structure
+from ccs_cli.operators.arrays import Sides
+from ccs_cli.operators.matrix import Matrix
+from ccs_cli.operators.transform import ON_OFF, PAIRS, SIGNED, Patterns
+
+# The constants of this file were chosen with tests/simulation.py.
+
+OVERRULE = "--no-check imports them all the same"
+# Under Walsh patterns of 0 and 1 the readings lie around half of the first, and under signed ones
+# around 0. The two are told apart midway, as a share of the first reading.
+_LIT_SHARE = 0.25
+# Readings count as all of one sign if their sum is this share of the sum of their sizes.
+_ONE_SIGN = 0.8
+# AC coupling takes the readings' mean away. It is suspected below this share of their median.
+_AC_MEAN = 0.3
+# Below this share the mean was surely subtracted, and any gain in roughness is evidence enough.
+_NO_MEAN = 1e-6
+# Pairs or phase steps are suspected if their totals vary this much less than chance would have it.
+_STEADY_TOTALS = 0.5
+# That needs so many groups. It is judged on all, and on the first, which are least noisy.
+_FEWEST_GROUPS = 16
+_FIRST_GROUPS = 64
+# No pattern collects more light than a flat one. Noise may leave the flat one at this share.
+_BRIGHT_START = 0.8
+
+
+class Way(NamedTuple):
+    """One way in which the patterns may have been shown."""
+
+    patterns: Matrix | Patterns | None  # None for a model's
+    counts: range  # the numbers of readings that a block may have
+    group: int  # as in a Rig
+    rig: Callable[[int], Rig]  # for so many readings
+    notices: tuple[str, ...] = ()  # how this differs from what the user left unsaid
+    contradiction: str = ""  # the option that fits it, if the user stated another
+
+    @property
+    def is_signed(self) -> bool:
+        """Whether these are named patterns of ±1, which may also be shown as 0 and 1."""
+        return isinstance(self.patterns, Patterns) and self.patterns.shown == SIGNED
+
+
+def way_of_rig(patterns: Matrix | None, rig: Rig) -> Way:
+    """For patterns whose number is fixed."""
+    return Way(patterns, range(len(rig.sums), len(rig.sums) + 1), rig.group, lambda count: rig)
+
+
+def _variant(way: Way, of: Way, notice: str, option: str, is_stated: bool) -> Way:
+    """Marks a `way` as the one `of` which it is a variant, with one `option` changed."""
+    notices = *of.notices, f"{notice}, as with {option}"
+    return way._replace(notices=notices, contradiction=option if is_stated else of.contradiction)
+
+
+def _forgotten_pairs(in_pairs: Way, of: Way) -> Way:
+    notice = "each pattern was taken to be followed by its complement"
+    return _variant(in_pairs, of, notice, "--pairs", is_stated=False)
+
+
+def matrix_ways(matrix: Matrix, pairs: bool) -> list[Way]:
+    """The ways to show a user's or a seeded matrix, the stated one first."""
+    rig = matrix_rig(matrix)
+    single = way_of_rig(matrix, rig)
+    in_pairs = way_of_rig(matrix, PairedRig(rig, *ends_of(matrix.values)))
+    return [in_pairs] if pairs else [single, _forgotten_pairs(in_pairs, single)]
+
+
+def _named_way(named: Patterns, scene: Sides) -> Way:
+    group = max(named.shown, 1)
+    most = group * named.groups_at(scene, named.ratio or Fraction(1))
+    counts = range(most if named.ratio else group, most + 1, group)
+    return Way(named, counts, group, lambda count: TransformRig(named, scene, count // group))
+
+
+def named_ways(named: Patterns, scene: Sides, has_ordering: bool, has_phases: bool) -> list[Way]:
+    """The ways to show Walsh or Fourier patterns, the stated one first.
+
+    `has_ordering` and `has_phases` say whether the user stated those.
+    """
+    stated = _named_way(named, scene)
+    if named.kind == "fourier":
+        steps = 3 if named.shown == 4 else 4
+        way = _named_way(replace(named, shown=steps), scene)
+        notice = f"the fringes were taken to come in {steps} steps"
+        return [stated, _variant(way, stated, notice, f"--phases {steps}", has_phases)]
+    if named.shown == PAIRS:
+        other = _named_way(replace(named, shown=SIGNED), scene)
+        other = _variant(other, stated, "the patterns came singly", "no --pairs", is_stated=True)
+    else:
+        other = _forgotten_pairs(_named_way(named.in_pairs(), scene), stated)
+    ways = [stated, other]
+    for name, shown in product(ORDERINGS if named.ordering else (), (stated, other)):
+        if name != named.ordering:
+            way = _named_way(replace(shown.patterns, ordering=name), scene)  # type: ignore[type-var, arg-type]
+            notice = f"the patterns were taken to be in {name} order"
+            ways.append(_variant(way, shown, notice, f"--ordering {name}", has_ordering))
+    return ways
+
+
+def _are_on_off(y: np.ndarray) -> bool:
+    """Whether readings hold the mean light, as under patterns of 0 and 1 but not signed ones."""
+    first, others = np.nansum(y[..., 0]), np.nansum(y[..., 1:], (0, 1))
+    is_bright = abs(others.sum()) > _LIT_SHARE * abs(first) * np.count_nonzero(others)
+    return bool(is_bright and abs(others.sum()) > _ONE_SIGN * np.abs(others).sum())
+
+
+class Convention:
+    """A way to show the patterns with a layout of the readings: all it takes to draw a picture."""
+
+    def __init__(self, way: Way, layout: Layout, places: Places) -> None:
+        self.way, self.layout, self.places = way, layout, places
+        self.y = layout.y
+        # Conventions that differ only in the order of the patterns have the same grouping.
+        self.grouping = way.group, layout.words
+        self.notices = [*way.notices, *[layout.words] * layout.is_unusual]
+
+    @property
+    def is_short(self) -> bool:
+        """Whether it fits only if one reading was lost."""
+        return bool(self.layout.index[0, 0, -1] == MISSING)
+
+    @cached_property
+    def sample(self) -> Sample:
+        return Sample(self.way.rig(self.y.shape[2]), self.places, self.y)
+
+    def structure(self, y: np.ndarray, trials: int = TRIALS) -> Structure:
+        """The mean structure of the sample's frames, in readings `y` that may be corrected."""
+        value, sigma = self.sample.structure(self.sample.of(y), trials)
+        return Structure(value.mean(), sigma.mean())
+
+    def as_on_off(self) -> "Convention":
+        """The same, for Walsh patterns that were shown as 0 and 1."""
+        assert isinstance(self.way.patterns, Patterns)
+        lit = _named_way(replace(self.way.patterns, shown=ON_OFF), self.places.shape)
+        way = self.way._replace(patterns=lit.patterns, rig=lit.rig)
+        return Convention(way, self.layout, self.places)
+
+    def is_ac_coupled(self) -> bool:
+        """Whether readings that pass for signed ones are those of 0 and 1 without their mean."""
+        if not self.way.is_signed:
+            return False
+        y = self.sample.of(self.y)
+        mean, offset = abs(np.nanmean(y)), np.nanmedian(y)
+        if not mean < _AC_MEAN * abs(offset):
+            return False
+        gain = self.sample.roughness(y) - self.sample.roughness(y - offset)
+        return bool(gain.mean() * self.sample.freedom > CHANCE * (mean > _NO_MEAN * abs(offset)))
+
+
+def _has_steady_totals(y: np.ndarray, group: int) -> bool:
+    """Whether groups of so many readings add up alike, as pairs and phase steps do."""
+    # The first two groups are left out, since flat patterns would outweigh all others.
+    groups = y.reshape(*y.shape[:2], -1, group)[:, :, 2:]
+    if group == 1 or groups.shape[2] < _FEWEST_GROUPS or not _are_on_off(y[..., group:]):
+        return False
+    totals, differences = groups @ np.ones(group), groups[..., 0] - groups[..., 1]
+    steps = np.nan_to_num(np.abs(np.diff([totals, differences])))
+    # A photograph shows in the first groups despite spikes, and a grating in the sums of squares.
+    sizes = steps[..., :_FIRST_GROUPS].sum((1, 2, 3)), np.sqrt(np.square(steps).sum((1, 2, 3)))
+    return any(of_totals < _STEADY_TOTALS * of_differences for of_totals, of_differences in sizes)
+
+
+def _starts_bright(y: np.ndarray) -> bool:
+    """Whether in most frames the first reading stands out most, as that of a flat pattern must."""
+    sizes = np.nan_to_num(np.abs(y - quantile(y))).sum(1)
+    return bool(np.mean(sizes[:, 0] > _BRIGHT_START * sizes.max(1)) > 0.5)
+
+
+def _layouts_of(given: np.ndarray, way: Way, places: Places) -> list[Layout]:
+    """Those of any array; and if it has the shape of a Walsh pattern, those of a table."""
+    found, named = layouts(given, places, way.counts, way.group), way.patterns
+    if way.is_signed and not way.notices and len(places.blocks) == 1:
+        assert isinstance(named, Patterns)
+        if named.ordering and given.shape == named.cell(places.shape):
+            order = named.operator(places.shape, given.size).places[: way.counts[-1]]
+            found += table_layouts(given, order)
+    return [*found[:1], *(layout._replace(is_unusual=True) for layout in found[1:])]
+
+
+def conventions(given: np.ndarray, ways: list[Way], places: Places) -> Iterator[Convention]:
+    """Every convention that fits the shape of the user's array, the likeliest first."""
+    for way in ways:
+        for layout in _layouts_of(given, way, places):
+            convention = Convention(way, layout, places)
+            is_on_off = way.is_signed and _are_on_off(convention.y)
+            yield convention.as_on_off() if is_on_off else convention
+
+
+def _contest(
+    found: list[Convention], stated: Convention | None
+) -> tuple[Convention | None, list[Convention]]:
+    """The favourite, which holds in a tie, and the rivals that are worth a picture.
+
+    Two laws of light need no picture: a flat pattern is the brightest, and groups add up alike.
+    Only the conventions under which the readings obey them best stay in the contest.
+    """
+    found = [each for each in found if not each.is_short or not stated or stated.is_short]
+    obeyed: dict[tuple[int, str], tuple[bool, bool]] = {}
+    for each in found:
+        if each.grouping not in obeyed:
+            starts_bright = isinstance(each.way.patterns, Patterns) and _starts_bright(each.y)
+            obeyed[each.grouping] = starts_bright, _has_steady_totals(each.y, each.way.group)
+    starts_bright, is_steady = max(obeyed.values(), default=(False, False))
+    best = [each for each in found if obeyed[each.grouping] == (starts_bright, is_steady)]
+    favourite = best[0] if is_steady or (stated and starts_bright) else stated
+    # In these orders, a scene that is half dark has steady totals without any pairs.
+    if stated and getattr(stated.way.patterns, "ordering", None) in ("sequency", "natural"):
+        favourite = stated
+    if favourite and not is_steady:  # then nothing speaks for groups that the user did not state
+        best = [each for each in best if each.way.group == 1 or each.grouping == favourite.grouping]
+    return favourite, [each for each in best if each is not favourite]
+
+
+def choose(
+    found: list[Convention],
+    stated_way: Way,
+    check: bool,
+    steady: bool,
+    sigmas_of: Callable[[Convention], np.ndarray | float],
+) -> tuple[Convention, Corrected] | None:
+    """The convention to take, with its readings corrected if `steady`; None if none will do.
+
+    `sigmas_of` gives the stated noise as a convention arranges it. Without `check`, nothing that
+    the user did not describe is considered.
+    """
+
+    def attempt(convention: Convention) -> tuple[Convention, Corrected]:
+        if not steady:
+            return convention, Corrected(convention.y)
+        if check and convention.is_ac_coupled():
+            convention = convention.as_on_off()
+            convention.notices.append("the readings' mean is 0, so the detector seems AC-coupled")
+        return convention, corrected(convention.sample, convention.y, sigmas_of(convention))
+
+    stated = found[0] if found and found[0].way.counts is stated_way.counts else None
+    favourite, rivals = _contest(found, stated) if check else (stated, [])
+    chosen = attempt(favourite) if favourite else None
+    if rivals:
+        entrants = [(each, Corrected(each.y)) for each in rivals] + ([chosen] if chosen else [])
+        leader, _ = max(entrants, key=lambda each: each[0].structure(each[1].y, trials=1).value)
+        if leader in rivals:
+            # A fault of the sensor may look like structure, so both are judged after correction.
+            challenger = attempt(leader)
+            to_beat = chosen[0].structure(chosen[1].y) if chosen else NO_STRUCTURE
+            if challenger[0].structure(challenger[1].y).beats(to_beat):
+                chosen = challenger
+    if chosen and chosen[0].way.contradiction:
+        better = f"the readings fit {chosen[0].way.contradiction} far better than what was stated"
+        raise ModelError(f"{better}; {OVERRULE}")
+    return None if not chosen or (chosen[0].is_short and chosen[1].lost is None) else chosen

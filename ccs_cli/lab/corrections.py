@@ -1,0 +1,160 @@
+"""Faults of a sensor, and their removal: a missed trigger, bad readings, and those of the light.
+
+Each correction is only a proposal, and is kept if it makes the picture clearly calmer. Where the
+patterns come in groups, their totals bear witness too, since they ought to be level.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from ccs_cli.lab.arranging import Places
+from ccs_cli.lab.light import EVIDENCE_PER_TERM, LEAST_GAIN_OF_TOTALS, find_light, noticeable_dark
+from ccs_cli.lab.robust import MEDIAN_OF_NORMAL, robust_sigma, running_median
+from ccs_cli.lab.structure import CHANCE, Sample, roughness
+
+# The constants of this file were chosen with tests/simulation.py.
+
+# With fewer groups of readings than this, nothing is corrected.
+_FEWEST_GROUPS = 32
+
+# A missed trigger is sought at so many places, and then again around the best, ever more closely.
+_TRIGGER_PLACES = 6
+# Pairs that are out of step lose half their power, so mending them may add this much roughness.
+_MOST_NEW_ROUGHNESS = math.log(2) / 2
+
+# A reading is suspect if its residual is this many sigmas of those within _SPIKE_REACH groups.
+_SPIKE_SIGMAS = 6.0
+_SPIKE_REACH = 15
+# A residual below this share of the largest reading is rounding.
+_ROUNDING = 1e-6
+# In each block, so many suspects are tried, the worst first; or until so many in a row were good.
+_MOST_SUSPECTS = 24
+_MOST_INNOCENT = 3
+
+
+class Corrected(NamedTuple):
+    """Arranged readings without the faults that were found. Those that were left out are NaN."""
+
+    y: np.ndarray
+    notices: tuple[str, ...] = ()
+    lost: int | None = None  # the index of a reading that the detector missed
+    drift: np.ndarray | float = 0.0  # of each frame: the lamp's largest relative change
+    dark: np.ndarray | float = 0.0  # of each frame
+
+
+def with_gap(y: np.ndarray, place: int | None) -> np.ndarray:
+    """Puts NaN at a place in time, if any. The later readings move on, and the last is dropped."""
+    return y if place is None else np.insert(y[..., :-1], place, np.nan, -1)
+
+
+def _calmest_gap(sample: Sample, y: np.ndarray) -> tuple[int, float]:
+    """The place at which a gap lowers the unevenness most, and by how much; by a coarse search."""
+
+    def with_gap_at(place: int | None) -> float:
+        return roughness(sample.unevenness(with_gap(y, place))).mean()
+
+    as_given, gains = with_gap_at(None), dict[int, float]()
+    low, high = 0, y.shape[2] - 1
+    while True:
+        spacing = math.ceil((high - low + 1) / _TRIGGER_PLACES)
+        for place in sorted(set(range(low, high + 1, spacing)) - set(gains)):
+            gains[place] = as_given - with_gap_at(place)
+        best = max(gains, key=gains.__getitem__)
+        if spacing == 1 or gains[best] * sample.freedom < CHANCE:
+            return best, gains[best]
+        low, high = max(best - spacing + 1, 0), min(best + spacing - 1, y.shape[2] - 1)
+
+
+def _missed_trigger(sample: Sample, y: np.ndarray) -> int | None:
+    """The index of the reading that was lost from the sample's readings `y`, if one was."""
+    rig = sample.rig
+    if rig.group == 1 and rig.is_lit and rig.starts_flat:
+        # The first reading sets the level of all others, and a wrong one would drown the picture.
+        y = np.where(np.arange(y.shape[2]) == 0, np.nan, y)
+    place, gain = _calmest_gap(sample, y)
+    if gain * sample.freedom < CHANCE:
+        return None
+    # Totals cannot tell which member of a group was lost. Of places that tie, take the first.
+    nearby = range(max(place - rig.group, 0), min(place + rig.group, y.shape[2]))
+    found = np.array([sample.roughness(with_gap(y, each)).mean() for each in nearby])
+    place = nearby[np.argmax((found - found.min()) * sample.freedom < EVIDENCE_PER_TERM)]
+    if found.min() > sample.roughness(y).mean() + _MOST_NEW_ROUGHNESS:
+        return None
+    is_witnessed = rig.group > 1 and gain > LEAST_GAIN_OF_TOTALS
+    is_real = is_witnessed or sample.structure(with_gap(y, place)).beats(sample.structure(y)).all()
+    return place if is_real else None
+
+
+def _suspicion(sample: Sample, y: np.ndarray, sigmas: np.ndarray | float) -> np.ndarray:
+    """Each group's residual if that is an outlier, and else 0: (frames × blocks, groups)."""
+    rig = sample.rig
+    residuals = rig.residuals(rig.filled(y))
+    sizes = np.abs(residuals - running_median(residuals, _SPIKE_REACH))
+    usual = np.maximum(running_median(sizes, _SPIKE_REACH) / MEDIAN_OF_NORMAL, robust_sigma(sizes))
+    least = _SPIKE_SIGMAS * np.fmax(usual, rig.sigmas_of_residuals(sigmas))
+    sizes[..., : int(rig.starts_flat)] = 0  # these tell the mean, which no roughness can judge
+    is_outlier = sizes > least + _ROUNDING * np.nanmax(np.abs(y))
+    return (sizes * is_outlier).reshape(-1, sizes.shape[2])
+
+
+def _without_spikes(whole: Sample, y: np.ndarray, sigmas: np.ndarray | float) -> np.ndarray:
+    """Sets bad readings to NaN. Each block of each frame is judged by its own picture."""
+    suspicion, group = _suspicion(whole, y, sigmas), whole.rig.group
+    active = np.flatnonzero(suspicion.any(1))
+    if not len(active):
+        return y
+    given = y.reshape(-1, 1, y.shape[2])
+    sample = Sample(whole.rig, Places(whole.rig.cell, (1, 1), np.arange(1)), given)
+    cleaned, calmest, innocent = given.copy(), np.zeros(len(given)), np.zeros(len(given))
+    calmest[active] = sample.roughness(given[active])
+    for _ in range(_MOST_SUSPECTS):
+        worst, so_far = suspicion[active].argmax(1), cleaned[active]
+        suspicion[active, worst] = 0
+        innocent[active] += 1
+        for member in range(group):
+            trial = so_far.copy()
+            trial[np.arange(len(active)), 0, worst * group + member] = np.nan
+            found = sample.roughness(trial)
+            # The total of a group has borne witness already, so it needs less evidence.
+            wins = (calmest[active] - found) * sample.freedom > CHANCE / group**2
+            cleaned[active[wins]], calmest[active[wins]] = trial[wins], found[wins]
+            innocent[active[wins]] = 0
+        active = active[suspicion[active].any(1) & (innocent[active] < _MOST_INNOCENT)]
+        if not len(active):
+            break
+    changed = np.flatnonzero((np.isnan(cleaned) != np.isnan(given)).any((1, 2)))
+    if group == 1 and len(changed):
+        # A grating is a few outstanding readings too, but what it leaves behind is no picture.
+        before, after = sample.structure(given[changed]), sample.structure(cleaned[changed])
+        restored = changed[~after.beats(before._replace(sigma=0 * before.sigma))]
+        cleaned[restored] = given[restored]
+    return cleaned.reshape(y.shape)
+
+
+def corrected(sample: Sample, y: np.ndarray, sigmas: np.ndarray | float) -> Corrected:
+    """All the arranged readings `y` without the faults that they show. `sigmas` is stated noise."""
+    if y.shape[2] < _FEWEST_GROUPS * sample.rig.group:
+        return Corrected(y)
+    lost = _missed_trigger(sample, sample.of(y))
+    y = with_gap(y, lost)
+    cleaned = _without_spikes(sample, y, sigmas)
+    bad = np.count_nonzero(np.isnan(cleaned) != np.isnan(y))
+    filled = sample.rig.filled(cleaned)
+    light = find_light(sample, filled)
+    drift, hum = np.abs(light.drift).max(1), np.abs(light.hum).max()
+    dark = noticeable_dark(sample, filled, light) if light.dark.any() else 0 * drift
+
+    notices = []
+    if lost is not None:
+        notices.append(f"a reading was lost near number {lost + 1}, so later ones were moved on")
+    if bad:
+        notices.append(f"{bad} bad {'readings were' if bad > 1 else 'reading was'} left out")
+    if drift.any():
+        notices.append(f"a drift of {drift.max():.2%} in the light was removed")
+    if hum:
+        notices.append(f"a hum of {hum:.2%}, every {light.period:.1f} readings, was removed")
+    if dark.any():
+        notices.append(f"a dark level of {np.median(dark[dark != 0]):.4g} was removed")
+    return Corrected(light.removed_from(cleaned), tuple(notices), lost, drift, dark)
