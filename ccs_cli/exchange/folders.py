@@ -15,11 +15,13 @@ from ccs_cli.limits import check_array_size, spell
 
 
 def _counting_order(path: Path) -> list[str | int]:
-    """So that 2.png comes before 10.png."""
-    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", path.as_posix()))]
+    """A sorting key that compares runs of digits as numbers, so 2.png comes before 10.png."""
+    parts = re.split(r"(\d+)", path.as_posix())  # every second part is a run of digits
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)]
 
 
 def _read_pattern(path: Path) -> np.ndarray:
+    """The grey samples of one image file: (height, width)."""
     from ccs_cli.images.convert import to_grey
     from ccs_cli.images.read import read_image
 
@@ -33,7 +35,7 @@ def _read_pattern(path: Path) -> np.ndarray:
 
 
 def read_folder(folder: Path) -> np.ndarray:
-    """(files, height, width): their samples, in the order of their names."""
+    """The samples of a folder's images, in the order of their names: (files, height, width)."""
     paths = sorted(list_images(folder), key=_counting_order)
     if not paths:
         raise FormatError("the folder holds no images")
@@ -50,16 +52,22 @@ def read_folder(folder: Path) -> np.ndarray:
 
 
 def write_folder(folder: Path, patterns: Iterable[np.ndarray], count: int) -> None:
-    """An 8-bit PNG for each pattern, whose values are from 0 to 1. The folder appears whole or not at all."""
+    """Writes `count` patterns, with values from 0 to 1, as numbered 8-bit PNG files.
+
+    The folder appears whole or not at all.
+    """
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise OccupiedError(f"{folder} is not an empty folder, and old patterns must not mix with new; name another")
+        raise OccupiedError(
+            f"{folder} is not an empty folder, and old patterns must not mix with new; name another"
+        )
     target = folder.resolve()
+    digits = len(str(count))
     with TemporaryDirectory(prefix=".ccs-", dir=target.parent) as temporary:
         filling = Path(temporary, "patterns")
         filling.mkdir()
         for number, pattern in enumerate(patterns, 1):
             image = Image.fromarray(np.rint(255 * pattern).astype(np.uint8))
-            image.save(filling / f"{number:0{len(str(count))}}.png")
+            image.save(filling / f"{number:0{digits}}.png")
         if target.exists():
             target.rmdir()
         filling.rename(target)

@@ -1,94 +1,209 @@
-"""Tables of numbers as text, the way programs and spreadsheets save them."""
+"""Tables of numbers in text, as spreadsheets, data loggers and LabVIEW save them.
 
-import csv
+A file has a preamble of titles, settings and headings, and then the table. The first lines show
+where the table starts and which columns hold numbers. From there on every line must fit: a line
+that does not is an error, since skipping it would give each later reading to the wrong pattern.
+"""
+
 import re
-from collections.abc import Iterator
+from array import array
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from io import TextIOWrapper
+from itertools import chain, islice, pairwise, zip_longest
 from typing import IO
 
 import numpy as np
 
 from ccs_cli.errors import FormatError
+from ccs_cli.exchange.cells import (
+    QUOTED_LENGTH,
+    SAMPLE_LINES,
+    VOTING_LINES,
+    Kind,
+    Line,
+    NumberReader,
+    kind_of,
+    split_lines,
+)
 from ccs_cli.limits import check_array_size
 
-_MISSING = r"#[A-Z/0]+[!?]|#?(?i:n/?a|null|none)\b"  # as spreadsheets and R write it
-_COMMENT = re.compile(rf"\s*(?!{_MISSING})[#%]")
-_SEPARATORS = ";\t,"  # the first that a line holds parts its cells; else spaces do
-_MINUS_SIGNS = str.maketrans("−–", "--")
-_STARTS_AS_A_NUMBER = re.compile(rf"[-+]?[.,]?\d|(?i:[-+]?(nan|inf)|{_MISSING})$")
-_COMPLEX = re.compile(r"\(?[-+\d.e]*\d[ij]\)?", re.IGNORECASE)
-_MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
-_TRUTHS = {"true": "1", "false": "0"}
+# Fewer rising numbers than this may rise by chance, and are not taken for headings.
+_MIN_NUMERIC_HEADINGS = 3
+# From the LabVIEW Measurement format (.lvm): its first word, and the heading of its time columns.
+_LABVIEW_TITLE = "LabVIEW"
+_LABVIEW_TIME = "X_Value"
+
+# The label of a line that a spreadsheet's user put under the readings.
+_SUMMARY_LABEL = re.compile(r"(total|sum|mean|average):?", re.IGNORECASE)
+# The units that a meter writes beside its readings, with the prefixes of its ranges.
+_UNIT = re.compile(r"[pnuµμmk]?[VAW]")
+
+_BLANK = (Kind.EMPTY, Kind.ABSENT)
 
 
-def _split(line: str) -> list[str]:
-    unquoted = re.sub(r'"[^"]*"', "", line)
-    separator = next((each for each in _SEPARATORS if each in unquoted), " ")
-    if separator == "," and re.search(r"\d +[-+\d]", unquoted):  # 0,5 0,25
-        separator = " "
-    cells = [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
-    while cells and not cells[-1]:
-        cells.pop()
-    return [_TRUTHS.get(cell.lower(), cell) for cell in cells]
+def _labview_table(lines: Iterator[Line]) -> Iterator[Line]:
+    """The headings and the data of a LabVIEW file, with its time columns emptied.
+
+    Each segment of such a file has its own settings. Only they and the headings start with a word.
+    """
+    headings: list[str] = []
+    for line in lines:
+        if line.cells[0] == _LABVIEW_TIME and not headings:
+            headings = line.cells
+            yield line
+        elif headings and kind_of(line.cells[0]) != Kind.WORD:
+            pairs = zip_longest(line.cells, headings[: len(line.cells)])
+            cells = ["" if heading == _LABVIEW_TIME else cell for cell, heading in pairs]
+            yield replace(line, cells=cells)
 
 
-def _lines(text: IO[str]) -> Iterator[tuple[int, list[str]]]:
-    """The number and the cells of each line that holds something."""
-    for number, line in enumerate(text, 1):
-        if "\0" in line:
-            raise FormatError("not a .npy, .npz or .mat file, nor text in UTF-8; save it as CSV in UTF-8")
-        if not _COMMENT.match(line) and (cells := _split(line.translate(_MINUS_SIGNS))):
-            yield number, cells
+def _fits(kinds: Sequence[Kind], usual: Sequence[Kind]) -> bool:
+    """Whether a line is laid out as a `usual` line of the table, apart from blank cells."""
+    pairs = zip(kinds, usual, strict=False)
+    is_alike = all(kind == other or kind in _BLANK or other in _BLANK for kind, other in pairs)
+    return is_alike and len(kinds) == len(usual)
 
 
-def _is_heading(cells: list[str]) -> bool:
-    """Words, or the column numbers 0, 1, 2… that pandas writes, after an empty cell if it numbers the rows too."""
-    names = cells if cells[0] else cells[1:]
-    is_counting = len(cells) > 1 and names == [str(index) for index in range(len(names))]
-    could_be_a_pattern = cells == ["0", "1"]
-    return (is_counting and not could_be_a_pattern) or not any(map(_STARTS_AS_A_NUMBER.match, cells))
+def _is_heading(line: Line, usual: Sequence[Kind]) -> bool:
+    """Whether a line is a title or names the columns, in a table whose lines are like `usual`."""
+    kinds = line.kinds
+    # pandas numbers the columns 0, 1, 2…, after an empty cell if it numbers the lines too.
+    names = line.cells[0 if line.cells[0] else 1 : line.width]
+    is_counting = line.width > 1 and all(name == str(i) for i, name in enumerate(names))
+    if is_counting and line.cells != ["0", "1"]:  # those two could be a pattern
+        return True
+    if Kind.NUMBER not in kinds:
+        is_bad_number = kinds == [Kind.GARBLED] or set(kinds) <= set(_BLANK)
+        return not (is_bad_number or (Kind.NUMBER in usual and _fits(kinds, usual)))
+    # A spectrometer heads its columns with their wavelengths, as in "pattern,400,401,402".
+    if kinds[0] != Kind.WORD or usual[0] == Kind.WORD or set(kinds[1:]) != {Kind.NUMBER}:
+        return False
+    numbers = list(NumberReader().read(line, range(1, len(kinds))))
+    return len(numbers) >= _MIN_NUMERIC_HEADINGS and all(a < b for a, b in pairwise(numbers))
 
 
-class _Numbers:
-    """Reads cells, and finds out whether their commas and points can be trusted as decimal marks."""
+def _table_start(sample: Sequence[Line]) -> int:
+    """The index of the table's first line, which follows the last heading of the preamble.
 
-    def __init__(self) -> None:
-        self.first_comma: str | None = None
-        self.has_points = self.has_decimal_commas = False
-
-    def read(self, number: int, cells: list[str]) -> np.ndarray:
-        if with_comma := [cell for cell in cells if "," in cell]:
-            self.first_comma = self.first_comma or f"line {number}: '{with_comma[0]}'"
-            self.has_decimal_commas |= not all(map(_MAYBE_THOUSANDS.fullmatch, with_comma))
-        self.has_points |= any("." in cell for cell in cells)
-        values = np.empty(len(cells))
-        for column, cell in enumerate(cells):
-            try:
-                values[column] = float(cell.replace(",", "."))
-            except ValueError:
-                what = "complex" if _COMPLEX.fullmatch(cell) else "not a plain number"
-                raise FormatError(f"line {number}, column {column + 1}: '{cell[:40]}' is {what}") from None
-        return values
-
-    def check_marks(self) -> None:
-        if self.first_comma and (self.has_points or not self.has_decimal_commas):
-            raise FormatError(f"{self.first_comma} may have a decimal comma or a thousands mark; write plain numbers")
+    Settings such as "Gain,3" belong to the preamble only if a heading follows them.
+    """
+    of_numbers = (line.kinds for line in reversed(sample) if not line.is_comment)
+    usual = next((kinds for kinds in of_numbers if Kind.NUMBER in kinds), [Kind.WORD])
+    start = 0
+    for index, line in enumerate(sample):
+        if line.is_comment:
+            start += start == index
+        elif _is_heading(line, usual):
+            start = index + 1
+        elif Kind.NUMBER in line.kinds and (line.kinds[0] != Kind.WORD or line.kinds == usual):
+            break
+    return start
 
 
-def read_table(stream: IO[bytes]) -> np.ndarray:
-    """A float64 (lines, columns) array. Titles and headings above the numbers are passed over."""
-    rows: list[np.ndarray] = []
-    numbers, skipped_columns, last_heading = _Numbers(), 0, ""
-    for number, cells in _lines(TextIOWrapper(stream, "utf-8-sig", errors="replace")):
-        if not rows and _is_heading(cells):
-            skipped_columns = 0 if cells[0] else 1  # a column with no heading labels the rows
-            last_heading = f"; line {number} reads '{' '.join(cells)[:60]}'"
-            continue
-        rows.append(numbers.read(number, cells[skipped_columns:]))
-        if len(rows[-1]) != len(rows[0]):
-            raise FormatError(f"line {number} has {len(rows[-1])} numbers, but the lines above have {len(rows[0])}")
-        check_array_size((len(rows), len(rows[0])))
-    if not rows:
-        raise FormatError(f"the file holds no plain numbers{last_heading}")
-    numbers.check_marks()
-    return np.stack(rows)
+def _numeric_columns(preamble: Sequence[Line], table: Sequence[Line]) -> list[int]:
+    """The columns that hold numbers, and not words, times or the labels of lines."""
+    written = [line for line in preamble if not line.is_comment]
+    headings = written[-1] if written else None
+    votes = list(zip_longest(*(line.kinds for line in table[:VOTING_LINES]), fillvalue=Kind.EMPTY))
+    filled = [column for column, vote in enumerate(votes) if vote.count(Kind.EMPTY) < len(vote)]
+    columns = []
+    for column in range(min(filled, default=0), max(filled, default=0) + 1):
+        numbers = votes[column].count(Kind.NUMBER) + votes[column].count(Kind.GARBLED)
+        labels = votes[column].count(Kind.WORD) + votes[column].count(Kind.TIME)
+        name = headings.cell(column) if headings else None
+        labels_lines = name == "" and column == 0  # as pandas and R write them
+        is_unused = not numbers and name and kind_of(name) == Kind.WORD  # such as "Comment"
+        if numbers >= labels and not (labels_lines or is_unused):
+            columns.append(column)
+    return columns
+
+
+def _named_column(asked: str, preamble: Sequence[Line], table: Sequence[Line]) -> int:
+    """The index of the column with that heading, or else with that number counted from 1."""
+    width = max(line.width for line in table[:VOTING_LINES])
+    # Where spaces separate cells, a heading of two words would shift all later ones.
+    headings = [
+        line
+        for line in preamble
+        if line.width == width or (line.width > width and line.separator != " ")
+    ]
+    for line in reversed(headings):
+        if line.cells.count(asked) > 1:
+            raise FormatError(f"several columns are headed '{asked}'; pick one by its number")
+        if asked in line.cells:
+            return line.cells.index(asked)
+    if asked.isdecimal() and 1 <= int(asked) <= width:
+        return int(asked) - 1
+    names = ", ".join(filter(None, headings[-1].cells)) if headings else ""
+    choices = f"one of {names[: 2 * QUOTED_LENGTH]}, or " if names else ""
+    raise FormatError(f"there is no column '{asked}'; give {choices}a number from 1 to {width}")
+
+
+def _check_for_split_decimals(table: Sequence[Line]) -> None:
+    """Refuses one column with decimal commas, such as "0,05", which looks like two columns."""
+    texts = [line.separator.join(line.cells) for line in table]
+    padded = [text for text in texts if re.search(r",0\d", text)]
+    if padded and all(re.fullmatch(r"[-+]?\d+,\d+([eE][-+]?\d+)?", text) for text in texts):
+        raise FormatError(f"'{padded[0]}' may be one number or two; write decimal points")
+
+
+def _check_units(line: Line, columns: Sequence[int], units: dict[int, str]) -> None:
+    """Refuses a unit that changes beside a column, as from V to mV. `units` records them."""
+    for column in columns:
+        unit = line.cell(column + 1)
+        if _UNIT.fullmatch(unit) and units.setdefault(column, unit) != unit:
+            raise FormatError(
+                f"line {line.number} is in {unit}, after lines in {units[column]}; use one unit"
+            )
+
+
+def _check_layout(line: Line, columns: Sequence[int], takes_all: bool) -> None:
+    """Refuses a line that lacks one of the `columns`, has a number beyond them, or is a total."""
+    if _SUMMARY_LABEL.fullmatch(line.cells[0]):
+        raise FormatError(f"line {line.number} is a {line.cells[0]} of the others; delete it")
+    beyond = line.cells[columns[-1] + 1 :] if takes_all else []
+    if len(line.cells) <= columns[-1] or Kind.NUMBER in map(kind_of, beyond):
+        count = line.kinds.count(Kind.NUMBER)
+        raise FormatError(
+            f"line {line.number} has {count} numbers, which does not fit the lines around it"
+        )
+
+
+def read_table(stream: IO[bytes], column: str | None = None) -> np.ndarray:
+    """A float64 array (lines, columns) of all columns of numbers, or of the one `column`.
+
+    An empty cell, or one such as n/a, becomes NaN.
+    """
+    lines = split_lines(TextIOWrapper(stream, "utf-8-sig", errors="replace"))
+    first = list(islice(lines, 1))
+    is_labview = first and first[0].cells[0].startswith(_LABVIEW_TITLE)
+    lines = _labview_table(lines) if is_labview else chain(first, lines)
+    sample = list(islice(lines, SAMPLE_LINES))
+    start = _table_start(sample)
+    preamble = sample[:start]
+    table = [line for line in sample[start:] if not line.is_comment]
+
+    columns = []
+    if table and column:
+        columns = [_named_column(column, preamble, table)]
+    elif table:
+        columns = _numeric_columns(preamble, table)
+    if not columns:
+        text = " ".join(sample[-1].cells)[:QUOTED_LENGTH] if sample else ""
+        example = text and f"; line {sample[-1].number} reads '{text}'"
+        raise FormatError(f"the file holds no plain numbers{example}")
+    _check_for_split_decimals(table)
+
+    reader = NumberReader()
+    before_gaps = sorted(set(columns) - {each - 1 for each in columns})  # a unit may follow these
+    units: dict[int, str] = {}
+    values = array("d")
+    for line in chain(table, lines):
+        if not line.is_comment:
+            _check_layout(line, columns, takes_all=not column)
+            _check_units(line, before_gaps, units)
+            values.extend(reader.read(line, columns))
+            check_array_size((len(values) // len(columns), len(columns)))
+    reader.check_commas()
+    return np.frombuffer(values).reshape(-1, len(columns))
