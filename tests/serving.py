@@ -11,7 +11,10 @@ from ccs_cli.images import datasets
 
 
 class Handler(SimpleHTTPRequestHandler):
-    """First gives the server's `refusals`, each a status, its headers, and perhaps the start of a body."""
+    """Serves files, but first answers with each of the server's `refusals`.
+
+    A refusal is a status, its headers, and perhaps the start of a body.
+    """
 
     def do_GET(self):
         if not self.server.refusals:

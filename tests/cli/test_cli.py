@@ -33,11 +33,9 @@ def tree(folder):
 @both_models
 def test_encode_info_trim_decode(ccs_here, small, model):
     result = ccs_here("encode", "photo.png", "--ratio", "25%", "--model", model)
-    assert (
-        not result.out
-        and f"{os.path.getsize('photo.ccs'):,} bytes" in result.err
-        and "(1/4)" in result.err
-    )
+    assert not result.out
+    assert f"{os.path.getsize('photo.ccs'):,} bytes" in result.err
+    assert "(1/4)" in result.err
     info = json.loads(ccs_here("info", "photo.ccs", "--json").out)
     assert (info["width"], info["height"], info["ratio"], info["model"]) == (90, 75, 0.25, model)
     ccs_here("trim", "photo.ccs", "--ratio", "1/64", "-o", "small.ccs")
@@ -135,11 +133,9 @@ def test_a_failed_write_leaves_the_old_file_and_no_other(ccs):
 def test_a_failed_input_is_named_and_the_rest_go_on(ccs_here):
     Path("junk.png").write_text("junk")
     lines = ccs_here("encode", "junk.png", "gone.png", "photo.png", "-q", status=1).err.splitlines()
-    assert (
-        len(lines) == 2
-        and "junk.png: not a PNG" in lines[0]
-        and "gone.png: No such file" in lines[1]
-    )
+    assert len(lines) == 2
+    assert "junk.png: not a PNG" in lines[0]
+    assert "gone.png: No such file" in lines[1]
     Path("cut.ccs").write_bytes(Path("photo.ccs").read_bytes()[:-9])
     result = ccs_here(
         "decode", "--initial", "--json", "cut.ccs", "photo.png", "photo.ccs", "-o", "out", status=1
@@ -226,11 +222,9 @@ def test_control_characters_in_a_name_stay_off_the_terminal_and_growth_is_noted(
     name = os.fsdecode(b"a\x1b[2J\n\xff.png")
     Image.new("L", (1, 1)).save(name)
     messages = ccs("encode", name).error
-    assert (
-        "\x1b" not in messages
-        and len(messages.splitlines()) == 2
-        and "larger than its source" in messages
-    )
+    assert "\x1b" not in messages
+    assert len(messages.splitlines()) == 2
+    assert "larger than its source" in messages
 
 
 @given(

@@ -14,8 +14,7 @@ from ccs_cli import Decoder, decode, encode, load
 from ccs_cli.bench.codec import decoder_cost
 from ccs_cli.codec.models import bundled, find_weights
 from ccs_cli.errors import FormatError, LimitError, ModelError, OptionError
-from ccs_cli.operators.ratio import parse_ratio
-from ccs_cli.sensing.fixed import share_rows
+from ccs_cli.operators.ratio import parse_ratio, share_rows
 
 
 @pytest.mark.parametrize(
@@ -50,13 +49,11 @@ def test_any_size_round_trips(photo, model, shape):
 
 @both_models
 def test_each_stage_and_each_higher_ratio_is_better(small, model):
-    encoded, higher = (
-        encode(Image.fromarray(small), ratio, model=model) for ratio in ("1/16", "1/4")
-    )
+    encoded = encode(Image.fromarray(small), "1/16", model=model)
+    higher = encode(Image.fromarray(small), "1/4", model=model)
     stages = [Decoder(initial=True), Decoder(fast=True), Decoder()]
-    scores = [psnr(stage.decode(encoded), small) for stage in stages] + [
-        psnr(decode(higher), small)
-    ]
+    pictures = [*(stage.decode(encoded) for stage in stages), decode(higher)]
+    scores = [psnr(picture, small) for picture in pictures]
     assert (np.diff(scores) > 0.3).all()
 
 
@@ -82,10 +79,8 @@ def test_the_default_step_costs_little(photo, model, ratio):
     """Adaptive sensing trades more: its step is as coarse as its threshold."""
     image = photo[:256:2, 100:484:2]
     plain, packed = (encode(image, ratio, model=model, plain=plain) for plain in (True, False))
-    assert (
-        psnr(decode(plain), image) - psnr(decode(packed), image)
-        < {"adaptive": 0.7, "multirate": 0.2}[model]
-    )
+    loss = psnr(decode(plain), image) - psnr(decode(packed), image)
+    assert loss < {"adaptive": 0.7, "multirate": 0.2}[model]
     assert len(packed.to_bytes()) < len(plain.to_bytes()) / 3
 
 
@@ -99,17 +94,24 @@ def test_trimming_fixed_rows_equals_encoding_at_the_lower_ratio(small):
         trimmed.trim("1/16")
 
 
-@pytest.mark.parametrize("options", [{}, {"initial": True}])
-def test_tiles_agree_with_the_whole_image(photo, options):
+@pytest.mark.parametrize(("options", "worst"), [({}, 3), ({"initial": True}, 1)])
+def test_tiles_agree_with_the_whole_image(photo, options, worst):
+    """A network in 8-bit arithmetic rounds a few samples otherwise. A seam is off by far more."""
     image = photo[:150, 150:400]
     encoded = encode(image)
-    whole, tiled = (
-        Decoder(tile=tile, **options).decode(encoded).astype(int) for tile in (None, 160)
-    )
-    assert (
-        np.percentile(np.abs(whole - tiled), 99.9) <= 2
-    )  # in 8 bits, lone samples round otherwise
+    whole, tiled = (Decoder(tile=tile, **options).decode(encoded) for tile in (None, 160))
+    differences = np.abs(whole.astype(int) - tiled)
+    assert differences.max() <= worst
+    assert np.percentile(differences, 99.9) <= 2
     assert abs(psnr(whole, image) - psnr(tiled, image)) < 0.02
+
+
+def test_a_crop_of_a_scene_wide_operator_is_cut_from_the_whole_scene(small):
+    walsh = ccs_cli.sensing_matrix("walsh", "25%", shape=(32, 64))
+    encoded = encode(small[:32, :64, 1], matrix=walsh)
+    whole = Decoder(initial=True).decode(encoded)
+    part = Decoder(initial=True, tile=8, crop=(50, 20, 9, 7)).decode(encoded)
+    np.testing.assert_array_equal(part, whole[20:27, 50:59])
 
 
 def test_running_out_of_device_memory_retries_with_smaller_tiles(photo, monkeypatch):
@@ -156,9 +158,8 @@ def test_knowing_the_noise_helps(small, model):
 def test_a_budget_is_nearly_filled_and_never_passed(photo, model, size):
     encoded = encode(photo[:160, :240], model=model, size=size)
     assert 0.97 * size <= len(encoded.to_bytes()) <= size
-    for stored, kept in zip(
-        load(encoded.to_bytes()).measurements(), encoded.measurements(), strict=True
-    ):
+    reloaded = load(encoded.to_bytes())
+    for stored, kept in zip(reloaded.measurements(), encoded.measurements(), strict=True):
         np.testing.assert_array_equal(stored, kept)
 
 

@@ -26,9 +26,8 @@ def test_an_image_comes_back_in_its_mode(small, tmp_path, mode):
     image = image.convert(mode if mode[0] in "LR" else "L").convert(mode)
     image.save(tmp_path / "a.ccs", quality=90)
     with Image.open(tmp_path / "a.ccs") as back:
-        assert (back.format, back.mode, back.size) == ("CCS", mode, (90, 75)) and psnr(
-            back, image
-        ) > 35
+        assert (back.format, back.mode, back.size) == ("CCS", mode, (90, 75))
+        assert psnr(back, image) > 35
 
 
 def test_size_mode_and_profile_come_from_the_header_alone(small, monkeypatch):

@@ -1,6 +1,8 @@
 """Crops, small pictures, and a file for each page."""
 
+import os
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -24,16 +26,20 @@ def test_a_crop_has_the_pixels_of_the_whole(photo, options):
     encoded = encode(photo[:170, 150:380], **options)
     crop, whole = decode(encoded, crop=(99, 70, 41, 30)), decode(encoded)[70:100, 99:140]
     assert crop.shape == whole.shape and psnr(crop, whole) > 52
+    assert np.abs(crop.astype(int) - whole).max() <= 3
 
 
 def test_a_crop_reads_only_its_patches(photo, monkeypatch):
     monkeypatch.setattr(predictor, "_PATCH_SIDE", 8)
     monkeypatch.setattr(predictor, "_PATCH_CELLS", 64)
-    data, read, decode_patch = encode(photo).to_bytes(), [], by_network.decode
-    monkeypatch.setattr(
-        by_network, "decode", lambda *arguments: read.append(1) or decode_patch(*arguments)
-    )
-    assert psnr(decode(data, crop="10,10,40,40"), photo[10:50, 10:50]) > 35 and len(read) == 1
+    image = photo[40:, 280:]
+    data = encode(image).to_bytes()
+    decode_patch = Mock(wraps=by_network.decode)
+    monkeypatch.setattr(by_network, "decode", decode_patch)
+    expected = image[10:50, 10:50]
+    flat = expected.mean((0, 1))
+    assert psnr(decode(data, crop="10,10,40,40"), expected) > 35 > psnr(flat, expected)
+    assert decode_patch.call_count == 1
 
 
 @pytest.mark.parametrize("factor", [2, 4, 8, 16])
@@ -57,14 +63,10 @@ def test_a_scale_and_a_crop_go_together_at_odd_sizes(small):
 
 def test_a_small_picture_needs_no_torch(ccs):
     ccs("encode", "photo.png")
-    imports = ccs(
-        "decode", "photo.ccs", "--scale", "1/8", env={"PYTHONPROFILEIMPORTTIME": "1"}
-    ).error
-    assert (
-        "numpy" in imports
-        and "torch" not in imports
-        and Image.open("photo.decoded.png").size == (12, 10)
-    )
+    settings = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
+    imports = ccs("decode", "photo.ccs", "--scale", "1/8", env=settings).error
+    assert "numpy" in imports and "torch" not in imports
+    assert Image.open("photo.decoded.png").size == (12, 10)
 
 
 def test_alpha_no_data_and_coordinates_follow_the_view(small, tmp_path):
