@@ -31,7 +31,8 @@ if TYPE_CHECKING:
 
 __version__ = "0.3.0"
 
-# Imported on first use, so that `ccs --help` loads neither numpy nor torch.
+# The public names, by their module. Each module is imported when one of its names is first used, so
+# that `ccs --help` loads neither numpy nor torch.
 _MODULES = {
     "bench.methods": ("Outcome", "Task"),
     "bench.registry": ("register_method", "register_metric"),

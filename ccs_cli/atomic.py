@@ -1,4 +1,7 @@
-"""Writing a file so that it appears whole or not at all, and never in place of someone else's work."""
+"""Writing a file so that it appears whole or not at all, and never replaces someone else's work.
+
+The data goes to a temporary file beside the target, which is then renamed.
+"""
 
 import os
 import secrets
@@ -11,9 +14,12 @@ from typing import IO
 
 from ccs_cli.errors import CcsError, OptionError
 
+# A mask of permission bits that takes none away.
 ANYONE = 0o777
+# The permission bits of a new file before the umask, as `open` gives them.
 _NEW_FILE = 0o666
 Target = str | os.PathLike[str] | IO[bytes]
+# A file's inode, size and time of change. If all three are the same, no one has written to it.
 _Stamp = tuple[int, int, int]
 
 
@@ -23,17 +29,19 @@ class OccupiedError(CcsError):
 
 @dataclass
 class _Claim:
-    """What a long run knows of one of its outputs."""
+    """The rules for one output of a long run, such as training, that writes it again and again."""
 
-    stamp: _Stamp | None  # of the file that may be replaced
-    force: bool
-    access: int
+    stamp: _Stamp | None  # of the one file that may be replaced; None if there was none
+    force: bool  # whether any other file may be replaced too
+    access: int  # a mask of permission bits
 
 
+# This process's claims, by the real path of the output.
 _claims: dict[str, _Claim] = {}
 
 
 def _status(path: str | Path) -> os.stat_result | None:
+    """`os.stat`, or None if there is no such file."""
     try:
         return os.stat(path)
     except FileNotFoundError:
@@ -41,19 +49,21 @@ def _status(path: str | Path) -> os.stat_result | None:
 
 
 def _stamp(status: os.stat_result | None) -> _Stamp | None:
+    """What identifies this version of a file."""
     return None if status is None else (status.st_ino, status.st_size, status.st_mtime_ns)
 
 
 def claim(path: Path, force: bool, access: int = ANYONE) -> None:
-    """Makes every later write to `path` in this process keep to `access` and, unless `force`, spare others' files.
+    """Guards every later write to `path` in this process.
 
-    The file that is there now may be replaced, and so may those that this process writes.
+    A write may replace the file that is there now, or one that this process wrote. It replaces any
+    other only with `force`. `access` masks the permission bits of what is written.
     """
     _claims[os.path.realpath(path)] = _Claim(_stamp(_status(path)), force, access)
 
 
 def _move_if_free(temporary: Path, target: Path) -> None:
-    """Raises FileExistsError if `target` is taken. Of two runs that race, exactly one wins."""
+    """Moves the file into place, or raises FileExistsError. If two runs race, exactly one wins."""
     try:
         os.link(temporary, target)
     except FileExistsError:
@@ -64,17 +74,21 @@ def _move_if_free(temporary: Path, target: Path) -> None:
 
 
 def _write_temporary(temporary: Path, data: bytes, old: os.stat_result | None, access: int) -> None:
+    """Writes the data through to the disk, with the permissions of the `old` file if it has one."""
     mode = (stat.S_IMODE(old.st_mode) if old else _NEW_FILE) & access
     with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
         if old:
-            temporary.chmod(mode)  # the umask is for new files only
+            temporary.chmod(mode)  # undoes the umask, which is meant for new files
         file.write(data)
         file.flush()
         os.fsync(file.fileno())
 
 
 def _move_claimed(temporary: Path, target: Path, held: _Claim) -> None:
-    """A long run's result is too dear to drop, so it goes beside a file that has taken its place."""
+    """Moves a long run's output into place.
+
+    If someone else's file is there, the output is saved under another name, so neither is lost.
+    """
     written = _stamp(temporary.stat())
     try:
         if held.force or (held.stamp and held.stamp == _stamp(_status(target))):
@@ -84,18 +98,19 @@ def _move_claimed(temporary: Path, target: Path, held: _Claim) -> None:
     except FileExistsError:
         spare = temporary.replace(target.with_stem(f"{target.stem}.{secrets.token_hex(3)}"))
         raise OccupiedError(
-            f"{target.name} was written by something else during this run, and is kept; this run's is {spare}"
+            f"{target.name} was written by something else during this run, and is kept; "
+            f"this run's is {spare}"
         ) from None
     held.stamp = written
 
 
 def save(target: Target, data: bytes) -> None:
-    """To a path, in place of any file that is there; or to a binary file object, which stays open."""
+    """Writes to a path, in place of any file there; or to a binary file object, left open."""
     if isinstance(target, str | os.PathLike):
         write_atomically(Path(target), data)
     elif isinstance(target, TextIOBase) or not hasattr(target, "write"):
         raise OptionError(f"expected a path or a binary file object, not {type(target).__name__}")
-    elif isinstance(target, RawIOBase):  # which may take only a part at a time
+    elif isinstance(target, RawIOBase):  # its `write` may take only a part of the data
         buffered = BufferedWriter(target)
         try:
             buffered.write(data)
@@ -105,8 +120,13 @@ def save(target: Target, data: bytes) -> None:
         target.write(data)
 
 
-def write_atomically(path: Path, data: bytes, *, replace: bool = True, access: int = ANYONE) -> None:
-    """Without `replace`, an existing file is an OccupiedError. `access` masks the file's permission bits."""
+def write_atomically(
+    path: Path, data: bytes, *, replace: bool = True, access: int = ANYONE
+) -> None:
+    """Writes a file that appears whole or not at all.
+
+    Without `replace`, an existing file is an OccupiedError. `access` masks the permission bits.
+    """
     old = _status(path)
     if old and not stat.S_ISREG(old.st_mode):  # a named pipe or a device cannot be replaced
         path.write_bytes(data)

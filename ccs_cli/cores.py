@@ -14,48 +14,71 @@ from ccs_cli.errors import CcsError
 
 _Job = TypeVar("_Job")
 _Value = TypeVar("_Value")
-_MOST_THREADS = 8  # each holds a job's memory, and beyond this they only wait for the interpreter
-_THREAD_SETTINGS = "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"
-_MOST_ON_WINDOWS = 61  # ProcessPoolExecutor refuses more there
-_limiting = Lock()
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # from glibc's malloc.h
+# Our limit on threads. Each holds a job's memory, and more would only wait for the interpreter.
+_MAX_THREADS = 8
+# The variables by which matrix libraries (BLAS) learn how many threads to use.
+_THREAD_SETTINGS = (
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+)
+# Python's ProcessPoolExecutor refuses more workers than this on Windows.
+_MAX_WINDOWS_WORKERS = 61
+# Is held while the matrix library's number of threads is read and changed.
+_blas_lock = Lock()
+
+# The parameters of `mallopt`, from glibc's malloc.h.
+_M_TRIM_THRESHOLD = -1  # free bytes above which memory goes back to the system
+_M_MMAP_THRESHOLD = -3  # bytes from which a block is mapped by itself, and unmapped when freed
+_M_ARENA_MAX = -8  # how many heaps the threads may have
+# As the value of _M_TRIM_THRESHOLD, this turns trimming off.
 _NEVER = -1
-_LARGEST_KEPT = 1 << 28  # bytes
-# Entries in oneDNN's cache, which holds one tile's kernels, and in torch's own cache on top of that.
+# Bytes of the largest freed block that we keep for reuse.
+_LARGEST_KEPT_BLOCK = 256 << 20
+# Entries in the caches of compiled kernels. oneDNN's holds those of one tile, which makes torch's
+# own cache on top of it needless.
 _KERNEL_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64", "LRU_CACHE_CAPACITY": "1"}
 
 
 def _threads_of_unseen_blas() -> int:
-    """threadpoolctl cannot see Apple's Accelerate, which takes every core unless the environment says otherwise."""
+    """How many threads a matrix library uses that threadpoolctl cannot see.
+
+    Apple's Accelerate is one. It takes every core, unless the environment says otherwise.
+    """
     asked = os.environ.get("VECLIB_MAXIMUM_THREADS") or os.environ.get("OMP_NUM_THREADS", "")
     return (int(asked) if asked.isdecimal() else os.cpu_count()) or 1
 
 
 @cache
 def _blas() -> Any:
-    """Kept, because finding the libraries takes as long as encoding a thumbnail."""
+    """The controller of the loaded matrix libraries. Finding them is slow, so it is done once."""
     from threadpoolctl import ThreadpoolController
 
     return ThreadpoolController().select(user_api="blas")
 
 
 def map_on_cores(work: Callable[[_Job], _Value], jobs: Sequence[_Job]) -> list[_Value]:
-    """Uses as many threads as numpy's matrix library would, and keeps that to one each meanwhile.
+    """Like `map`, on as many threads as numpy's matrix library would use.
 
-    So it does for a lone job: the last bits of a product, and with them a file's bytes, would vary with the cores.
+    Meanwhile that library is kept to one thread, even for a single job. Otherwise the last bits of
+    a matrix product, and with them the bytes of a file, would depend on the number of cores.
     """
     blas = _blas()
     keep_to_one = partial(blas.limit, limits=1)
     with ExitStack() as limit:
-        with _limiting:
-            threads = max((library["num_threads"] for library in blas.info()), default=_threads_of_unseen_blas())
-            if threads > 1:  # else another caller may hold the limit, and we would restore it after they lift it
+        with _blas_lock:
+            counts = [library["num_threads"] for library in blas.info()]
+            threads = max(counts, default=_threads_of_unseen_blas())
+            # A count of 1 may be another caller's limit. If we set ours on top of it, we might
+            # restore that 1 after they have lifted it, and it would stay for good.
+            if threads > 1:
                 limit.enter_context(keep_to_one())
         if threads == 1 or len(jobs) == 1:
             return list(map(work, jobs))
-        # The limit of MKL, and of any library built on OpenMP, holds only for the thread that sets it.
-        with ThreadPoolExecutor(min(threads, _MOST_THREADS), initializer=keep_to_one) as pool:
+        # With MKL, or any library built on OpenMP, a limit holds only for the thread that sets it.
+        with ThreadPoolExecutor(min(threads, _MAX_THREADS), initializer=keep_to_one) as pool:
             return list(pool.map(work, jobs))
 
 
@@ -67,13 +90,14 @@ def one_ahead(work: Callable[[_Job], _Value], jobs: Sequence[_Job]) -> Iterator[
     with ThreadPoolExecutor(1) as thread:
         coming = thread.submit(work, jobs[0])
         for job in jobs[1:]:
-            value, coming = coming.result(), thread.submit(work, job)
+            value = coming.result()
+            coming = thread.submit(work, job)
             yield value
         yield coming.result()
 
 
 def _follow_parent() -> None:
-    """Ctrl-C is the parent's to handle, and a worker must not outlive a parent that was killed."""
+    """Makes a worker process leave Ctrl-C to its parent, and exit if the parent is killed."""
     from multiprocessing import parent_process
 
     def watch() -> None:
@@ -84,40 +108,52 @@ def _follow_parent() -> None:
     Thread(target=watch, daemon=True).start()
 
 
-def map_in_processes(work: Callable[[_Job], _Value], jobs: Sequence[_Job], workers: int) -> Iterator[_Value]:
-    """Results in the order of the jobs. 0 workers means one per core. It changes this process's environment."""
+def map_in_processes(
+    work: Callable[[_Job], _Value], jobs: Sequence[_Job], workers: int
+) -> Iterator[_Value]:
+    """Like `map`, in that many worker processes; 0 means one for each core.
+
+    To keep each worker to one thread, it changes the environment of this process.
+    """
     from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
     from multiprocessing import get_context
 
     os.environ.update(dict.fromkeys(_THREAD_SETTINGS, "1"))
     count = min(workers or os.cpu_count() or 1, len(jobs))
     if sys.platform == "win32":
-        count = min(count, _MOST_ON_WINDOWS)
+        count = min(count, _MAX_WINDOWS_WORKERS)
     pool = ProcessPoolExecutor(count, get_context("spawn"), _follow_parent)
     try:
         yield from pool.map(work, jobs)
     except BrokenExecutor as error:
-        raise CcsError("a worker was killed, perhaps for memory; use a lower -j and --skip-existing") from error
+        raise CcsError(
+            "a worker was killed, perhaps for memory; use a lower -j and --skip-existing"
+        ) from error
     finally:
         pool.shutdown(cancel_futures=True)
 
 
 def keep_freed_memory() -> None:
-    """Stops glibc from unmapping every large tensor: the page faults can cost more than the convolutions.
+    """Makes glibc keep freed memory for reuse.
 
-    It cannot be undone, so only the command line may call it.
+    By default it unmaps every large tensor, and the page faults of the next can cost more than the
+    convolutions. The setting cannot be undone, so only the command line may call this.
     """
     import ctypes
     import platform
 
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, _LARGEST_KEPT)
+        mallopt(_M_MMAP_THRESHOLD, _LARGEST_KEPT_BLOCK)
         mallopt(_M_TRIM_THRESHOLD, _NEVER)
-        mallopt(_M_ARENA_MAX, 1)  # so that a thread which writes an image reuses what the network freed
+        # With one heap, the thread that writes an image reuses what the network has freed.
+        mallopt(_M_ARENA_MAX, 1)
 
 
 def keep_few_kernels() -> None:
-    """Call before torch runs. Cached kernels pin holes in the heap, about 0.1 GB for each shape of tile."""
+    """Bounds torch's caches of CPU kernels. It has an effect only before torch first runs.
+
+    Cached kernels fragment the heap, which costs about 0.1 GB for each shape of tile.
+    """
     for name, entries in _KERNEL_CACHES.items():
         os.environ.setdefault(name, entries)

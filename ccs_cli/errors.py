@@ -2,11 +2,16 @@
 
 import re
 
+# Control characters, Unicode's line breaks and marks of direction, and the lone surrogates by which
+# Python stands in for the bytes of a file name that are no UTF-8.
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
-    """With control characters spelt out, as in Python. Those in a name must not reach a terminal, nor break a line."""
+    """The text with its control characters spelt out as Python's escapes.
+
+    Those in a file's name could otherwise steer the terminal, or break a message into two lines.
+    """
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 

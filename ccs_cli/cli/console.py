@@ -9,37 +9,57 @@ from contextlib import contextmanager, suppress
 
 from ccs_cli.errors import CcsError, printable
 
+# The errors that are reported in one line. Any other is a bug, and shows its traceback.
 FAILURES = (CcsError, OSError, MemoryError)
+# Is told a label, and the share of the work that is done from 0 to 1.
 Progress = Callable[[str, float], None]
 
-# torch, its libraries and the dynamic loader have no one type for it.
-_OUT_OF_MEMORY = re.compile(r"out of memory|CPUAllocator|bad_alloc|ALLOC_FAILED|failed to map segment")
+# torch, its libraries and the dynamic loader have no one type of error for a lack of memory, so it
+# is known by their messages.
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|CPUAllocator|bad_alloc|ALLOC_FAILED|failed to map segment"
+)
 _ON_A_GPU = re.compile(r"CUDA|CUBLAS|CUDNN|MPS")
-# What the small encoder lacks, by the name under which it is imported.
-_OPTIONAL = {name: name for name in ("torch", "matplotlib", "scipy", "pooch", "requests")} | {"skimage": "scikit-image"}
+# The packages that an install of the small encoder lacks, by the name of their module.
+_OPTIONAL_PACKAGES = {
+    **{name: name for name in ("torch", "matplotlib", "scipy", "pooch", "requests")},
+    "skimage": "scikit-image",
+}
 
 
 @contextmanager
 def plain_errors() -> Iterator[None]:
-    """Turns the errors of libraries that are no bug of ours into FAILURES."""
+    """Turns a missing package or a lack of memory, which are no bugs, into one of FAILURES."""
     try:
         yield
     except (RuntimeError, ImportError) as error:
-        if isinstance(error, ModuleNotFoundError) and (package := _OPTIONAL.get(error.name or "")):
+        missing_module = error.name if isinstance(error, ModuleNotFoundError) else None
+        if package := _OPTIONAL_PACKAGES.get(missing_module or ""):
             raise CcsError(
-                f"this needs {package}; run `pip install {package}`, or `pip install .` in the clone for all of ccs"
+                f"this needs {package}; run `pip install {package}`, "
+                "or `pip install .` in the clone for all of ccs"
             ) from error
         if not _OUT_OF_MEMORY.search(str(error)):
             raise
         if _ON_A_GPU.search(str(error)):
-            raise CcsError("the GPU is out of memory; use smaller batches or images, or --device cpu") from error
+            raise CcsError(
+                "the GPU is out of memory; use smaller batches or images, or --device cpu"
+            ) from error
         raise MemoryError from error
 
 
 def prepare_streams() -> None:
-    """Stands in for closed standard streams, whose numbers the next opened files would take."""
-    # Input and output are opened the wrong way round, so that using them fails. Messages just vanish.
-    for name, mode, flags in (("stdin", "r", os.O_WRONLY), ("stdout", "w", os.O_RDONLY), ("stderr", "w", os.O_WRONLY)):
+    """Replaces closed standard streams, and lets the output streams print any character.
+
+    If a stream stayed closed, the next file to be opened would take its number.
+    """
+    # Input and output are opened the wrong way round, so using them fails. Messages just vanish.
+    stand_ins = {
+        "stdin": ("r", os.O_WRONLY),
+        "stdout": ("w", os.O_RDONLY),
+        "stderr": ("w", os.O_WRONLY),
+    }
+    for name, (mode, flags) in stand_ins.items():
         if getattr(sys, name) is None:
             number = os.open(os.devnull, flags)
             os.set_inheritable(number, True)
@@ -58,12 +78,13 @@ def drop_unwritten() -> None:
 
 
 def say(message: str) -> None:
+    """Prints one line on standard error."""
     with suppress(OSError):  # a message that cannot be shown must not stop the work
         print(printable(message), file=sys.stderr, flush=True)
 
 
 def describe(error: BaseException, subject: str | None = None) -> str:
-    """One line, which starts with `subject` if there is one."""
+    """An error as one line, which starts with `subject`, such as a file's name, if given."""
     parts = [subject, str(error)]
     if isinstance(error, MemoryError):
         parts[1] = "out of memory"
@@ -71,7 +92,7 @@ def describe(error: BaseException, subject: str | None = None) -> str:
         parts[1] = "standard input or output is closed"
     elif isinstance(error, OSError) and error.strerror:
         parts[1:] = [error.filename and str(error.filename), error.strerror]
-    return ": ".join(dict.fromkeys(filter(None, parts)))
+    return ": ".join(dict.fromkeys(filter(None, parts)))  # names a file only once
 
 
 @contextmanager
@@ -83,9 +104,17 @@ def progress_bar(wanted: bool = True) -> Iterator[Progress]:
     from rich import progress
     from rich.console import Console
 
-    label = progress.TextColumn("{task.description}", markup=False)
-    columns = label, progress.BarColumn(), progress.TaskProgressColumn(), progress.TimeRemainingColumn()
+    columns = (
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.TaskProgressColumn(),
+        progress.TimeRemainingColumn(),
+    )
     console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
-    with progress.Progress(*columns, console=console, transient=True, redirect_stdout=sys.stdout.isatty()) as bar:
+    shares_terminal = sys.stdout.isatty()  # then printed lines must go above the bar
+    bar = progress.Progress(
+        *columns, console=console, transient=True, redirect_stdout=shares_terminal
+    )
+    with bar:
         task = bar.add_task("", total=1)
-        yield lambda text, done: bar.update(task, description=printable(text), completed=done)
+        yield lambda label, done: bar.update(task, description=printable(label), completed=done)
