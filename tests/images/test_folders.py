@@ -25,9 +25,7 @@ def test_a_folder_is_taken_by_content_and_the_rest_is_counted(ccs_here, small):
         for path in Path("out").rglob("*.ccs")
     }
     assert written == {"a", "b", "c.ome", "deep/d", "scan.001", "scan.002", "e", "f"}
-    assert (
-        messages.splitlines()[-1]
-        == "ccs: 5 other files passed over (.txt: 2, hidden: 1, .nef: 1, .ovr: 1)"
-    )
+    summary = messages.splitlines()[-1]
+    assert summary == "ccs: 5 other files passed over (.txt: 2, hidden: 1, .nef: 1, .ovr: 1)"
     assert "passed over" not in ccs_here("decode", "-r", "out", "-o", "back", "--initial").err
     assert not ccs_here("encode", "-r", "lab", "-o", "out", "--skip-existing", "-q").err

@@ -173,9 +173,8 @@ def test_profile_and_dpi_are_kept_and_the_rest_is_dropped(small, source, target)
     )
     out = round_trip(data, target)[1]
     info = Image.open(BytesIO(out)).info
-    assert info["icc_profile"] == SRGB and np.allclose(
-        np.array(info["dpi"], float), (300, 150), atol=0.1
-    )
+    assert info["icc_profile"] == SRGB
+    assert np.allclose(np.array(info["dpi"], float), (300, 150), atol=0.1)
     assert b"private" not in out + encode(data, plain=True).to_bytes()
 
 
@@ -203,9 +202,8 @@ def test_pages_of_any_size_and_type_come_back_as_pages(small):
     pages = [small, small[:20, :33, 0].astype(np.uint16), small[:9, :50]]
     name, data = round_trip(tiff(*pages))
     back = [page.asarray() for page in tifffile.TiffFile(BytesIO(data)).pages]
-    assert name == "tiff" and [(p.shape, p.dtype) for p in back] == [
-        (p.shape, p.dtype) for p in pages
-    ]
+    assert name == "tiff"
+    assert [(p.shape, p.dtype) for p in back] == [(p.shape, p.dtype) for p in pages]
     np.testing.assert_array_equal(pixels(tiff(*pages), page=2), pages[1])
     with pytest.raises(FormatError, match="no page 4"):
         read_image(tiff(*pages), page=4)
@@ -247,9 +245,8 @@ def test_an_output_format_that_would_lose_something_is_refused(small):
 
 def test_limits_are_checked_on_headers(small):
     png = saved(small, "png")
-    giant = (
-        png[:8] + chunk(b"IHDR", struct.pack(">IIBBBBB", 30000, 30000, 8, 2, 0, 0, 0)) + png[33:]
-    )
+    giant_header = chunk(b"IHDR", struct.pack(">IIBBBBB", 30000, 30000, 8, 2, 0, 0, 0))
+    giant = png[:8] + giant_header + png[33:]
     bomb = with_chunk(png, b"iCCP", b"x\0\0" + zlib.compress(bytes(MAX_PROFILE + 1), 1))
     stack = tiff(np.zeros((MAX_PAGES + 1, 1, 2), np.uint8), photometric="minisblack")
     for data, reason in (

@@ -49,11 +49,8 @@ def test_they_are_written_back_and_the_picture_is_turned_once(from_a_camera, sma
     image = Image.open(stream)
     tags = image.getexif()
     assert tags.get(ORIENTATION, 1) == 1 and tags[DATE].startswith("2021")
-    assert tags.get_ifd(EXIF_TAG)[TAKEN].startswith("2020") and tags.get_ifd(GPS_TAG)[2] == (
-        48,
-        51,
-        30,
-    )
+    assert tags.get_ifd(EXIF_TAG)[TAKEN].startswith("2020")
+    assert tags.get_ifd(GPS_TAG)[2] == (48, 51, 30)
     assert b'<rdf:Description tiff:Orientation="1" dc:title="Tea" />' in image.info["xmp"]
     assert psnr(image, small) > 30
 

@@ -73,9 +73,8 @@ def test_a_progressive_jpeg_cut_between_scans_is_refused(small):
     data = saved(small, "jpeg", progressive=True)
     with pytest.raises(FormatError, match="scans"):
         read_image(data[: data.rindex(b"\xff\xc4")])
-    assert (
-        "finest scans" in read_image(data[: data.rindex(b"\xff\xc4")] + b"\xff\xd9")[0].notice
-    )  # which is legal
+    ended_early = data[: data.rindex(b"\xff\xc4")] + b"\xff\xd9"  # which is legal
+    assert "finest scans" in read_image(ended_early)[0].notice
 
 
 def with_bad_checksum(png, kind, body):

@@ -115,8 +115,6 @@ def test_the_range_that_bench_gives_leaves_every_sample_to_be_sensed(beads):
 def test_info_tells_what_is_stored_aside(ccs_here, small):
     tifffile.imwrite("map.tif", np.where(DOWN < 10, -9999, small[..., 1].astype(np.int16)))
     ccs_here("encode", "map.tif", "-o", "map.ccs")
-    assert (
-        "900 samples stored aside, not sensed: outliers or no-data, from -9999"
-        in ccs_here("info", "map.ccs").out
-    )
+    told = ccs_here("info", "map.ccs").out
+    assert "900 samples stored aside, not sensed: outliers or no-data, from -9999" in told
     assert json.loads(ccs_here("info", "map.ccs", "--json").out)["pages"][0]["samples_aside"] == 900

@@ -88,9 +88,8 @@ def test_outliers_give_way_to_a_budget(small):
     image[sun] = np.random.default_rng(0).uniform(1e5, 2e5, sun.sum())
     assert np.array_equal(decoded(image, size=5000)[0].pixels[sun], image[sun])
     rounded = decoded(image, size=2000)[0].pixels
-    assert (
-        np.allclose(rounded[sun], image[sun], rtol=0.01) and psnr(rounded[~sun], image[~sun]) > 30
-    )
+    assert np.allclose(rounded[sun], image[sun], rtol=0.01)
+    assert psnr(rounded[~sun], image[~sun]) > 30
     assert len(encode(image, size=900).to_bytes()) <= 900
 
 
@@ -114,10 +113,8 @@ def test_no_data_keeps_its_pixels_its_marker_and_its_tag(small, dtype, text, mar
     assert name == "tiff" and tifffile.TiffFile(BytesIO(data)).pages[0].tags[42113].value == text
     np.testing.assert_array_equal(np.isnan(picture.pixels) | (picture.pixels == marker), missing)
     reference = decoded(clean, "1/2", plain=plain)[0].pixels
-    assert (
-        psnr(picture.pixels[~missing], clean[~missing])
-        > psnr(reference[~missing], clean[~missing]) - 1
-    )
+    without_holes = psnr(reference[~missing], clean[~missing])
+    assert psnr(picture.pixels[~missing], clean[~missing]) > without_holes - 1
 
 
 def test_no_data_survives_colour_grey_and_trimming(small):
@@ -136,9 +133,8 @@ def test_no_data_survives_colour_grey_and_trimming(small):
 def test_a_tag_on_the_first_page_of_a_stack_holds_for_all(small, options):
     stack = np.stack([small[..., 0], painted(CORNER, 0)(small[..., 1].clip(1, None))])
     pages = read_image(round_trip(described_tiff(stack, extratags=no_data_tag("0"), **options))[1])
-    assert pages[1].appearance.no_data == "0" and (pages[1].appearance.stack is not None) == bool(
-        options
-    )
+    assert pages[1].appearance.no_data == "0"
+    assert (pages[1].appearance.stack is not None) == bool(options)
     np.testing.assert_array_equal(pages[1].pixels == 0, CORNER)
 
 
@@ -178,10 +174,8 @@ def test_any_array_comes_back_within_its_range_and_with_its_nans(data, dtype):
 
 @given(st.data(), st.sampled_from(SAMPLE_TYPES))
 def test_samples_set_aside_come_back_bit_for_bit(data, dtype):
-    image, chosen = (
-        data.draw(arrays(dtype, (4, 5, 3))),
-        data.draw(arrays(bool, (4, 5, 3)).filter(np.any)),
-    )
+    image = data.draw(arrays(dtype, (4, 5, 3)))
+    chosen = data.draw(arrays(bool, (4, 5, 3)).filter(np.any))
     header = Header(4, 5, "", (1, 1, 1), (1, 1, 1), (0, 0, 0), dtype=dtype)
     back = np.zeros_like(image)
     put_back(back, unpack_aside(pack_aside(set_aside(image, chosen)), header))

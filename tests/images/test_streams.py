@@ -67,9 +67,8 @@ def test_what_a_camera_attaches_is_no_page(small):
     mpo = saved(small, "mpo", save_all=True, append_images=[Image.fromarray(small[::4, ::4])])
     for data in (listed, mpo):
         first, second = read_image(data * 2)
-        assert (
-            first.pixels.shape == second.pixels.shape == small.shape and "primary" in first.notice
-        )
+        assert first.pixels.shape == second.pixels.shape == small.shape
+        assert "primary" in first.notice
 
 
 @pytest.mark.parametrize("plain", [False, True])
@@ -173,26 +172,22 @@ def test_a_hyperstack_keeps_its_axes_and_scale(frames, tmp_path, shape, dtype, o
     assert [(series.kind, series.axes, series.shape) for series in after.series] == [
         (before.series[0].kind, scale["axes"], stack.shape)
     ]
-    assert (
-        after.pages[0].resolution == before.pages[0].resolution
-        and psnr(after.asarray(), stack) > 34
-    )
+    assert after.pages[0].resolution == before.pages[0].resolution
+    assert psnr(after.asarray(), stack) > 34
     described = after.imagej_metadata or (after.shaped_metadata or [None])[0]
     described = described or tifffile.xml2dict(after.ome_metadata)["OME"]["Image"]["Pixels"]
     assert all(described[key] == value for key, value in scale.items() if key != "axes")
     Decoder(initial=True).save(load(encode(data).to_bytes(), page=1), tmp_path / "one.tif")
     (one,) = read_image(tmp_path / "one.tif")
-    assert (
-        one.pixels.shape == (20, 33)
-        and one.appearance.stack.scale == read_image(data)[0].appearance.stack.scale
-    )
+    assert one.pixels.shape == (20, 33)
+    assert one.appearance.stack.scale == read_image(data)[0].appearance.stack.scale
 
 
 def test_a_description_that_does_not_fit_loses_no_page(frames):
     pages = read_image(tiff(*frames, description="ImageJ=1.53\nimages=4\nslices=2\nchannels=2\n"))
-    assert (
-        len(pages) == 6 and pages[0].appearance.stack is None and "loose pages" in pages[0].notice
-    )
+    assert len(pages) == 6
+    assert pages[0].appearance.stack is None
+    assert "loose pages" in pages[0].notice
 
 
 @pytest.mark.parametrize(

@@ -75,11 +75,9 @@ def test_counts_come_back_with_their_table(grey, dtype, entries, frames, options
     data = described_tiff(counts, colormap=green_table(entries), **options)
     name, back = round_trip(data)
     page = opened(back).pages[0]
-    assert (
-        name == "tiff"
-        and page.dtype == dtype
-        and page.photometric == opened(data).pages[0].photometric
-    )
+    assert name == "tiff"
+    assert page.dtype == dtype
+    assert page.photometric == opened(data).pages[0].photometric
     bare = list(counts.reshape(-1, 24, 36))
     expected = [picture.pixels for picture in decoded(bare, quality=95, tune="psnr")]
     np.testing.assert_array_equal([each.asarray() for each in opened(back).pages], expected)
@@ -94,10 +92,8 @@ def test_other_formats_show_an_eight_bit_table(grey):
 
 @pytest.mark.parametrize(("dtype", "spacing"), [("uint8", 1), ("uint16", 1), ("uint16", 1000)])
 def test_a_table_of_classes_gives_their_colours(grey, dtype, spacing):
-    classes, table = (
-        (grey // 16).astype(dtype) * spacing,
-        np.zeros((3, np.iinfo(dtype).max + 1), np.uint16),
-    )
+    classes = (grey // 16).astype(dtype) * spacing
+    table = np.zeros((3, np.iinfo(dtype).max + 1), np.uint16)
     table[:, : 16 * spacing : spacing] = np.random.default_rng(0).integers(0, 65536, (3, 16))
     np.testing.assert_array_equal(pixels(tiff(classes, colormap=table)), table.T[classes] >> 8)
 
