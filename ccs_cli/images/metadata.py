@@ -95,7 +95,7 @@ def with_kept(picture: Picture, found: Metadata) -> Picture:
     return prepare_for_storing(picture.with_metadata(found), keep_metadata=True)
 
 
-def has_location(metadata: Metadata) -> bool:
+def _has_location(metadata: Metadata) -> bool:
     """Whether EXIF or XMP holds coordinates, or a place's name in a field that is meant for one."""
     gps = exif.unpack(metadata.exif).tags.get(GPS_TAG)
     in_exif = isinstance(gps, dict) and gps.keys() & _GPS_PLACE_TAGS
@@ -106,4 +106,4 @@ def reveals_location(appearance: Appearance) -> bool:
     """Whether a page says where it was taken: as a map, in GDAL's items, or in EXIF or XMP."""
     tags = dict(appearance.tiff_tags)
     in_tags = tags.keys() & MAP_TAGS or _GDAL_PLACE.search(tags.get(GDAL_TAG, b""))
-    return bool(in_tags) or has_location(appearance.metadata)
+    return bool(in_tags) or _has_location(appearance.metadata)

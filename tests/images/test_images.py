@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tifffile
 from conftest import psnr
-from image_files import SRGB, pixels, round_trip, saved, tiff, with_chunk
+from image_files import SRGB, described_tiff, pixels, round_trip, saved, tiff, with_chunk
 from PIL import Image, ImageOps
 
 from ccs_cli import Decoder, encode, read_image
@@ -248,7 +248,8 @@ def test_limits_are_checked_on_headers(small):
     giant_header = chunk(b"IHDR", struct.pack(">IIBBBBB", 30000, 30000, 8, 2, 0, 0, 0))
     giant = png[:8] + giant_header + png[33:]
     bomb = with_chunk(png, b"iCCP", b"x\0\0" + zlib.compress(bytes(MAX_PROFILE + 1), 1))
-    stack = tiff(np.zeros((MAX_PAGES + 1, 1, 2), np.uint8), photometric="minisblack")
+    frames = np.zeros((MAX_PAGES + 1, 1, 2), np.uint8)
+    stack = described_tiff(frames, photometric="minisblack", truncate=True)
     for data, reason in (
         (giant, "pixels"),
         (b"P5 30000 30000 255\n", "pixels"),
