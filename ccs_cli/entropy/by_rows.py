@@ -1,19 +1,21 @@
-"""The coder of fixed sensing, which goes row by row. formats/ccs.md defines the stream.
+"""The coder for fixed sensing on a grid, which goes row by row. formats/ccs.md defines the stream.
 
-A measurement's frequency table follows from its expected size: a weighted sum of those already coded in its cell, in
-the four cells beside it, and in the plane before. The weights are part of the format.
+If the rows are *ordered*, from coarse to fine, a measurement's table follows from its *score*: a
+weighted sum of the magnitudes already coded in its cell, in the four cells around it, and in the
+plane before, which is its *guide*. The weights are part of the format.
+
+Rows that follow the brightness of a cell are predicted from the neighbouring cells instead. Each
+such row has one table, whose number the stream gives.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
-from importlib.resources import files
 from typing import NamedTuple
 
 import numpy as np
-import safetensors.numpy
 
-from ccs_cli.entropy import rans, sections
+from ccs_cli.entropy import rans, sections, stored_tensors
 from ccs_cli.entropy.tokens import (
     BASES,
     TOKENS,
@@ -27,136 +29,143 @@ from ccs_cli.entropy.tokens import (
 )
 from ccs_cli.errors import FormatError
 
-SIZES = np.minimum(BASES, 255).astype(np.uint8)  # what a token counts for in later contexts
-MOST_ROWS = 128  # of an ordered plane
-_CELLS_AT_ONCE = 4096
+MOST_ROWS = 128  # of an ordered plane; the format has no weights for more
+# Choices of coded bytes per rANS lane. More lanes are faster, but each wastes about _LANE_OVERHEAD.
+COMPACT = 1500
+QUICK = 400
+_LANE_OVERHEAD = 4  # bytes
+_STREAM_OVERHEAD = 6  # bytes, about, for the number of lanes and the lengths of the sections
+_MAX_LANES = 0xFFFF  # the stream gives their number in two bytes
+_CELLS_AT_ONCE = 4096  # few enough for their scores to stay in the processor's cache
+_MAGNITUDE_OF_TOKEN = np.minimum(BASES, 255).astype(np.uint8)  # as later scores count it
 
 
-class _Influences(NamedTuple):
-    """(128, 128) each, but `bias`. Row r weighs the sizes that predict row r."""
+class ScoreWeights(NamedTuple):
+    """The integer weights of one plane. Entry (r, q) weighs row q in the score of row r."""
 
-    own: np.ndarray
-    beside: np.ndarray
-    guide: np.ndarray
-    bias: np.ndarray
+    own: np.ndarray  # (128, 128), for the same cell
+    beside: np.ndarray  # (128, 128), for each of its four neighbours
+    guide: np.ndarray  # (128, 128), for the same cell in the plane before
+    bias: np.ndarray  # (128,)
 
 
 @cache
-def _stored() -> dict[str, np.ndarray]:
-    return safetensors.numpy.load(files(__package__).joinpath("contexts.safetensors").read_bytes())
+def score_weights(plane: int) -> ScoreWeights:
+    """The weights for Y, Cb or Cr."""
+    stored = stored_tensors("contexts")
+    return ScoreWeights(*(stored[name][plane].astype(np.int32) for name in ScoreWeights._fields))
 
 
 def frequencies() -> np.ndarray:
-    """(tables, TOKENS)."""
-    return _stored()["frequencies"].astype(np.int64)
+    """(tables, TOKENS): the rANS tables."""
+    return stored_tensors("contexts")["frequencies"].astype(np.int64)
 
 
 @cache
 def bit_costs() -> np.ndarray:
+    """(tables, TOKENS): the bits that each token takes."""
     return token_costs(frequencies())
 
 
 @cache
 def _table_of_score() -> np.ndarray:
-    thresholds = _stored()["thresholds"]
-    return np.repeat(np.arange(len(thresholds) + 1, dtype=np.uint8), [*np.diff(thresholds, prepend=0), 1])
+    """A look-up table from scores to table numbers. Its last entry serves all higher scores."""
+    thresholds = stored_tensors("contexts")["thresholds"]
+    tables = np.arange(len(thresholds) + 1, dtype=np.uint8)
+    return np.repeat(tables, [*np.diff(thresholds, prepend=0), 1])
 
 
-@cache
-def _weights(plane: int) -> _Influences:
-    return _Influences(*(_stored()[name][plane].astype(np.int32) for name in _Influences._fields))
+def _tables_of_row(plane: int, earlier: np.ndarray, guide: np.ndarray) -> np.ndarray:
+    """For the decoder: the (h, w) tables of the next row, from the magnitudes of `earlier` rows."""
+    weights, row = score_weights(plane), len(earlier)
 
-
-def _add_beside(score: np.ndarray, beside: np.ndarray) -> None:
-    """Adds the four neighbours of each cell. At an edge, the cell stands in for the one it lacks."""
-    add_neighbours(score, beside)
-    add_neighbours(score.swapaxes(-1, -2), beside.swapaxes(-1, -2))
-
-
-def tables_of_row(plane: int, earlier: np.ndarray, guide: np.ndarray) -> np.ndarray:
-    """The decoder's form, in integers: tables for the row after `earlier`, the sizes of the rows before it."""
-    weights, row = _weights(plane), len(earlier)
-
-    def weigh(matrix: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-        used = np.flatnonzero(matrix[row, : len(sizes)])
-        return np.einsum("r,rhw->hw", matrix[row, used], sizes[used], dtype=np.int32)
+    def weigh(matrix: np.ndarray, magnitudes: np.ndarray) -> np.ndarray:
+        used = np.flatnonzero(matrix[row, : len(magnitudes)])
+        return np.einsum("r,rhw->hw", matrix[row, used], magnitudes[used], dtype=np.int32)
 
     score = weigh(weights.own, earlier) + weigh(weights.guide, guide) + weights.bias[row]
-    _add_beside(score, weigh(weights.beside, earlier))
+    beside = weigh(weights.beside, earlier)
+    add_neighbours(score, beside, beside)
     return _table_of_score().take(score, mode="clip")
 
 
-def tables_of_plane(plane: int, sizes: np.ndarray, guide: np.ndarray) -> np.ndarray:
-    """The encoder's form, all rows at once. Every sum is an integer under 2**24, so float32 is exact."""
-    weights, (rows, height, width) = _weights(plane), sizes.shape
-    own_and_beside = np.concatenate([weights.own[:rows, :rows], weights.beside[:rows, :rows]]).astype(np.float32)
-    from_guide = weights.guide[:rows, : len(guide)].astype(np.float32)
-    tables, band = np.empty_like(sizes), max(_CELLS_AT_ONCE // width, 4)
-    for top in range(0, height, band):
+def tables_of_plane(plane: int, magnitudes: np.ndarray, guide: np.ndarray) -> np.ndarray:
+    """For the encoder: the same tables for all rows at once, (rows, h, w).
+
+    Every sum is an integer under 2**24, so float32 gives the decoder's scores exactly.
+    """
+    rows, height, width = magnitudes.shape
+    weights = ScoreWeights(*(each[:rows].astype(np.float32) for each in score_weights(plane)))
+    own_and_beside = np.concatenate([weights.own[:, :rows], weights.beside[:, :rows]])
+    tables, lines = np.empty_like(magnitudes), max(_CELLS_AT_ONCE // width, 4)
+    for top in range(0, height, lines):
         above = min(top, 1)
-        part = np.s_[:, top - above : top + band + 1]
-        score, beside = np.tensordot(own_and_beside, sizes[part].astype(np.float32), 1).reshape(2, rows, -1, width)
+        with_neighbours = np.s_[:, top - above : top + lines + 1]
+        weighted = np.tensordot(own_and_beside, magnitudes[with_neighbours].astype(np.float32), 1)
+        score, beside = weighted.reshape(2, rows, -1, width)
         if len(guide):
-            score += np.tensordot(from_guide, guide[part].astype(np.float32), 1)
-        score += weights.bias[:rows, None, None].astype(np.float32)
-        _add_beside(score, beside)
-        tables[:, top : top + band] = _table_of_score().take(
-            score[:, above : above + band].astype(np.intp), mode="clip"
-        )
+            guiding = guide[with_neighbours].astype(np.float32)
+            score += np.tensordot(weights.guide[:, : len(guide)], guiding, 1)
+        score += weights.bias[:, None, None]
+        add_neighbours(score, beside, beside)
+        inner = score[:, above : above + lines].astype(np.intp)
+        tables[:, top : top + lines] = _table_of_score().take(inner, mode="clip")
     return tables
-
-
-# Bytes per lane. A lane wastes about 4 bytes, and more lanes are faster.
-COMPACT, QUICK = 1500, 400
-_SYMBOLS_PER_LANE = 1 << 16  # at most, which bounds the time that any file can take
 
 
 @dataclass
 class Symbols:
-    """A plane ready to code. All three are (rows, height, width); `residuals` has the predictions taken off."""
+    """A plane that is ready to code. Each field is (rows, h, w)."""
 
-    residuals: list[np.ndarray]
+    residuals: list[np.ndarray]  # the integers to code: the values, less any prediction
     tokens: np.ndarray
     tables: np.ndarray
 
     def codes(self, row: int) -> np.ndarray:
+        """A row as a run for rANS: table × TOKENS + token."""
         return (self.tables[row] * np.uint16(TOKENS) + self.tokens[row]).ravel()
 
     @cached_property
     def bits(self) -> float:
-        costs = bit_costs().ravel()
-        return float(np.sum([costs.take(self.codes(row)).sum() for row in range(len(self.tokens))]))
+        """What the tokens and raw bits will take."""
+        by_row = [bit_costs().take(self.codes(row)).sum() for row in range(len(self.tokens))]
+        return float(np.sum(by_row))
 
 
 def _predicted_rows(rows: int, ordered: bool) -> int:
-    """Of ordered rows only the first follows brightness; of unordered ones, all do."""
+    """How many of the first rows follow the brightness, and so are predicted from other cells."""
     return 1 if ordered else rows
 
 
 def analyse(planes: Sequence[np.ndarray], ordered: bool) -> list[Symbols]:
+    """Finds the token and the table of each value of int32 planes, each (rows, h, w)."""
     analysed, guide = [], np.empty((0, *planes[0].shape[1:]), np.uint8)
     for index, values in enumerate(planes):
         predicted = _predicted_rows(len(values), ordered)
         residuals = [*prediction_residuals(values[:predicted]), *values[predicted:]]
         tokens = np.stack([tokenise(np.abs(row)) for row in residuals])
-        sizes = np.stack([SIZES.take(row) for row in tokens])
-        tables = tables_of_plane(index, sizes, guide) if ordered else np.empty_like(tokens)
+        magnitudes = np.stack([_MAGNITUDE_OF_TOKEN.take(row) for row in tokens])
+        tables = tables_of_plane(index, magnitudes, guide) if ordered else np.empty_like(tokens)
         for row in range(predicted):
-            tables[row] = (bit_costs() @ np.bincount(tokens[row].ravel(), minlength=TOKENS)).argmin()
+            bits_by_table = bit_costs() @ np.bincount(tokens[row].ravel(), minlength=TOKENS)
+            tables[row] = bits_by_table.argmin()
         analysed.append(Symbols(residuals, tokens, tables))
-        guide = sizes
+        guide = magnitudes
     return analysed
 
 
-def _lane_count(analysed: Sequence[Symbols], bits: float, bytes_per_lane: int) -> int:
-    needed = -(-sum(plane.tokens.size for plane in analysed) // _SYMBOLS_PER_LANE)
-    return min(max(needed, int(bits / 8 / bytes_per_lane)), analysed[0].tokens[0].size, 0xFFFF)
+def _lane_count(analysed: Sequence[Symbols], bytes_per_lane: int) -> int:
+    """One lane for so many bytes, within the format's limits. A run has one symbol per cell."""
+    wanted = int(sum(plane.bits for plane in analysed) / 8 / bytes_per_lane)
+    needed = -(-sum(plane.tokens.size for plane in analysed) // rans.MAX_SYMBOLS_PER_LANE)
+    return min(max(needed, wanted), analysed[0].tokens[0].size, _MAX_LANES)
 
 
 def estimate_size(analysed: Sequence[Symbols]) -> float:
-    """The length of `encode(analysed)` in bytes, nearly, without coding it."""
-    bits = sum(plane.bits for plane in analysed)
-    return bits / 8 + 4 * _lane_count(analysed, bits, COMPACT) + 6 + len(analysed)
+    """A close estimate of the length of `encode(analysed)` in bytes, without coding it."""
+    payload = sum(plane.bits for plane in analysed) / 8
+    lanes = _lane_count(analysed, COMPACT)
+    return payload + _LANE_OVERHEAD * lanes + _STREAM_OVERHEAD + len(analysed)
 
 
 def _raw_bits(plane: Symbols) -> Iterator[np.ndarray]:
@@ -165,40 +174,49 @@ def _raw_bits(plane: Symbols) -> Iterator[np.ndarray]:
 
 
 def encode(analysed: Sequence[Symbols], ordered: bool, bytes_per_lane: int = COMPACT) -> bytes:
-    codes = (plane.codes(row) for plane in analysed[::-1] for row in reversed(range(len(plane.tokens))))
-    lanes = _lane_count(analysed, sum(plane.bits for plane in analysed), bytes_per_lane)
-    coded = rans.encode(codes, lanes, frequencies())
-    chosen = b"".join(plane.tables[: _predicted_rows(len(plane.tables), ordered), 0, 0].tobytes() for plane in analysed)
+    """The stream for the result of `analyse`."""
+    rows = [(plane, row) for plane in analysed for row in range(len(plane.tokens))]
+    lanes = _lane_count(analysed, bytes_per_lane)
+    coded = rans.encode((plane.codes(row) for plane, row in rows[::-1]), lanes, frequencies())
+    predicted = (plane.tables[: _predicted_rows(len(plane.tables), ordered)] for plane in analysed)
+    given_tables = b"".join(tables[:, 0, 0].tobytes() for tables in predicted)
     raw = np.packbits(np.concatenate([bits for plane in analysed for bits in _raw_bits(plane)]))
-    return sections.join([lanes.to_bytes(2, "little") + chosen + coded, raw.tobytes()])
+    return sections.join([lanes.to_bytes(2, "little") + given_tables + coded, raw.tobytes()])
 
 
-def decode(data: bytes, rows: Sequence[int], cells: tuple[int, int], ordered: bool) -> tuple[np.ndarray, ...]:
+def decode(
+    data: bytes, rows: Sequence[int], cells: tuple[int, int], ordered: bool
+) -> tuple[np.ndarray, ...]:
+    """The int32 planes in a stream, given the `rows` of each and the (h, w) of the `cells`."""
     if ordered and max(rows) > MOST_ROWS:
         raise FormatError(f"a packed page without 'taken' has at most {MOST_ROWS} rows")
     coded, raw_bytes = sections.split(data, 2)
-    table, count = frequencies(), cells[0] * cells[1]
-    start = 2 + sum(_predicted_rows(each, ordered) for each in rows)
+    all_tables, cell_count = frequencies(), cells[0] * cells[1]
     lanes = int.from_bytes(coded[:2], "little")
-    if len(coded) < start or max(coded[2:start]) >= len(table):
+    start = 2 + sum(_predicted_rows(each, ordered) for each in rows)
+    if len(coded) < start or max(coded[2:start]) >= len(all_tables):
         raise FormatError("damaged: no such frequency table")
-    if not min(-(-count * sum(rows) // _SYMBOLS_PER_LANE), 0xFFFF) <= lanes <= count:
+    needed_lanes = -(-cell_count * sum(rows) // rans.MAX_SYMBOLS_PER_LANE)
+    if not min(needed_lanes, _MAX_LANES) <= lanes <= cell_count:
         raise FormatError("damaged: an impossible number of lanes")
-    decoder, raw, chosen = rans.SymbolReader(coded[start:], lanes, table), RawBits(raw_bytes), iter(coded[2:start])
+    given_tables = iter(coded[2:start])
+    symbols, raw = rans.SymbolReader(coded[start:], lanes, all_tables), RawBits(raw_bytes)
     planes, guide = [], np.empty((0, *cells), np.uint8)
-    for index, length in enumerate(rows):
-        values, sizes = np.empty((length, *cells), np.int32), np.empty((length, *cells), np.uint8)
-        predicted = _predicted_rows(length, ordered)
-        for row in range(length):
+    for index, count in enumerate(rows):
+        values = np.empty((count, *cells), np.int32)
+        magnitudes = np.empty((count, *cells), np.uint8)
+        predicted = _predicted_rows(count, ordered)
+        for row in range(count):
             if row < predicted:
-                tables = np.full(count, next(chosen))
+                tables = np.full(cell_count, next(given_tables))
             else:
-                tables = tables_of_row(index, sizes[:row], guide).ravel()
-            tokens = decoder.read(tables)
-            values[row], sizes[row] = raw.values(tokens).reshape(cells), SIZES[tokens].reshape(cells)
+                tables = _tables_of_row(index, magnitudes[:row], guide).ravel()
+            tokens = symbols.read(tables)
+            values[row] = raw.values(tokens).reshape(cells)
+            magnitudes[row] = _MAGNITUDE_OF_TOKEN[tokens].reshape(cells)
         add_prediction(values[:predicted])
         planes.append(values)
-        guide = sizes
-    decoder.finish()
+        guide = magnitudes
+    symbols.finish()
     raw.finish()
     return tuple(planes)

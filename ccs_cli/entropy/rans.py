@@ -1,4 +1,11 @@
-"""rANS with 40-bit states and 16-bit words, interleaved over numpy lanes. Integers only."""
+"""The entropy coder: range asymmetric numeral systems (rANS), in integers only.
+
+Many independent coders, called *lanes*, share one stream of words, so that numpy can advance them
+all at once. A *run* is a list of symbols whose tables are known beforehand, and symbol i of a run
+goes to lane i mod lanes. rANS is a stack: the encoder goes through the symbols backwards.
+
+All constants here are set by the format, in formats/ccs.md and formats/adaptive.md.
+"""
 
 from collections.abc import Iterable
 from functools import lru_cache
@@ -7,50 +14,62 @@ import numpy as np
 
 from ccs_cli.errors import FormatError
 
-PRECISION = 15
-TOTAL = 1 << PRECISION
-STATE_BYTES = 5
-_LEAST_BITS, _WORD_BITS = 24, 16
-_LOWEST = 1 << _LEAST_BITS
-_LENGTH_BITS = 4
-USUAL_STATE_BITS = _LENGTH_BITS + _LEAST_BITS + _WORD_BITS / 2
-MOST_STATE_BITS = _LENGTH_BITS + _LEAST_BITS + _WORD_BITS - 1
+PRECISION = 15  # bits
+TOTAL = 1 << PRECISION  # the frequencies of a table add up to this
+# No lane may hold more symbols than this, which bounds the time that any file can take to decode.
+MAX_SYMBOLS_PER_LANE = 1 << 16
+_STATE_BYTES = 5  # a lane's state is below 2**40
+_EMPTY_BITS = 24
+_EMPTY_STATE = 1 << _EMPTY_BITS  # the lowest state, which holds no information
+_WORD_BITS = 16  # a state moves to and from the stream in words of this size
+_LENGTH_BITS = 4  # in `bits_of_states`, the field that gives a state's length
+# What one state takes in `bits_of_states`: about the mean, and the most.
+MEAN_STATE_BITS = _LENGTH_BITS + _EMPTY_BITS + _WORD_BITS / 2
+MAX_STATE_BITS = _LENGTH_BITS + _EMPTY_BITS + _WORD_BITS - 1
 
 
-def _bits_below(lengths: np.ndarray) -> np.ndarray:
+def _lowest_bits(lengths: np.ndarray) -> np.ndarray:
+    """(lanes, 64): a mask of the lowest `lengths` bits of each state."""
     return np.arange(64, dtype=np.uint8) < lengths.astype(np.uint8)[:, None]
 
 
 def bits_of_states(states: np.ndarray) -> np.ndarray:
-    """Every state's length less 25 in 4 bits; then each one's bits but for its leading 1. The lowest bit is first."""
+    """Writes states as single bits: all their lengths, then each one's bits below its leading 1."""
     lengths = np.frexp(states)[1] - 1
-    length_bits = (lengths[:, None] - _LEAST_BITS >> np.arange(_LENGTH_BITS) & 1).astype(np.uint8)
+    length_bits = ((lengths[:, None] - _EMPTY_BITS) >> np.arange(_LENGTH_BITS)) & 1
     bits = np.unpackbits(states.astype("<u8").view(np.uint8), bitorder="little").reshape(-1, 64)
-    return np.concatenate([length_bits.ravel(), bits[_bits_below(lengths)]])
+    return np.concatenate([length_bits.astype(np.uint8).ravel(), bits[_lowest_bits(lengths)]])
 
 
 def states_from_bits(bits: np.ndarray, lanes: int) -> tuple[np.ndarray, int]:
-    """The inverse, and how many bits it used. Any bits make states, so a lane can carry some for free."""
-    most = lanes * MOST_STATE_BITS
+    """Undoes `bits_of_states`, and says how many bits it used. Missing bits count as 0.
+
+    Any bits make valid states, so lanes that start from other data carry it at no cost.
+    """
+    most = lanes * MAX_STATE_BITS
     bits = np.pad(bits[:most], (0, max(most - len(bits), 0)))
     head = lanes * _LENGTH_BITS
-    lengths = _LEAST_BITS + bits[:head].reshape(lanes, -1) @ (1 << np.arange(_LENGTH_BITS))
-    used, spread = head + int(lengths.sum()), np.zeros((lanes, 64), np.uint8)
-    spread[_bits_below(lengths)] = bits[head:used]
-    return np.packbits(spread, bitorder="little").view("<i8") | 1 << lengths, used
+    lengths = _EMPTY_BITS + bits[:head].reshape(lanes, -1) @ (1 << np.arange(_LENGTH_BITS))
+    used = head + int(lengths.sum())
+    by_lane = np.zeros((lanes, 64), np.uint8)
+    by_lane[_lowest_bits(lengths)] = bits[head:used]
+    return np.packbits(by_lane, bitorder="little").view("<i8") | (1 << lengths), used
 
 
-def encode_from(states: np.ndarray, runs_last_first: Iterable[np.ndarray], tables: np.ndarray) -> bytes:
-    """The words. `states` change in place.
+def encode_from(
+    states: np.ndarray, runs_last_first: Iterable[np.ndarray], tables: np.ndarray
+) -> bytes:
+    """Pushes runs of symbols onto `states`, which change in place, and returns the words.
 
-    Each run holds indices into the int64 `tables` of frequencies, flattened. Its symbol i goes to lane i % lanes.
+    `tables` is (tables, symbols) of int64 frequencies. A run holds table × symbols + symbol.
     """
     all_starts, lanes = tables.cumsum(1) - tables, len(states)
     words = [np.empty(0, np.int64)]
     for run in runs_last_first:
         run = run.astype(np.intp)
         starts, frequencies = all_starts.take(run), tables.take(run)
-        ceilings, complements = frequencies << (8 * STATE_BYTES - PRECISION), TOTAL - frequencies
+        ceilings = frequencies << (8 * _STATE_BYTES - PRECISION)
+        complements = TOTAL - frequencies
         for first in reversed(range(0, len(starts), lanes)):
             part = slice(first, first + lanes)
             state = states[: len(starts) - first]
@@ -58,35 +77,41 @@ def encode_from(states: np.ndarray, runs_last_first: Iterable[np.ndarray], table
             if len(full):
                 words.append(state[full])
                 state[full] = words[-1] >> _WORD_BITS
+            # This is x // f × TOTAL + x % f + start, with one division.
             state += state // frequencies[part] * complements[part] + starts[part]
     return np.concatenate(words[::-1]).astype("<u2").tobytes()
 
 
 def encode(runs_last_first: Iterable[np.ndarray], lanes: int, tables: np.ndarray) -> bytes:
-    """From empty lanes: their last states in 5 bytes each, and the words."""
-    states = np.full(lanes, _LOWEST, np.int64)
+    """As `encode_from`, with lanes that start empty. Their final states precede the words."""
+    states = np.full(lanes, _EMPTY_STATE, np.int64)
     words = encode_from(states, runs_last_first, tables)
-    return states.astype("<u8").view(np.uint8).reshape(lanes, 8)[:, :STATE_BYTES].tobytes() + words
+    state_bytes = states.astype("<u8").view(np.uint8).reshape(lanes, 8)
+    return state_bytes[:, :_STATE_BYTES].tobytes() + words
 
 
 @lru_cache(4)
 def _symbol_of_slot(frequencies: bytes, symbols: int) -> np.ndarray:
+    """The decoder's look-up table, flat: for each table, the symbol of each of its TOTAL slots."""
     counts = np.frombuffer(frequencies, np.int64)
     return np.repeat((np.arange(len(counts)) % symbols).astype(np.uint8), counts)
 
 
 class SymbolReader:
-    def __init__(self, data: bytes, lanes: int | np.ndarray, frequencies: np.ndarray) -> None:
-        """`lanes` is their number if `data` begins with their states, and else those states.
+    """The rANS decoder. `frequencies` is (tables, symbols).
 
-        `frequencies` is (tables, symbols), and each of its rows sums to TOTAL.
-        """
+    For the output of `encode`, `lanes` is their number. For that of `encode_from`, it is their
+    final states.
+    """
+
+    def __init__(self, data: bytes, lanes: int | np.ndarray, frequencies: np.ndarray) -> None:
         self.began_empty = not isinstance(lanes, np.ndarray)
-        head = int(lanes) * STATE_BYTES if self.began_empty else 0
+        head = int(lanes) * _STATE_BYTES if self.began_empty else 0
         if len(data) < head or (len(data) - head) % 2:
             raise FormatError("damaged: the coded measurements have the wrong length")
-        digits = np.frombuffer(data, np.uint8, head).reshape(-1, STATE_BYTES).astype(np.int64)
-        self.states = (digits << 8 * np.arange(STATE_BYTES)).sum(1) if self.began_empty else np.asarray(lanes)
+        state_bytes = np.frombuffer(data, np.uint8, head).reshape(-1, _STATE_BYTES)
+        stored_states = state_bytes @ (256 ** np.arange(_STATE_BYTES, dtype=np.int64))
+        self.states = stored_states if self.began_empty else np.asarray(lanes)
         self.words, self.position = np.frombuffer(data, "<u2", offset=head), 0
         self.symbols = frequencies.shape[1]
         self.frequencies = frequencies.ravel().astype(np.int64)
@@ -94,7 +119,7 @@ class SymbolReader:
         self.symbol_of_slot = _symbol_of_slot(self.frequencies.tobytes(), self.symbols)
 
     def read(self, tables: np.ndarray) -> np.ndarray:
-        """One run: a symbol for each entry of `tables`."""
+        """Decodes one run: a symbol for each table number in `tables`."""
         lanes, found = len(self.states), np.empty(len(tables), np.uint8)
         for first in range(0, len(tables), lanes):
             part = slice(first, first + lanes)
@@ -105,7 +130,7 @@ class SymbolReader:
             state >>= PRECISION
             state *= self.frequencies.take(codes)
             state += slot - self.starts.take(codes)
-            low = (state < _LOWEST).nonzero()[0]
+            low = (state < _EMPTY_STATE).nonzero()[0]
             if len(low):
                 start, self.position = self.position, self.position + len(low)
                 if self.position > len(self.words):
@@ -114,5 +139,7 @@ class SymbolReader:
         return found
 
     def finish(self) -> None:
-        if self.position != len(self.words) or (self.began_empty and (self.states != _LOWEST).any()):
+        """Raises FormatError if words are left, or if lanes that began empty do not end so."""
+        holds_more = self.began_empty and (self.states != _EMPTY_STATE).any()
+        if self.position != len(self.words) or holds_more:
             raise FormatError("damaged: the coded measurements do not fit the header")

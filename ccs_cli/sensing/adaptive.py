@@ -1,6 +1,12 @@
-"""The adaptive sensor: making a page at a ratio, at a threshold, with every row, at a quality or within a size."""
+"""The adaptive sensor, which makes a page in one of two ways.
 
-from collections.abc import Callable, Mapping, Sequence
+- For a ratio, it chooses measurements stage by stage, as an adaptive camera would.
+- For a quality or a size, it takes every row, and so works as a transform codec.
+
+Steps and thresholds are in grey levels.
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
 
@@ -10,6 +16,7 @@ from ccs_cli.container.header import Header
 from ccs_cli.container.page import ByNetwork, Page
 from ccs_cli.entropy.predictor import ROWS, contrast
 from ccs_cli.images.planes import Span, in_cells
+from ccs_cli.operators.family import header_mismatch
 from ccs_cli.operators.lattice import CELL, Lattice, lattice_matrices
 from ccs_cli.operators.ratio import DEFAULT_RATIO, measurements_at
 from ccs_cli.sensing.rate import FINEST_FROM_PLAIN, Rate, as_stored, search_step
@@ -19,175 +26,197 @@ from ccs_cli.sensing.selection import (
     GROUP_THRESHOLDS,
     WIDEST_DEAD_ZONE,
     AtThreshold,
+    Policy,
     WithinBudget,
     mask_by_policy,
     round_by_policy,
     round_every_row,
 )
-from ccs_cli.sensing.sensor import Measurements, Sensed, Sensor, Source, fit_file, is_large, misfit, overhead
-from ccs_cli.sensing.steps import FOR_PSNR, FOR_THE_EYE, keeping_flat_colours
+from ccs_cli.sensing.sensor import Measurements, Sensor, Source
+from ccs_cli.sensing.size import Sensed, fit_file, is_large, overhead
+from ccs_cli.sensing.steps import FOR_PSNR, FOR_THE_EYE, Tuning, with_exact_flat_colours
 from ccs_cli.sensing.survey import step_for_bits, threshold_for
 
-# In a photo, the threshold is about ratio ** -0.8 at this mean contrast between cells. At high ratios it falls faster.
-_USUAL_CONTRAST, _THRESHOLD_POWER = 100.0, -0.8
-_LEAST_SCALE = 2.0**-10
-_MOST_DEFAULT_STEP = 64.0  # near 1/256 the threshold grows without bound, but row 0 must stay fine
-_STEP_OF_MEANS = 4  # sample values; a quarter of one in a cell's mean
+DEFAULT_QUALITY = 75  # the same as JPEG's usual default
 
-_DEAD_ZONE = 0.68  # steps; about the mean of the encoder's
+# In photos, the threshold that spends a ratio is about
+#     contrast / _UNIT_CONTRAST × ratio ** _THRESHOLD_POWER × (1 - ratio / 2) ** 3,
+# where the contrast is the mean difference of row 0 between neighbouring cells.
+_UNIT_CONTRAST = 100.0
+_THRESHOLD_POWER = -0.8
+_MIN_THRESHOLD = 2.0**-10  # for a flat scene, whose contrast is 0
+# The default step follows the threshold up to this. Near a ratio of 1/256 the threshold grows
+# without bound, but row 0 must stay fine.
+_MAX_DEFAULT_STEP = 64.0
+# The step of a page with row 0 alone, in sample values. That is 1/4 of one in a cell's mean.
+_ROW_ZERO_STEP = 4
+# When a rounded page is trimmed, its threshold is at least this share of its step.
+_MIN_TRIM_THRESHOLD = 1 / 8
+
+# The step for a quality is offset + gain × (what JPEG multiplies its tables by) ** power.
+# For the eye, these give a photo about the SSIMULACRA 2 of that JPEG.
+_EYE_STEP_CURVE = {"offset": 1.5, "gain": 24, "power": 0.78}
+# For PSNR, these give a usual photo about its PSNR. A search then suits the step to the picture.
+_PSNR_STEP_CURVE = {"offset": 1, "gain": 36, "power": 0.6}
+_PSNR_STEP_RANGE = 1 / 8, 1.5  # the search's limits, relative to that usual step
+_PSNR_SLACK = 0.03  # it stops within this share of JPEG's squared error
+_MEAN_DEAD_ZONE = 0.68  # steps; about the mean of the encoder's dead zones
 _DECODER_GAIN = 1.25  # the squared error of the linear image over that of the decoded one
-_COLOUR_GAIN = 1.12  # JPEG halves its chroma, so for the same error in RGB our luma may be this much worse
-_FINEST_SHARE, _COARSEST_SHARE = 1 / 8, 1.5  # of the usual step at a quality
-_QUALITY_SLACK = 0.03
+# JPEG halves the resolution of chroma. So for the same squared error in RGB, that of our luma may
+# be this many times JPEG's.
+_COLOUR_GAIN = 1.12
+
+# The share of a size that may stay unused: in a small image, where another pass is cheap,
+_FINE_SLACK = 0.007
+# and in a large one, or one that is trimmed.
+_ROUGH_SLACK = 0.04
 
 
-def _budget(scene: Scene, ratio: Fraction) -> int:
-    return measurements_at(ratio, scene.page.header.places)
+def with_every_row(scene: Scene, step: float) -> Page:
+    """A page that leaves out nothing but what rounds to zero."""
+    step = as_stored(step)
+    coded = scene.code(lambda index: round_every_row(scene.scaled(index), step))
+    return scene.packed(coded, step, None)
 
 
-def _share(budget: int, wishes: np.ndarray, places: np.ndarray) -> list[int]:
-    """Splits a budget among patches about as they wish. Each gets at least its row 0, and at most all its places."""
+def _by_policies(
+    scene: Scene, policies: Sequence[Policy], step: float, threshold: float, dead_zone: bool
+) -> Page:
+    """A page of what each patch's policy takes. `threshold` is a guess at theirs."""
+    step = as_stored(step)
+    coded = scene.code(
+        lambda i: round_by_policy(scene.scaled(i).y, step, threshold, policies[i], dead_zone)
+    )
+    return scene.packed(coded, step, float(np.median([policy.threshold for policy in policies])))
+
+
+def at_threshold(scene: Scene, step: float, threshold: float) -> Page:
+    """A page of what is predicted to reach `threshold`, however much that is."""
+    policies = [AtThreshold(threshold)] * len(scene.patches)
+    page = _by_policies(scene, policies, step, threshold, dead_zone=True)
+    # A header that counts all places means "every row", which is coded differently.
+    return with_every_row(scene, step) if page.header.every_row else page
+
+
+def _split_budget(budget: int, demands: np.ndarray, places: np.ndarray) -> list[int]:
+    """Splits a budget among patches, close to their `demands`.
+
+    Each gets at least its row 0, and at most all its `places`.
+    """
     least = places // ROWS
-    shares = np.clip(wishes, least, places)
+    shares = np.clip(demands, least, places)
     excess = shares.sum() - budget
     room = shares - least if excess > 0 else places - shares
     shares -= excess * room / (room.sum() or 1)
     return np.diff(np.rint(shares.cumsum()), prepend=0).astype(int).tolist()
 
 
-def with_every_row(scene: Scene, step: float) -> Page:
-    """A transform codec: nothing is left out but what rounds to zero."""
-    step = as_stored(step)
-    return scene.packed(scene.code(lambda index: round_every_row(scene.scaled(index), step)), step, None)
-
-
-def at_threshold(scene: Scene, step: float, threshold: float) -> Page:
-    """Takes what is predicted to reach `threshold`, however much that is."""
-    step = as_stored(step)
-    coded = scene.code(
-        lambda index: round_by_policy(scene.scaled(index).y, step, threshold, AtThreshold(threshold), True)
-    )
-    if sum(patch.taken for patch in coded) == scene.page.header.places:
-        return with_every_row(scene, step)
-    return scene.packed(coded, step, threshold)
-
-
 def at_ratio(scene: Scene, ratio: Fraction, step: float | None, finest: float) -> Page:
-    """With no `step`, it is about the threshold, but not below `finest`."""
-    budget = _budget(scene, ratio)
-    if budget == scene.page.header.places:
+    """A rounded page with that ratio of measurements.
+
+    With no `step`, the step is about the threshold. Neither is then below `finest`.
+    """
+    places = scene.page.header.places
+    budget = measurements_at(ratio, places)
+    if budget == places:
         return with_every_row(scene, step or finest)
-
-    if budget == scene.page.header.places // ROWS:  # row 0 alone has no threshold to follow
-        step = step or _STEP_OF_MEANS * finest
-
-    threshold, wishes = threshold_for(scene.surveys, budget, finest)
-    policies = [WithinBudget(share) for share in _share(budget, wishes, scene.places)]
-    chosen = as_stored(step or min(threshold, _MOST_DEFAULT_STEP))
-    coded = scene.code(
-        lambda index: round_by_policy(scene.scaled(index).y, chosen, threshold, policies[index], not step)
-    )
-    return scene.packed(coded, chosen, float(np.median([policy.threshold for policy in policies])))
+    if budget == places // ROWS:  # row 0 alone has no threshold for the step to follow
+        step = step or _ROW_ZERO_STEP * finest
+    threshold, demands = threshold_for(scene.surveys, budget, finest)
+    policies = [WithinBudget(share) for share in _split_budget(budget, demands, scene.places)]
+    default_step = min(threshold, _MAX_DEFAULT_STEP)
+    return _by_policies(scene, policies, step or default_step, threshold, dead_zone=not step)
 
 
 def unrounded_scale(y: np.ndarray, ratio: Fraction) -> float:
-    """About the threshold that a ratio will ask, from row 0 alone."""
-    scale = float(contrast(y[0, 0]).mean()) / _USUAL_CONTRAST * ratio**_THRESHOLD_POWER * (1 - ratio / 2) ** 3
-    return max(scale, _LEAST_SCALE) if y[0, 0].size > 1 else 1.0
+    """A guess at the threshold that spends `ratio`, which reads only luma's row 0 of `y`."""
+    relative_contrast = float(contrast(y[0, 0]).mean()) / _UNIT_CONTRAST
+    threshold = relative_contrast * ratio**_THRESHOLD_POWER * (1 - ratio / 2) ** 3
+    return max(threshold, _MIN_THRESHOLD) if y[0, 0].size > 1 else 1.0
 
 
 def unrounded(scene: Scene, ratio: Fraction) -> Page:
-    """One pass over the whole page, which never reads a measurement that it did not take."""
-    y = scene.sense((slice(0, scene.page.header.cells[0]), slice(0, scene.page.header.cells[1])))
-    policy = WithinBudget(_budget(scene, ratio))
+    """A plain page, chosen in one pass that never reads a measurement which it did not take."""
+    header = scene.page.header
+    y = scene.sense((slice(0, header.cells[0]), slice(0, header.cells[1])))
+    policy = WithinBudget(measurements_at(ratio, header.places))
     mask = mask_by_policy(y, unrounded_scale(y, ratio), policy)
     return scene.plain(y, mask, policy.threshold)
 
 
-def _jpeg_factor(quality: float) -> float:
-    """What a JPEG of that quality multiplies its tables by."""
-    return 50 / quality if quality < 50 else 2 - quality / 50
-
-
-def _step_for_the_eye(quality: float) -> float:
-    """The step that gives a photo about the SSIMULACRA 2 of that JPEG quality."""
-    return 1.5 + 24 * _jpeg_factor(quality) ** 0.78
+def _usual_step(quality: float, offset: float, gain: float, power: float) -> float:
+    table_factor = 50 / quality if quality < 50 else 2 - quality / 50  # libjpeg's formula
+    return offset + gain * table_factor**power
 
 
 def _step_for_psnr(scene: Scene, quality: float) -> float:
-    """The step that leaves the error of a JPEG. So stars in a flat sky get a finer one than a photo does."""
-    usual = 1 + 36 * _jpeg_factor(quality) ** 0.6
+    """The step that leaves the squared error of a JPEG of that quality.
+
+    JPEG leaves little in a flat sky with stars, so such a picture gets a finer step than a photo.
+    """
+    usual = _usual_step(quality, **_PSNR_STEP_CURVE)
+    finest, coarsest = (share * usual for share in _PSNR_STEP_RANGE)
     gain = _DECODER_GAIN * (_COLOUR_GAIN if len(scene.page.header.rows) > 1 else 1)
-    allowed = gain * sum(sample.jpeg_error(quality) for sample in scene.surveys)
+    allowed = gain * sum(survey.jpeg_error(quality) for survey in scene.surveys)
 
-    def error_at(fineness: float) -> float:
-        return 1 + sum(sample.luma_error(1 / fineness, _DEAD_ZONE) for sample in scene.surveys)
+    # search_step wants a positive amount that falls as its setting grows. So the setting is the
+    # inverse of the step, and 1 is added to the errors.
+    def error_at(inverse_step: float) -> float:
+        return 1 + sum(each.luma_error(1 / inverse_step, _MEAN_DEAD_ZONE) for each in scene.surveys)
 
-    # The error falls as 1 / step grows, just as a size falls as the step grows.
-    bounds = 1 / (_COARSEST_SHARE * usual), 1 / max(_FINEST_SHARE * usual, 1)
-    return 1 / search_step(error_at, 1 + allowed, 1 / usual, bounds, _QUALITY_SLACK)
+    bounds = 1 / coarsest, 1 / max(finest, 1)
+    return 1 / search_step(error_at, 1 + allowed, 1 / usual, bounds, _PSNR_SLACK)
 
 
 def at_quality(scene: Scene, quality: float) -> Page:
-    """About as good as a JPEG of that quality, by the scene's tuning, and with the small things that it keeps."""
+    """A page about as good as a JPEG of that quality, with the faint detail that the JPEG keeps."""
     assert scene.planes
     if scene.tuning == FOR_PSNR:
         step = as_stored(_step_for_psnr(scene, quality))
     else:
-        step = as_stored(_step_for_the_eye(quality))
-        scene = replace(scene, tuning=keeping_flat_colours(scene.tuning, scene.planes, step))
-    coded = scene.code(lambda index: round_every_row(scene.with_faint_detail(index, step, quality), step))
+        step = as_stored(_usual_step(quality, **_EYE_STEP_CURVE))
+        scene = replace(scene, tuning=with_exact_flat_colours(scene.tuning, scene.planes, step))
+    coded = scene.code(lambda i: round_every_row(scene.with_faint_detail(i, step, quality), step))
     return scene.packed(coded, step, None)
 
 
-DEFAULT_QUALITY = 75
-# The share of a budget that may stay unused, for a large image or one that is rounded again, and for any other.
-_ROUGH_SLACK, _FINE_SLACK = 0.04, 0.007
+def _step_for_size(scenes: Sequence[Scene], size: int, slack: float, finest: float) -> float:
+    """Estimates the step at which pages with every row fill `size` bytes, less half the slack."""
+    surveys = [survey for scene in scenes for survey in scene.surveys]
+    empty_pages = [scene.packed([], 1.0, None) for scene in scenes]
+    room = max(size - overhead(empty_pages), 1)
+    return step_for_bits(surveys, 8 * room * (1 - slack / 2), finest)
 
 
-def _fit(
-    scenes: Sequence[Scene], page_at: Callable[[Scene, float], Page], budget: int, finest: float, slack: float
-) -> Sensed:
-    def pages_at(setting: float) -> list[Page]:
-        return [page_at(scene, setting) for scene in scenes]
-
-    has_every_row = all(scene.planes or scene.page.header.every_row for scene in scenes)
-    start = _step_for_size(scenes, budget, slack, finest) if has_every_row else 2 * finest
-    return fit_file(pages_at, budget, start, (finest, COARSEST), slack)
+def _tuning_for(page: Page, tune: str | None) -> Tuning:
+    """That which `--tune` names. By default, only ordinary 8-bit pictures are tuned for the eye."""
+    is_ordinary = page.header.eight_bit and not (page.appearance.stack or page.appearance.no_data)
+    is_for_the_eye = tune == "eye" if tune else is_ordinary
+    return FOR_THE_EYE if is_for_the_eye else FOR_PSNR
 
 
-def _step_for_size(scenes: Sequence[Scene], budget: int, slack: float, finest: float) -> float:
-    """About the step at which every row fills the budget, but for half the slack."""
-    samples = [sample for scene in scenes for sample in scene.surveys]
-    room = max(budget - overhead([scene.packed([], 1.0, None) for scene in scenes]), 1)
-    return step_for_bits(samples, 8 * room * (1 - slack / 2), finest)
-
-
-def _stored_scene(page: Page, operator: Lattice, is_small: bool) -> Scene:
-    """A page that was rounded for the eye stays so."""
+def _stored_tuning(page: Page) -> Tuning:
+    """The tuning that a page was rounded with."""
     tilt = page.values.tilt if isinstance(page.values, ByNetwork) else b""
-    return Scene(page, operator, tuning=FOR_THE_EYE._replace(tilt=tilt) if tilt else FOR_PSNR, is_small=is_small)
+    return FOR_THE_EYE._replace(tilt=tilt) if tilt else FOR_PSNR
 
 
 def _trimmed(scene: Scene, setting: float) -> Page:
-    """Rounding twice costs least when the new step is a multiple of the old."""
+    """A stored page at a coarser `setting`: its step if it has every row, else its threshold."""
     header = scene.page.header
     step = max(header.steps)
     if header.every_row:
         return with_every_row(scene, max(setting, step))
+    # Rounding twice adds least error when the new step is a multiple of the old.
     return at_threshold(scene, step * max(setting // step, 1) if step else setting, setting)
 
 
-def _is_for_viewing(page: Page) -> bool:
-    """Whether it is an ordinary 8-bit picture, and not deeper samples, a microscope's stack or a map."""
-    appearance = page.appearance
-    return page.header.eight_bit and not appearance.stack and not appearance.no_data
-
-
 class AdaptiveSensor(Sensor):
-    """Its operator is part of the format, so it needs nothing of a weights file."""
+    """Senses with the lattice. That is part of the format, so a weights file only names it."""
 
-    grid, margin, dead_zone = Lattice.grid, Lattice.margin, WIDEST_DEAD_ZONE
+    grid = Lattice.grid
+    margin = Lattice.margin
+    dead_zone = WIDEST_DEAD_ZONE
 
     def __init__(self, tensors: Mapping[str, np.ndarray], digest: str) -> None:
         self.operator, self.digest = Lattice(*lattice_matrices()), digest
@@ -197,7 +226,7 @@ class AdaptiveSensor(Sensor):
 
     def operator_of(self, header: Header, plane: int) -> Lattice:
         if header.grid != self.grid:
-            raise misfit()
+            raise header_mismatch()
         return self.operator if header.every_row else self.operator.first(header.rows[plane])
 
     def patterns(self, ratio: Fraction | None) -> np.ndarray:
@@ -212,28 +241,36 @@ class AdaptiveSensor(Sensor):
         planes = super().measurements(page, down, across)
         if not page.header.every_row:
             return planes
-        by_row, by_cell = page.values.step_factors(page.header, *(in_cells(x.window, CELL) for x in (down, across)))
+        cells = in_cells(down.window, CELL), in_cells(across.window, CELL)
+        by_row, by_cell = page.values.step_factors(page.header, *cells)
         return [
-            replace(plane, row_factors=factors.reshape(1, -1, 1, 1), cell_factors=by_cell[None, None])
-            for plane, factors in zip(planes, by_row.T, strict=False)
+            replace(plane, row_factors=rows.reshape(1, -1, 1, 1), cell_factors=by_cell[None, None])
+            for plane, rows in zip(planes, by_row.T, strict=False)
         ]
 
     def encode(self, sources: Sequence[Source], rate: Rate) -> Sensed:
-        is_small = not is_large([source.page for source in sources])
         spacing = min(source.sample_spacing for source in sources)
 
-        def for_every_row(source: Source) -> Scene:
-            is_for_the_eye = rate.tune == "eye" if rate.tune else _is_for_viewing(source.page)
-            return Scene(source.page, self.operator, source.planes, FOR_THE_EYE if is_for_the_eye else FOR_PSNR)
+        def tuned(source: Source, is_small: bool = False) -> Scene:
+            tuning = _tuning_for(source.page, rate.tune)
+            return Scene(source.page, self.operator, source.planes, tuning, is_small)
 
         if rate.size is not None:
-            scenes = [replace(for_every_row(source), is_small=is_small) for source in sources]
-            return _fit(scenes, with_every_row, rate.size, spacing / 2, _FINE_SLACK if is_small else _ROUGH_SLACK)
+            is_small = not is_large([source.page for source in sources])
+            scenes = [tuned(source, is_small) for source in sources]
+            finest, slack = spacing / 2, _FINE_SLACK if is_small else _ROUGH_SLACK
+            start = _step_for_size(scenes, rate.size, slack, finest)
+
+            def pages_at(step: float) -> list[Page]:
+                return [with_every_row(scene, step) for scene in scenes]
+
+            return fit_file(pages_at, rate.size, start, (finest, COARSEST), slack)
 
         def page_of(source: Source) -> Page:
             if not (rate.plain or rate.ratio or rate.step):
-                return at_quality(for_every_row(source), rate.quality or DEFAULT_QUALITY)
-            scene = Scene(source.page, self.operator, source.planes, is_small=not is_large([source.page]))
+                return at_quality(tuned(source), rate.quality or DEFAULT_QUALITY)
+            is_small = not is_large([source.page])
+            scene = Scene(source.page, self.operator, source.planes, is_small=is_small)
             if rate.plain:
                 return unrounded(scene, rate.ratio or DEFAULT_RATIO)
             return at_ratio(scene, rate.ratio or DEFAULT_RATIO, rate.step, spacing)
@@ -242,17 +279,28 @@ class AdaptiveSensor(Sensor):
 
     def trim(self, pages: Sequence[Page], rate: Rate) -> Sensed:
         if pages[0].header.grid != self.grid:
-            raise misfit()
+            raise header_mismatch()
         if rate.ratio is None:
             assert rate.size is not None
-            is_small = not is_large(pages)
-            scenes = [_stored_scene(page, self.operator, is_small) for page in pages]
-            headers = [page.header for page in pages]
-            finest = max(min(h.steps[0] if h.every_row else h.threshold for h in headers), FINEST_FROM_PLAIN)
-            return _fit(scenes, _trimmed, rate.size, finest, _ROUGH_SLACK)
-        trimmed = []
-        for scene in (Scene(page, self.operator) for page in pages):
-            header, step = scene.page.header, rate.step or max(scene.page.header.steps)
-            ratio = min(rate.ratio, header.ratio)
-            trimmed.append(at_ratio(scene, ratio, step, step / 8) if step else unrounded(scene, ratio))
-        return Sensed(trimmed)
+            return self._trim_to_size(pages, rate.size)
+        return Sensed([self._trim_to_ratio(page, rate.ratio, rate.step) for page in pages])
+
+    def _trim_to_ratio(self, page: Page, ratio: Fraction, step: float | None) -> Page:
+        scene, ratio = Scene(page, self.operator), min(ratio, page.header.ratio)
+        if step := step or max(page.header.steps):
+            return at_ratio(scene, ratio, step, _MIN_TRIM_THRESHOLD * step)
+        return unrounded(scene, ratio)
+
+    def _trim_to_size(self, pages: Sequence[Page], size: int) -> Sensed:
+        is_small = not is_large(pages)
+        scenes = [Scene(p, self.operator, None, _stored_tuning(p), is_small) for p in pages]
+        headers = [page.header for page in pages]
+        settings = (each.steps[0] if each.every_row else each.threshold for each in headers)
+        finest = max(min(settings), FINEST_FROM_PLAIN)
+        have_every_row = all(header.every_row for header in headers)
+        start = _step_for_size(scenes, size, _ROUGH_SLACK, finest) if have_every_row else 2 * finest
+
+        def pages_at(setting: float) -> list[Page]:
+            return [_trimmed(scene, setting) for scene in scenes]
+
+        return fit_file(pages_at, size, start, (finest, COARSEST), _ROUGH_SLACK)

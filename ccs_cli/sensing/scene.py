@@ -1,6 +1,6 @@
-"""A picture, or a stored page in its place, as the adaptive sensor goes through it: patch by patch."""
+"""What the adaptive sensor looks at, patch by patch: a picture, or a stored page to be trimmed."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
@@ -17,9 +17,9 @@ from ccs_cli.images.planes import Planes, in_cells, spans
 from ccs_cli.operators.lattice import CELL, Lattice
 from ccs_cli.sensing.faint import JPEG_BLOCK, jpeg_energies, keep_faint_detail
 from ccs_cli.sensing.steps import FOR_PSNR, Scaled, Tuning, scaled
-from ccs_cli.sensing.survey import Survey, sample_measurements, sample_pixels
+from ccs_cli.sensing.survey import Survey, survey_measurements, survey_pixels
 
-_TILE = 448  # small enough to stay in the cache
+_TILE_SIDE = 448  # pixels that are sensed at one time; few enough to stay in the processor's cache
 
 
 def _shape(patch: Patch) -> tuple[int, int]:
@@ -29,13 +29,14 @@ def _shape(patch: Patch) -> tuple[int, int]:
 
 @dataclass
 class Scene:
-    """`planes` is the picture. Without it, the measurements of `page` stand in, and what that lacks counts as zero."""
+    """The source of one page's measurements. Methods that take an `index` mean that of a patch."""
 
-    page: Page
+    page: Page  # gives the header, and all else that the new page keeps
     operator: Lattice
+    # The picture. Without it, the measurements of `page` stand in, and what it lacks counts as 0.
     planes: Planes | None = None
     tuning: Tuning = FOR_PSNR
-    is_small: bool = False  # whether it is sensed once and kept, and so is its own survey
+    is_small: bool = False  # whether it is sensed once and kept whole, as its own survey
 
     @cached_property
     def patches(self) -> list[Patch]:
@@ -43,86 +44,95 @@ class Scene:
 
     @property
     def places(self) -> np.ndarray:
-        """Of each patch."""
-        return ROWS * len(self.page.header.rows) * np.prod([_shape(patch) for patch in self.patches], 1)
+        """How many measurements each patch has, with every row."""
+        cells = np.prod([_shape(patch) for patch in self.patches], 1)
+        return ROWS * len(self.page.header.rows) * cells
 
     @cached_property
     def surveys(self) -> list[Survey]:
-        """One for each patch."""
+        """A survey of each patch."""
 
-        def sample(patch: Patch) -> Survey:
+        def survey(patch: Patch) -> Survey:
             if self.is_small:
-                return Survey(self._scaled(patch), np.ones(1))
+                return Survey(self._sense_scaled(patch), np.ones(1))
             if self.planes is None:
-                return sample_measurements(self._scaled(patch))
-            return sample_pixels(self.planes, patch, self.operator, self.tuning)
+                return survey_measurements(self._sense_scaled(patch))
+            return survey_pixels(self.planes, patch, self.operator, self.tuning)
 
-        return map_on_cores(sample, self.patches)
+        return map_on_cores(survey, self.patches)
 
-    def _sense_tiles(self, patch: Patch, y: np.ndarray) -> Iterator[tuple[np.ndarray, Patch]]:
-        """Fills `y`. Yields each tile's luma, and the place of its cells in the patch."""
-        assert self.planes
-        axes = [spans(part, size, CELL, _TILE, CELL) for part, size in zip(patch, self.page.header.cells, strict=True)]
-        for lines, columns in product(*axes):
-            cells = in_cells(lines.core, CELL, patch[0].start), in_cells(columns.core, CELL, patch[1].start)
-            windows = self.planes.window(lines.window, columns.window, CELL)
-            for plane, window in enumerate(windows):
-                y[:, plane, *cells] = self.operator.sense_core(window, lines, columns)
-            yield windows[0][lines.core_in_window, columns.core_in_window], cells
+    def sense(
+        self, patch: Patch, on_tile: Callable[[np.ndarray, Patch], None] | None = None
+    ) -> np.ndarray:
+        """Every row of some cells, (256, planes, h, w).
 
-    def _blank(self, patch: Patch) -> np.ndarray:
-        return np.zeros((ROWS, len(self.page.header.rows), *_shape(patch)), np.float32)
-
-    def sense(self, patch: Patch) -> np.ndarray:
-        """Every row of some cells, (256, planes, h, w)."""
-        y = self._blank(patch)
+        `on_tile` is given the luma of each tile of a picture, and the tile's cells in the patch.
+        """
+        y = np.zeros((ROWS, len(self.page.header.rows), *_shape(patch)), np.float32)
         if self.planes is None:
             for plane, stored in enumerate(self.page.measurements(*patch)):
                 y[: len(stored), plane] = stored
-        else:
-            for _ in self._sense_tiles(patch, y):
-                pass
+            return y
+        axes = zip(patch, self.page.header.cells, strict=True)
+        tiles = product(*(spans(part, cells, CELL, _TILE_SIDE, CELL) for part, cells in axes))
+        for down, across in tiles:
+            lines = in_cells(down.core, CELL, patch[0].start)
+            columns = in_cells(across.core, CELL, patch[1].start)
+            windows = self.planes.window(down.window, across.window, CELL)
+            for plane, window in enumerate(windows):
+                y[:, plane, lines, columns] = self.operator.sense_core(window, down, across)
+            if on_tile:
+                on_tile(windows[0][down.core_in_window, across.core_in_window], (lines, columns))
         return y
 
-    def _scaled(self, patch: Patch) -> Scaled:
+    def _sense_scaled(self, patch: Patch) -> Scaled:
         if self.planes or not self.tuning.masking:
             return scaled(self.sense(patch), self.tuning)
-        stored = self.page.values.step_factors(self.page.header, *patch)[1]
-        return scaled(self.sense(patch), self.tuning, np.rint(LEVELS_PER_OCTAVE * np.log2(stored)).astype(np.int32))
+        # A stored page keeps the step levels that it has.
+        _, cell_factors = self.page.values.step_factors(self.page.header, *patch)
+        levels = np.rint(LEVELS_PER_OCTAVE * np.log2(cell_factors)).astype(np.int32)
+        return scaled(self.sense(patch), self.tuning, levels)
 
     def scaled(self, index: int) -> Scaled:
-        """A patch, ready to be rounded. A stored page keeps its map."""
-        return self.surveys[index].patch if self.is_small else self._scaled(self.patches[index])
+        """A patch, ready to be rounded."""
+        if self.is_small:
+            return self.surveys[index].patch
+        return self._sense_scaled(self.patches[index])
 
     def with_faint_detail(self, index: int, step: float, quality: float) -> Scaled:
         """The same, with finer steps where `step` would lose what a JPEG of that quality keeps."""
-        y = self._blank(self.patches[index])
-        per_cell = CELL // JPEG_BLOCK
-        by_jpeg = np.empty((2, per_cell * y.shape[2], per_cell * y.shape[3]), np.float32)
-        for luma, cells in self._sense_tiles(self.patches[index], y):
+        patch, per_cell = self.patches[index], CELL // JPEG_BLOCK
+        by_jpeg = np.empty((2, *(per_cell * side for side in _shape(patch))), np.float32)
+
+        def try_jpeg(luma: np.ndarray, cells: Patch) -> None:
             blocks = (slice(per_cell * span.start, per_cell * span.stop) for span in cells)
             by_jpeg[:, *blocks] = jpeg_energies(luma, quality)
-        return keep_faint_detail(y, self.tuning, step, by_jpeg)
+
+        return keep_faint_detail(self.sense(patch, try_jpeg), self.tuning, step, by_jpeg)
 
     def code(self, round_patch: Callable[[int], RoundedPatch]) -> list[CodedPatch]:
-        """`round_patch` takes the number of a patch."""
-        return map_on_cores(lambda index: by_network.encode(round_patch(index)), range(len(self.patches)))
+        """Rounds and codes all patches, on several cores. `round_patch` is given an index."""
+        indices = range(len(self.patches))
+        return map_on_cores(lambda index: by_network.encode(round_patch(index)), indices)
 
     def packed(self, coded: list[CodedPatch], step: float, threshold: float | None) -> Page:
-        """The page of these patches. With no threshold, they hold every row."""
+        """The page that holds these patches. With no `threshold`, they have every row."""
         header = self.page.header
         by_group = np.max([patch.rows for patch in coded] or [[1]], 0).tolist()
         rows = (max(by_group), by_group[-1], by_group[-1])[: len(header.rows)]
         taken = header.places if threshold is None else sum(patch.taken for patch in coded)
-        header = replace(header, rows=rows, steps=(step,) * len(rows), selection=Selection(taken, threshold or 0.0))
+        selection = Selection(taken, threshold or 0.0)
+        header = replace(header, rows=rows, steps=(step,) * len(rows), selection=selection)
         data = sections.join([self.tuning.tilt, *(patch.data for patch in coded)])
         return replace(self.page, header=header, values=ByNetwork(data))
 
     def plain(self, y: np.ndarray, mask: np.ndarray, threshold: float) -> Page:
-        """The page of unrounded measurements, each plane up to the last row that any cell took."""
-        rows = [np.flatnonzero(plane.any((1, 2)))[-1] + 1 for plane in mask.swapaxes(0, 1)]
-        masks = tuple(np.ascontiguousarray(mask[:count, plane]) for plane, count in enumerate(rows))
-        values = [np.where(taken, y[: len(taken), plane], np.float32(0)) for plane, taken in enumerate(masks)]
-        page = self.page.with_planes(values, [0.0] * len(rows))
-        selection = Selection(int(np.count_nonzero(mask)), threshold)
-        return replace(page, header=replace(page.header, selection=selection), values=Plain(values, masks))
+        """The page that holds the measurements under `mask`, unrounded."""
+        masks, values = [], []
+        for plane, taken in enumerate(mask.swapaxes(0, 1)):
+            rows = np.flatnonzero(taken.any((1, 2)))[-1] + 1  # up to the last that any cell took
+            masks.append(np.ascontiguousarray(taken[:rows]))
+            values.append(np.where(masks[-1], y[:rows, plane], np.float32(0)))
+        page = self.page.with_planes(values, [0.0] * len(values))
+        header = replace(page.header, selection=Selection(int(np.count_nonzero(mask)), threshold))
+        return replace(page, header=header, values=Plain(values, tuple(masks)))

@@ -1,244 +1,299 @@
-"""Going through the stages of one patch: choosing the measurements whose predicted size is large, and rounding them.
+"""Going through the stages of one patch: choosing measurements, and rounding them.
 
-`y` is (256, planes, ..., h, w) in grey levels, with every row. A policy sees only what was taken. No constant here is
-part of the format, but the decoder is trained for them.
+A *policy* takes the measurements whose predicted magnitude reaches a *threshold*. It sees only what
+it has taken, as a real adaptive camera would. Throughout, `y` holds every row of a patch in grey
+levels, (256, planes, ..., h, w), and a *place* is an index into one stage of one group.
+
+No constant here is part of the format, but the decoder is trained for them.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from functools import cache
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 
-from ccs_cli.entropy import tokens
-from ccs_cli.entropy.by_network import RoundedPatch, Turn
-from ccs_cli.entropy.by_stages import MOST_COARSENESS, mean_step
+from ccs_cli.entropy import predictor, tokens
+from ccs_cli.entropy.by_network import RoundedPatch, RoundedStage
+from ccs_cli.entropy.by_stages import MAX_COARSENESS, mean_step
 from ccs_cli.entropy.network import CLASSES, ROOT_UNIT, Context, bit_costs, class_floor
-from ccs_cli.entropy.predictor import GROUPS, ROWS, STAGES, UNITS, groups_of, guide_rows, largest, predictor_of
+from ccs_cli.entropy.predictor import EDGES, GROUPS, ROWS, STAGES, groups_of, guide_rows
 from ccs_cli.errors import LimitError
 from ccs_cli.sensing.sensor import BIT_PRICE, ROUND_UP_FROM
 from ccs_cli.sensing.steps import Scaled
 
-# The threshold rises from stage to stage. Without this, strong edges take the budget and faint texture is smeared.
+# The threshold of each stage, relative to the page's. It rises as a power of the row, and is 1 at
+# row 40. If it were level, strong edges would take the budget and faint texture would be smeared.
 TILT = [(rows.stop / 40) ** 0.3 for rows in STAGES]
 GROUP_THRESHOLDS = (1.0, 1.5)  # of luma and of chroma, relative to the page's
-COARSEST = 1020.0  # step or threshold; half of white
+COARSEST = 1020.0  # the largest step or threshold, in grey levels: half of a white cell's row 0
 
-_PLANNED_CELLS, _PLANNED_ROWS = 384, 48  # at most; a plan looks at a sample of each
-# At these stages, the network spends a budget at so many times the threshold that the linear forecast gives.
+# Chroma is given up once this many stages in a row have shown no more than _IDLE_EVIDENCE.
+_IDLE_STAGES = 2
+_IDLE_EVIDENCE = ROOT_UNIT / 2  # that of a quarter of a step, at coarseness 0
+# For speed, a budget is planned on at most this many cells, and this many of the rows to come.
+_PLANNED_CELLS = 384
+_PLANNED_ROWS = 48
+# A plan uses the linear predictor, but the network makes the choices. At each stage, the network
+# spends the same budget at about this many times the plan's threshold.
 _PLAN_GAINS = np.interp(range(len(STAGES)), (0, 4, 12), (0.7, 1.1, 1.15))
-_IDLE_STAGES = 2  # chroma that shows nothing for this long is given up
-_FINE_COARSENESS = 8  # unrounded measurements count as rounded to a step this many octaves under their threshold
-_FINE = 2**_FINE_COARSENESS
-_IDLE_EVIDENCE = ROOT_UNIT / 2
-_ROW_TILT = np.repeat([1, *TILT], [1, *(rows.stop - rows.start for rows in STAGES)]).astype(np.float32)[:, None]
+# Unrounded measurements have no step. They are given one this many octaves under their threshold.
+_UNROUNDED_COARSENESS = 8
+
+WIDEST_DEAD_ZONE = 1.2  # steps; it holds for quiet places, where a value is dearest to code
+_QUIET_CLASS = 5  # below this class of prediction, nearly all values are 0, so places are quiet
+# A stage is stored as all zeros if its values of one step or more hold no more than this energy for
+# each place, in steps². That saves running the network, in the encoder and in the decoder.
+_NEGLIGIBLE_ENERGY = 1e-4
 
 
 class Choice(NamedTuple):
+    """What a policy takes in one stage of one group."""
+
     stage: int
     group: int
-    predicted: np.ndarray
-    taken: np.ndarray  # places, in order
+    predicted: np.ndarray  # the network's prediction for every place
+    taken: np.ndarray  # places, rising
 
 
-def _above(context: Context, predicted: np.ndarray, steps: float, stage: int, group: int) -> np.ndarray:
-    least = context.root(steps * TILT[stage] * GROUP_THRESHOLDS[group]) if steps else -np.inf
-    return (predicted >= np.float32(least)).nonzero()[0]
+def _reaching(
+    context: Context, predicted: np.ndarray, threshold: float, stage: int, group: int
+) -> np.ndarray:
+    """The places whose prediction reaches a page's `threshold`, in steps. At 0, that is all."""
+    least = context.root(threshold * TILT[stage] * GROUP_THRESHOLDS[group])
+    return (predicted >= np.float32(least if threshold else -np.inf)).nonzero()[0]
 
 
-def _is_idle(context: Context, recent: list[np.ndarray], stage: int) -> bool:
-    """Whether the chroma that was taken in the last stages, if any, was all about zero."""
-    seen = (context.of_turn(each, 1).take(recent[each]).max(initial=0) for each in range(stage - _IDLE_STAGES, stage))
-    return stage >= _IDLE_STAGES and max(seen) <= _IDLE_EVIDENCE
+def _chroma_is_idle(context: Context, taken: list[np.ndarray], stage: int) -> bool:
+    """Whether chroma was about zero before `stage`. `taken` has its places for each stage."""
+    recent = range(stage - _IDLE_STAGES, stage)
+    peaks = (context.of_stage(each, 1).take(taken[each]).max(initial=0) for each in recent)
+    return stage >= _IDLE_STAGES and max(peaks) <= _IDLE_EVIDENCE
 
 
 class Policy(ABC):
+    """A rule for which measurements to take."""
+
     threshold: float  # in grey levels; once the choices are made, the median over the stages
 
     @abstractmethod
     def choices(self, context: Context, step: float) -> Iterator[Choice]:
-        """The caller records each choice in `context` before it asks for the next."""
+        """The caller records each choice's evidence in `context` before it asks for the next."""
 
 
 class AtThreshold(Policy):
-    """One threshold throughout."""
+    """Keeps to one threshold, however many measurements that takes."""
 
     def __init__(self, threshold: float) -> None:
         self.threshold = threshold
 
     def choices(self, context: Context, step: float) -> Iterator[Choice]:
         groups = len(context.rows)
-        recent: list[np.ndarray] = []
+        chroma_taken: list[np.ndarray] = []
         for stage in range(len(STAGES)):
-            if groups > 1 and _is_idle(context, recent, stage):
+            if groups > 1 and _chroma_is_idle(context, chroma_taken, stage):
                 groups = 1
             for group in range(groups):
                 predicted = context.predict(stage, group)
-                taken = _above(context, predicted, self.threshold / step, stage, group)
+                taken = _reaching(context, predicted, self.threshold / step, stage, group)
                 yield Choice(stage, group, predicted, taken)
-            recent.append(taken)
+            chroma_taken.append(taken)
 
 
 @cache
 def _forecast(first_stage: int) -> np.ndarray:
-    """(3, rows, 1 + known rows × 3): from a 1 and a cell's known sizes to some later ones, over their thresholds.
+    """A linear map from what is known of a cell before `first_stage` to its later magnitudes.
 
-    It is the linear predictor, rolled forward for a cell whose neighbours are like it.
+    It is the linear predictor, rolled forward for a cell whose neighbours are like it. Its inputs
+    are a 1 and the known magnitudes of Y, Cb and Cr. Its outputs are evenly spread later rows, each
+    divided by its relative threshold. The shape is (3 planes, later rows, inputs).
     """
     known = STAGES[first_stage].start
-    sizes = np.zeros((3, ROWS, 1 + 3 * known), np.float32)
-    sizes[:, :known, 1:] = np.eye(3 * known).reshape(3, known, -1)
+    forecast = np.zeros((3, ROWS, 1 + 3 * known), np.float32)
+    forecast[:, :known, 1:] = np.eye(3 * known).reshape(3, known, -1)
     for group, planes in enumerate(GROUPS):
-        predictor = predictor_of(group)
-        collapsed = np.tensordot(np.array([1, 2, 2], np.float32), predictor.places, 1)
+        places, guide, bias = predictor.predictor_of(group)
+        # The cell itself, its two vertical neighbours and its two horizontal ones are all alike.
+        weights = np.tensordot(np.array([1, 2, 2], np.float32), places, 1)
         for stage, rows in enumerate(STAGES[first_stage:], first_stage):
-            sizes[planes, rows] = collapsed[rows, : rows.start] @ sizes[planes, : rows.start]
-            sizes[planes, rows, :1] += predictor.bias[rows] / UNITS
+            forecast[planes, rows] = weights[rows, : rows.start] @ forecast[planes, : rows.start]
+            forecast[planes, rows, :1] += bias[rows] / predictor.UNITS
             if group:
-                sizes[planes, rows] += predictor.guide[rows, guide_rows(stage)] @ sizes[0, guide_rows(stage)]
-    sizes /= _ROW_TILT * np.array(GROUP_THRESHOLDS, np.float32)[[0, 1, 1], None, None]
+                guiding = guide_rows(stage)
+                forecast[planes, rows] += guide[rows, guiding] @ forecast[0, guiding]
+    by_row = np.repeat([1, *TILT], np.diff(EDGES, prepend=0)).astype(np.float32)
+    by_plane = np.array(GROUP_THRESHOLDS, np.float32)[[0, 1, 1]]
+    forecast /= np.outer(by_plane, by_row)[..., None]
     count = min(ROWS - known, _PLANNED_ROWS)
-    return sizes[:, known + ((np.arange(count) + 0.5) * (ROWS - known) / count).astype(int)].copy()
+    later = known + ((np.arange(count) + 0.5) * (ROWS - known) / count).astype(int)
+    return forecast[:, later].copy()
 
 
-def _plan(context: Context, first_stage: int, groups: int, left: int) -> float:
-    """The threshold, in steps, that should spend `left`."""
+def _planned_threshold(context: Context, first_stage: int, groups: int, budget: int) -> float:
+    """The threshold, in steps, at which the stages from `first_stage` on should take `budget`."""
     count, known = min(context.cells, _PLANNED_CELLS), STAGES[first_stage].start
     cells = np.arange(count) * context.cells // count
-    sizes = [context.sizes(group, known, cells).reshape(known, -1, count) for group in range(groups)]
-    inputs = np.concatenate([np.ones((1, count), np.float32), *(each for x in sizes for each in x.swapaxes(0, 1))])
-    forecast = _forecast(first_stage)[: 2 * groups - 1, :, : len(inputs)]
-    ranked = (forecast @ inputs).ravel()
-    wanted = max(round(left * count / context.cells * forecast.shape[1] / (ROWS - known)), 1)
-    if wanted >= len(ranked):
+    inputs = [np.ones((1, count), np.float32)]
+    for group in range(groups):
+        magnitudes = context.magnitudes(group, known, cells).reshape(known, -1, count)
+        inputs.extend(magnitudes.swapaxes(0, 1))
+    planes = len(inputs) - 1
+    forecast = _forecast(first_stage)[:planes, :, : 1 + planes * known]
+    expected = (forecast @ np.concatenate(inputs)).ravel()
+    wanted = max(round(budget * count / context.cells * forecast.shape[1] / (ROWS - known)), 1)
+    if wanted >= len(expected):
         return 0.0
-    return float(_PLAN_GAINS[first_stage] * np.partition(ranked, -wanted)[-wanted]) * 2**context.coarseness
+    least_wanted = np.partition(expected, -wanted)[-wanted]
+    return float(_PLAN_GAINS[first_stage] * least_wanted) * 2**context.coarseness
 
 
 class WithinBudget(Policy):
-    """Spends a budget in one pass: each stage plans the rest from what is known so far. Row 0 counts too."""
+    """Takes exactly `budget` measurements, row 0 included, in one pass.
+
+    Before each stage, it plans a threshold for all that remain from what is known so far.
+    """
 
     def __init__(self, budget: int) -> None:
         self.budget, self.threshold = budget, 0.0
 
     def choices(self, context: Context, step: float) -> Iterator[Choice]:
-        per_row = [rows.shape[1] for rows in context.rows]
+        per_row = [rows.shape[1] for rows in context.rows]  # places, for each group
         left, groups = self.budget - sum(per_row), len(per_row)
         thresholds: list[float] = []
-        recent: list[np.ndarray] = []
+        chroma_taken: list[np.ndarray] = []
         for stage, rows in enumerate(STAGES):
             if left <= 0:
                 break
-            if groups > 1 and left <= (ROWS - rows.start) * per_row[0] and _is_idle(context, recent, stage):
+            luma_can_spend_it = left <= (ROWS - rows.start) * per_row[0]
+            if groups > 1 and luma_can_spend_it and _chroma_is_idle(context, chroma_taken, stage):
                 groups = 1
-            thresholds.append(_plan(context, stage, groups, left))
-            places_left = (ROWS - rows.start) * sum(per_row[:groups])
+            thresholds.append(_planned_threshold(context, stage, groups, left))
+            later_places = (ROWS - rows.start) * sum(per_row[:groups])
             for group in range(groups):
                 predicted = context.predict(stage, group)
-                places_left -= len(predicted)
-                taken = _above(context, predicted, thresholds[-1], stage, group)
-                count = min(max(len(taken), left - places_left), left, len(predicted))
-                taken = taken if count == len(taken) else largest(predicted, count)
+                later_places -= len(predicted)
+                taken = _reaching(context, predicted, thresholds[-1], stage, group)
+                # Take no more than is left, and no fewer than the later places could make up for.
+                count = min(max(len(taken), left - later_places), left, len(predicted))
+                taken = taken if count == len(taken) else predictor.largest(predicted, count)
                 left -= count
                 yield Choice(stage, group, predicted, taken)
-            recent.append(taken)
-        self.threshold = float(np.median(thresholds or [_plan(context, 0, groups, 1)])) * step
-
-
-WIDEST_DEAD_ZONE = 1.2  # steps; also what an escape must reach
-_QUIET_CLASS = 5  # of predicted size; below it, values are so seldom not zero that they are listed instead
-# A turn is left out if its values of at least _LARGE steps hold no more than this energy per place, in steps².
-_LARGE, _WORTH_A_TURN = 1.0, 1e-4
+            chroma_taken.append(taken)
+        thresholds = thresholds or [_planned_threshold(context, 0, groups, 1)]
+        self.threshold = float(np.median(thresholds)) * step
 
 
 @cache
-def _dead_zones(price: float) -> np.ndarray:
-    """For each table of sizes, the size in steps from which a 1 is worth its extra bits over a 0."""
+def dead_zones(bit_price: float) -> np.ndarray:
+    """For each table, the magnitude in steps from which storing a 1 is worth its bits over a 0."""
     costs = bit_costs()[: 4 * CLASSES]
-    dead_zones = (0.5 + price / 2 * (costs[:, 1] - costs[:, 0])).clip(ROUND_UP_FROM, WIDEST_DEAD_ZONE)
-    dead_zones.reshape(-1, CLASSES)[: len(GROUPS), :_QUIET_CLASS] = WIDEST_DEAD_ZONE
-    return dead_zones.astype(np.float32)
+    # Storing 1 for a magnitude x lowers the squared error by 2x - 1.
+    break_even = 0.5 + bit_price / 2 * (costs[:, 1] - costs[:, 0])
+    zones = break_even.clip(ROUND_UP_FROM, WIDEST_DEAD_ZONE)
+    zones.reshape(-1, CLASSES)[: len(GROUPS), :_QUIET_CLASS] = WIDEST_DEAD_ZONE
+    return zones.astype(np.float32)
 
 
-def _whole(values: np.ndarray) -> np.ndarray:
+def _as_integers(values: np.ndarray) -> np.ndarray:
+    """Truncates to int32. Raises LimitError if a value is too large to code."""
     if np.abs(values).max(initial=0) > tokens.MAX_MAGNITUDE:
         raise LimitError(tokens.TOO_FINE)
     return values.astype(np.int32)
 
 
-def _away_from_zero(steps: np.ndarray, round_up_from: float = ROUND_UP_FROM) -> np.ndarray:
-    """Rounds measurements that are known to be worth at least one step."""
-    return _whole(np.copysign(np.maximum(np.abs(steps) + (1 - round_up_from), 1), steps))
+def _round_nonzero(steps: np.ndarray, round_up_from: float = ROUND_UP_FROM) -> np.ndarray:
+    """Rounds measurements that lie outside their dead zone, so none becomes 0."""
+    return _as_integers(np.copysign(np.maximum(np.abs(steps) + (1 - round_up_from), 1), steps))
 
 
-def _means(y: np.ndarray, steps: np.ndarray) -> np.ndarray:
-    return _whole(np.rint([plane / mean_step(float(step)) for plane, step in zip(y[0], steps, strict=False)]))
+def _round_means(y: np.ndarray, steps: np.ndarray) -> np.ndarray:
+    """Row 0 rounded to the nearest, given a step for each of Y, Cb and Cr."""
+    in_steps = [plane / mean_step(float(step)) for plane, step in zip(y[0], steps, strict=False)]
+    return _as_integers(np.rint(in_steps))
 
 
-def _turn_of_every_row(context: Context, patch: Scaled, step: float, stage: int, group: int) -> Turn | None:
-    part = patch.y[STAGES[stage], GROUPS[group]].ravel()
-    places = (np.abs(part) >= np.float32(ROUND_UP_FROM * step)).nonzero()[0]
-    steps = part.take(places) / np.float32(step)
-    sizes = np.abs(steps)
-    is_guarded = False if patch.guarded is None or group else patch.guarded.take(places % context.cells)
-    if (sizes * (sizes >= _LARGE)) @ sizes <= _WORTH_A_TURN * len(part) and not np.any(is_guarded):
+def _round_whole_stage(
+    context: Context, patch: Scaled, step: float, stage: int, group: int
+) -> RoundedStage | None:
+    """Rounds one stage of a page with every row, and records its evidence. None is all zeros."""
+    y = patch.y[STAGES[stage], GROUPS[group]].ravel()
+    places = (np.abs(y) >= np.float32(ROUND_UP_FROM * step)).nonzero()[0]
+    if not len(places):
         return None
-    predicted = context.predict(stage, group)
-    dead_zones = _dead_zones(patch.tuning.bit_price).take(context.tables(predicted.take(places), group))
-    kept = ((sizes >= dead_zones) | is_guarded).nonzero()[0]
-    places, values = places.take(kept), _away_from_zero(steps.take(kept))
-    nonzero_tokens, all_tokens = tokens.tokenise(np.abs(values)), np.zeros(len(part), np.uint8)
-    all_tokens[places] = nonzero_tokens
-    context.of_turn(stage, group)[places] = context.of_token.take(nonzero_tokens)
+    in_steps = y.take(places) / np.float32(step)
+    magnitudes = np.abs(in_steps)
+    guarded = None if group else patch.guarded
+    is_guarded = np.False_ if guarded is None else guarded.take(places % context.cells)
+    large_energy = (magnitudes * (magnitudes >= 1)) @ magnitudes
+    if large_energy <= _NEGLIGIBLE_ENERGY * len(y) and not is_guarded.any():
+        return None
 
-    is_loud = predicted >= class_floor(_QUIET_CLASS)
-    coded, has_symbol = is_loud.nonzero()[0], is_loud.take(places)
-    codes = context.tables(predicted.take(coded), group) * np.uint16(tokens.TOKENS) + all_tokens.take(coded)
-    own, escapes = ((places[which], values[which]) for which in (has_symbol, ~has_symbol))
-    return Turn(stage, group, len(part), coded, codes, *own, *escapes)
+    predicted = context.predict(stage, group)
+    zones = dead_zones(patch.tuning.bit_price).take(context.tables(predicted.take(places), group))
+    kept = ((magnitudes >= zones) | is_guarded).nonzero()[0]
+    places, values = places.take(kept), _round_nonzero(in_steps.take(kept))
+    nonzero_tokens = tokens.tokenise(np.abs(values))
+    context.of_stage(stage, group)[places] = context.of_token.take(nonzero_tokens)
+
+    is_coded = predicted >= class_floor(_QUIET_CLASS)
+    coded, has_symbol = is_coded.nonzero()[0], is_coded.take(places)
+    all_tokens = np.zeros(len(y), np.uint8)
+    all_tokens[places] = nonzero_tokens
+    tables = context.tables(predicted.take(coded), group)
+    codes = tables * np.uint16(tokens.TOKENS) + all_tokens.take(coded)
+    nonzero, escapes = ((places[which], values[which]) for which in (has_symbol, ~has_symbol))
+    return RoundedStage(stage, group, len(y), coded, codes, *nonzero, *escapes)
 
 
 def round_every_row(patch: Scaled, step: float) -> RoundedPatch:
-    """Takes everything. Predictions only choose tables, and which values are too unlikely to get a symbol each."""
-    means = _means(patch.y, np.float32(step) * patch.tuning.row_factors[0])
+    """Takes and rounds every measurement. Predictions only pick tables and dead zones."""
+    means = _round_means(patch.y, np.float32(step) * patch.tuning.row_factors[0])
     context = Context(means, chosen=False, tilted=bool(patch.tuning.tilt), levels=patch.levels)
-    groups = range(len(groups_of(len(means))))
-    turns = (_turn_of_every_row(context, patch, step, stage, g) for stage in range(len(STAGES)) for g in groups)
-    return RoundedPatch(means, filter(None, turns), quiet_class=_QUIET_CLASS, levels=patch.levels)
+    order = product(range(len(STAGES)), range(len(groups_of(len(means)))))
+    stages = (_round_whole_stage(context, patch, step, stage, group) for stage, group in order)
+    return RoundedPatch(means, filter(None, stages), quiet_class=_QUIET_CLASS, levels=patch.levels)
 
 
-def round_by_policy(y: np.ndarray, step: float, threshold: float, policy: Policy, dead_zone: bool) -> RoundedPatch:
-    """Takes what `policy` chooses. `threshold` is about what it will ask, and sets the unit of the evidence.
+def round_by_policy(
+    y: np.ndarray, step: float, threshold: float, policy: Policy, dead_zone: bool
+) -> RoundedPatch:
+    """Takes what `policy` chooses, and rounds it.
 
-    A dead zone drops what is not worth its bits.
+    `threshold` is a guess at the policy's own, and sets the unit of the evidence. With `dead_zone`,
+    values that are not worth their bits become 0; without, all are rounded to the nearest.
     """
-    means = _means(y, np.full(3, step, np.float32))
-    coarseness = int(np.clip(np.rint(np.log2(max(threshold / step, 1))), 0, MOST_COARSENESS))
+    means = _round_means(y, np.full(3, step, np.float32))
+    coarseness = int(np.clip(np.rint(np.log2(max(threshold / step, 1))), 0, MAX_COARSENESS))
 
-    def turns() -> Iterator[Turn]:
+    def stages() -> Iterator[RoundedStage]:
         context = Context(means, chosen=True, coarseness=coarseness)
         for stage, group, predicted, taken in policy.choices(context, step):
             tables = context.tables(predicted.take(taken), group)
-            steps = y[STAGES[stage], GROUPS[group]].take(taken) / np.float32(step)
-            kept = (np.abs(steps) >= (_dead_zones(BIT_PRICE).take(tables) if dead_zone else 0.5)).nonzero()[0]
-            values = _away_from_zero(steps.take(kept), ROUND_UP_FROM if dead_zone else 0.5)
+            in_steps = y[STAGES[stage], GROUPS[group]].take(taken) / np.float32(step)
+            zones = dead_zones(BIT_PRICE).take(tables) if dead_zone else 0.5
+            kept = (np.abs(in_steps) >= zones).nonzero()[0]
+            values = _round_nonzero(in_steps.take(kept), ROUND_UP_FROM if dead_zone else 0.5)
             taken_tokens = np.zeros(len(taken), np.uint8)
             taken_tokens[kept] = tokens.tokenise(np.abs(values))
-            context.leave_out(stage, group, predicted)[taken] = context.of_token.take(taken_tokens)
+            context.as_untaken(stage, group, predicted)[taken] = context.of_token.take(taken_tokens)
             codes = tables * np.uint16(tokens.TOKENS) + taken_tokens
-            yield Turn(stage, group, len(predicted), taken, codes, taken.take(kept), values)
+            yield RoundedStage(stage, group, len(predicted), taken, codes, taken.take(kept), values)
 
-    return RoundedPatch(means, turns(), coarseness)
+    return RoundedPatch(means, stages(), coarseness)
 
 
-def mask_by_policy(y: np.ndarray, scale: float, policy: Policy) -> np.ndarray:
-    """The mask of what `policy` takes. `scale` is about the threshold that it will ask."""
-    mask, context = np.zeros(y.shape, bool), Context(y[0] * (_FINE / scale), chosen=True, coarseness=_FINE_COARSENESS)
+def mask_by_policy(y: np.ndarray, threshold: float, policy: Policy) -> np.ndarray:
+    """A mask of what `policy` takes, without rounding. `threshold` is a guess at the policy's."""
+    steps_per_level = 2**_UNROUNDED_COARSENESS / threshold
+    context = Context(y[0] * steps_per_level, chosen=True, coarseness=_UNROUNDED_COARSENESS)
+    mask = np.zeros(y.shape, bool)
     mask[0] = True
-    for stage, group, predicted, taken in policy.choices(context, scale / _FINE):
+    step = threshold / 2**_UNROUNDED_COARSENESS
+    for stage, group, predicted, taken in policy.choices(context, step):
         part = STAGES[stage], GROUPS[group]
         mask[part].flat[taken] = True
-        sizes = np.abs(y[part].take(taken)) * (_FINE / scale)
-        context.leave_out(stage, group, predicted)[taken] = context.evidence(sizes)
+        magnitudes = np.abs(y[part].take(taken)) * steps_per_level
+        context.as_untaken(stage, group, predicted)[taken] = context.evidence(magnitudes)
     return mask

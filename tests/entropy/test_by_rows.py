@@ -54,7 +54,7 @@ def test_a_plane_of_many_bands_and_lanes_round_trips_at_its_estimated_size():
 
 def test_context_sums_stay_exact_in_float32():
     for plane in range(3):
-        own, beside, guide, bias = by_rows._weights(plane)
+        own, beside, guide, bias = by_rows.score_weights(plane)
         assert (255 * (own + 4 * beside + guide).sum(1, np.int64) + bias).max() < 2**24
         assert not np.triu(own + beside).any()
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from reference_reader import read_chosen
 
 import ccs_cli
-from ccs_cli.entropy import by_network, network, predictor, rans
+from ccs_cli.entropy import by_network, network, predictor, rans, stored_tensors
 from ccs_cli.errors import FormatError
 from ccs_cli.sensing.selection import WithinBudget, round_by_policy, round_every_row
 from ccs_cli.sensing.steps import FOR_PSNR, FOR_THE_EYE, scaled
@@ -97,7 +97,7 @@ def test_any_patch_returns_as_it_was_rounded(seed, shape, share, step):
 
 
 def test_no_sum_of_the_network_can_round_and_no_token_is_impossible():
-    for name, matrix in network.safetensors.numpy.load(network.NETWORK_FILE.read_bytes()).items():
+    for name, matrix in stored_tensors("network").items():
         if name != "frequencies":
             most_input = (
                 network.MOST_EVIDENCE if name.endswith("first") else 2 * network.MOST_HIDDEN
@@ -121,7 +121,7 @@ def test_patches_cover_a_page_and_keep_to_their_size(long, short, tall):
 
 
 def test_no_sum_of_the_predictor_can_round_and_no_token_is_impossible():
-    stored = predictor.safetensors.numpy.load(predictor.PREDICTOR_FILE.read_bytes())
+    stored = stored_tensors("predictor")
     own, vertical, horizontal, guide = (
         stored[name].sum(2, int) for name in ("own", "vertical", "horizontal", "guide")
     )
