@@ -13,6 +13,7 @@ from conftest import ROOT, psnr
 from PIL import Image
 
 import ccs_cli
+from ccs_cli import limits
 from ccs_cli.bench import registry
 from ccs_cli.codec import table
 
@@ -84,6 +85,17 @@ def test_the_single_pixel_camera_takes_a_picture(workspace, ccs_here):
     assert psnr(variables["picture"], scene, 1) > 28
     assert psnr(ccs_cli.decode("adaptive.ccs"), scene, 1) > 30
     assert psnr(variables["pixels"], Image.open("photo.png").convert("L")) > 30
+
+
+def test_the_manual_says_that_faint_texture_is_smoother_than_in_jpeg():
+    page = (ROOT / "docs/codec.md").read_text("utf-8")
+    assert re.search(r"quality 75, skin and other faint texture .*smoother than in a JPEG", page)
+
+
+def test_the_manual_states_the_limits_that_hold():
+    page = (ROOT / "docs/codec.md").read_text("utf-8")
+    assert f"| Pages | {limits.MAX_PAGES:,} |" in page
+    assert f"| Colour profile | {limits.MAX_PROFILE >> 20} MiB |" in page
 
 
 def test_the_tables_are_those_of_the_result_files():

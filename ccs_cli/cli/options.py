@@ -54,7 +54,7 @@ MatrixRatio = Annotated[
 ]
 Block = Annotated[int | None, Option(help=BLOCK_HELP)]
 Ordering = Annotated[
-    Literal["zigzag", "sequency", "cake-cutting"] | None,
+    Literal["zigzag", "sequency", "cake-cutting", "natural", "diagonal"] | None,
     Option(help="Of Walsh patterns.  [default: zigzag]"),
 ]
 Pairs = Annotated[bool, Option("--pairs", help="Each pattern is followed by its complement.")]

@@ -170,12 +170,8 @@ def _check_layout(line: Line, columns: Sequence[int], takes_all: bool) -> None:
         )
 
 
-def read_table(stream: IO[bytes], column: str | None = None) -> np.ndarray:
-    """A float64 array (lines, columns) of all columns of numbers, or of the one `column`.
-
-    An empty cell, or one such as n/a, becomes NaN.
-    """
-    lines = split_lines(TextIOWrapper(stream, "utf-8-sig", errors="replace"))
+def _read_lines(lines: Iterator[Line], column: str | None) -> np.ndarray:
+    """Finds the table among the lines of a file, and reads its numbers."""
     first = list(islice(lines, 1))
     is_labview = first and first[0].cells[0].startswith(_LABVIEW_TITLE)
     lines = _labview_table(lines) if is_labview else chain(first, lines)
@@ -207,3 +203,12 @@ def read_table(stream: IO[bytes], column: str | None = None) -> np.ndarray:
             check_array_size((len(values) // len(columns), len(columns)))
     reader.check_commas()
     return np.frombuffer(values).reshape(-1, len(columns))
+
+
+def read_table(stream: IO[bytes], column: str | None = None) -> np.ndarray:
+    """A float64 array (lines, columns) of all columns of numbers, or of the one `column`.
+
+    An empty cell, or one such as n/a, becomes NaN. The stream is closed afterwards.
+    """
+    with TextIOWrapper(stream, "utf-8-sig", errors="replace") as text:
+        return _read_lines(split_lines(text), column)
