@@ -1,4 +1,7 @@
-"""Runs the single-pixel camera of sensors.md on the sample photo, and draws camera.png. Run: python docs/camera.py"""
+"""Runs the single-pixel camera of sensors.md on the sample photo, and draws camera.png.
+
+Run: python docs/camera.py
+"""
 
 import re
 import shlex
@@ -13,15 +16,16 @@ from PIL import Image
 import ccs_cli
 
 DOCS = Path(__file__).resolve().parent
+# The left, top, right and bottom of the cup in the photo, in pixels.
 CUP = (110, 10, 490, 390)
-STEPS = 3  # export, measure, and import with decode
+# The page's first blocks of code export the patterns, measure, and import and decode.
+STEPS = 3
 
+blocks = re.findall(r"```(\w+)\n(.*?)```", (DOCS / "sensors.md").read_text("utf-8"), re.S)
 with TemporaryDirectory() as folder, chdir(folder):
     Image.open(DOCS / "coffee.png").crop(CUP).save("photo.png")
     variables: dict = {}
-    for language, block in re.findall(
-        r"```(\w+)\n(.*?)```", (DOCS / "sensors.md").read_text("utf-8"), re.S
-    )[:STEPS]:
+    for language, block in blocks[:STEPS]:
         if language == "python":
             exec(block, variables)
         else:
@@ -35,9 +39,8 @@ with TemporaryDirectory() as folder, chdir(folder):
     }
 
 figure = Figure((8, 2.3), layout="constrained")
-for panel, (title, picture) in zip(
-    figure.subplots(1, len(pictures)), pictures.items(), strict=True
-):
+panels = figure.subplots(1, len(pictures))
+for panel, (title, picture) in zip(panels, pictures.items(), strict=True):
     panel.imshow(picture, cmap="gray", interpolation="nearest")
     panel.set(title=title, xticks=[], yticks=[])
 figure.savefig(DOCS / "camera.png", dpi=110)

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 _COUNT_FROM_HELP = "Whether --positions count from 0 or from 1.  [default: as they suggest]"
 _SAMPLES_HELP = "The readings are a trace with so many samples for each pattern."
+_RGB_HELP = "The three columns of readings are from red, green and blue detectors."
 _NOISE_HELP = "The readings' sigma, a file with one for each, or poisson.  [default: estimated]"
 _RANGE_HELP = "The scene's black and white, as 0,255.  [default: estimated]"
 _SHAPE_HELP = "Height by width, as 99x132.  [default: one pattern]"
@@ -73,6 +74,7 @@ def import_(
     positions: Annotated[str | None, Option(help=_POSITIONS_HELP)] = None,
     count_from: Annotated[int | None, Option(min=0, max=1, help=_COUNT_FROM_HELP)] = None,
     samples: Annotated[int | None, Option(min=1, help=_SAMPLES_HELP)] = None,
+    rgb: Annotated[bool, Option("--rgb", help=_RGB_HELP)] = False,
     pairs: options.Pairs = False,
     ordering: options.Ordering = None,
     phases: options.Phases = None,
@@ -112,6 +114,7 @@ def import_(
         ordering=ordering,
         phases=phases,
         samples=samples,
+        rgb=rgb,
         steady=steady,
         check=check,
         notify=notices.append,

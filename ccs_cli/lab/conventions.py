@@ -19,8 +19,7 @@ from ccs_cli.lab.arranging import MISSING, Layout, Places, layouts, table_layout
 from ccs_cli.lab.corrections import Corrected, corrected
 from ccs_cli.lab.exporting import ends_of
 from ccs_cli.lab.rig import PairedRig, Rig, TransformRig, matrix_rig
-from ccs_cli.lab.robust import quantile
-from ccs_cli.lab.structure import CHANCE, NO_STRUCTURE, TRIALS, Sample, Structure
+from ccs_cli.lab.structure import CHANCE, NO_STRUCTURE, TRIALS, Sample, Structure, starts_bright
 from ccs_cli.operators.arrays import Sides
 from ccs_cli.operators.matrix import Matrix
 from ccs_cli.operators.transform import ON_OFF, PAIRS, SIGNED, Patterns
@@ -42,8 +41,8 @@ _STEADY_TOTALS = 0.5
 # That needs so many groups. It is judged on all, and on the first, which are least noisy.
 _FEWEST_GROUPS = 16
 _FIRST_GROUPS = 64
-# No pattern collects more light than a flat one. Noise may leave the flat one at this share.
-_BRIGHT_START = 0.8
+# So few readings draw a few blocks in any order, and which of those is calmer is luck.
+_FEWEST_TO_CHALLENGE = 32
 
 
 class Way(NamedTuple):
@@ -181,12 +180,6 @@ def _has_steady_totals(y: np.ndarray, group: int) -> bool:
     return any(of_totals < _STEADY_TOTALS * of_differences for of_totals, of_differences in sizes)
 
 
-def _starts_bright(y: np.ndarray) -> bool:
-    """Whether in most frames the first reading stands out most, as that of a flat pattern must."""
-    sizes = np.nan_to_num(np.abs(y - quantile(y))).sum(1)
-    return bool(np.mean(sizes[:, 0] > _BRIGHT_START * sizes.max(1)) > 0.5)
-
-
 def _layouts_of(given: np.ndarray, way: Way, places: Places) -> list[Layout]:
     """Those of any array; and if it has the shape of a Walsh pattern, those of a table."""
     found, named = layouts(given, places, way.counts, way.group), way.patterns
@@ -219,11 +212,11 @@ def _contest(
     obeyed: dict[tuple[int, str], tuple[bool, bool]] = {}
     for each in found:
         if each.grouping not in obeyed:
-            starts_bright = isinstance(each.way.patterns, Patterns) and _starts_bright(each.y)
-            obeyed[each.grouping] = starts_bright, _has_steady_totals(each.y, each.way.group)
-    starts_bright, is_steady = max(obeyed.values(), default=(False, False))
-    best = [each for each in found if obeyed[each.grouping] == (starts_bright, is_steady)]
-    favourite = best[0] if is_steady or (stated and starts_bright) else stated
+            is_bright = isinstance(each.way.patterns, Patterns) and starts_bright(each.y)
+            obeyed[each.grouping] = is_bright, _has_steady_totals(each.y, each.way.group)
+    is_bright, is_steady = max(obeyed.values(), default=(False, False))
+    best = [each for each in found if obeyed[each.grouping] == (is_bright, is_steady)]
+    favourite = best[0] if is_steady or (stated and is_bright) else stated
     # In these orders, a scene that is half dark has steady totals without any pairs.
     if stated and getattr(stated.way.patterns, "ordering", None) in ("sequency", "natural"):
         favourite = stated
@@ -256,7 +249,7 @@ def choose(
     stated = found[0] if found and found[0].way.counts is stated_way.counts else None
     favourite, rivals = _contest(found, stated) if check else (stated, [])
     chosen = attempt(favourite) if favourite else None
-    if rivals:
+    if rivals and (not chosen or chosen[0].sample.freedom >= _FEWEST_TO_CHALLENGE):
         entrants = [(each, Corrected(each.y)) for each in rivals] + ([chosen] if chosen else [])
         leader, _ = max(entrants, key=lambda each: each[0].structure(each[1].y, trials=1).value)
         if leader in rivals:

@@ -12,7 +12,7 @@ import numpy as np
 from ccs_cli.lab.arranging import Places
 from ccs_cli.lab.light import EVIDENCE_PER_TERM, LEAST_GAIN_OF_TOTALS, find_light, noticeable_dark
 from ccs_cli.lab.robust import MEDIAN_OF_NORMAL, robust_sigma, running_median
-from ccs_cli.lab.structure import CHANCE, Sample, roughness
+from ccs_cli.lab.structure import CHANCE, Sample, roughness, starts_bright
 
 # The constants of this file were chosen with tests/simulation.py.
 
@@ -71,8 +71,12 @@ def _missed_trigger(sample: Sample, y: np.ndarray) -> int | None:
     """The index of the reading that was lost from the sample's readings `y`, if one was."""
     rig = sample.rig
     if rig.group == 1 and rig.is_lit and rig.starts_flat:
+        lacks_flat_reading = not (starts_bright(y) or np.isnan(y[..., 0]).any())
         # The first reading sets the level of all others, and a wrong one would drown the picture.
         y = np.where(np.arange(y.shape[2]) == 0, np.nan, y)
+        gain = (sample.roughness(y) - sample.roughness(with_gap(y, 0))).mean()
+        if lacks_flat_reading and gain * sample.freedom > EVIDENCE_PER_TERM:
+            return 0
     place, gain = _calmest_gap(sample, y)
     if gain * sample.freedom < CHANCE:
         return None

@@ -39,6 +39,8 @@ from ccs_cli.operators.transform import PAIRS, Patterns, named_patterns
 
 # Of several arrays in a file, the readings are the one with such a name.
 _USUAL_NAMES = ("y", "measurements")
+# Blocks that are transposed leave seams, which add at least this much roughness in nats per pixel.
+_SEAMS = 0.01
 
 
 class _Sensor(NamedTuple):
@@ -149,7 +151,7 @@ def _check_picture(
         cells = to_cells(pictures, side)
         turned = cells.reshape(-1, side, side).swapaxes(1, 2).reshape(cells.shape)
         gain = roughness(gradients(pictures)) - roughness(gradients(from_cells(turned, side)))
-        if gain.mean() * sample.freedom > CHANCE:
+        if gain.mean() > _SEAMS + CHANCE / sample.freedom:
             notify("the blocks would match better if each were transposed; try the other --order")
 
 
@@ -183,6 +185,7 @@ def import_measurements(
     ordering: str | None = None,
     phases: int | None = None,
     samples: int | None = None,
+    rgb: bool = False,
     steady: bool = True,
     check: bool = True,
     notify: Notify = warnings.warn,
@@ -193,7 +196,8 @@ def import_measurements(
     Φ is a `matrix`, or that of a `model` at `ratio`. `y` is M × blocks, with the blocks in raster
     order or at `positions`, which count from `count_from`; or it is one vector. A further axis
     holds frames, which become pages. NaN is a reading that was not taken. With `samples`, `y` is
-    a trace that has so many for each reading.
+    a trace that has so many for each reading. With `rgb`, its three frames are from red, green and
+    blue detectors, and become one picture in colour.
 
     With `pairs`, each pattern was followed by its complement. `ordering` is that of "walsh", and
     `phases` are the steps of "fourier". `noise` is a sigma in the units of y, one for each reading,
@@ -252,14 +256,16 @@ def import_measurements(
         _check_picture(sample, sample.of(corrected.y), shown, notices.append)
     header = sensor.header or _header_of(shown, places, sample.rig.rows)  # type: ignore[arg-type]
     may_be_blocks = sides is None and positions is None and not header.grid.covers_scene
-    if len(corrected.y) > 1 and may_be_blocks:
+    if rgb and (len(corrected.y) != 3 or len(places.blocks) < math.prod(places.cells)):
+        raise OptionError("--rgb needs three frames or columns of readings, each of every block")
+    if len(corrected.y) > 1 and may_be_blocks and not rgb:
         advice = "if they are blocks of one scene, give its --shape or --positions"
         notices.append(f"{len(corrected.y)} frames became pages; {advice}")
 
     sigmas = _sigmas(noise, stated_noise, convention, corrected)
     corrected = corrected._replace(notices=tuple(notices))
     is_estimate = stated_noise is None
-    pages = pages_of(header, sample.rig, places, corrected, sigmas, is_estimate, value_range)
+    pages = pages_of(header, sample.rig, places, corrected, sigmas, is_estimate, value_range, rgb)
     for notice in notices:
         notify(notice)
     return Encoded(pages)

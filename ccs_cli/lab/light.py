@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.polynomial.legendre import legvander
 
-from ccs_cli.lab.robust import robust_sigma
+from ccs_cli.lab.robust import robust_sigma, running_median
 from ccs_cli.lab.structure import CHANCE, Sample, local_energy, roughness
 
 # The constants of this file were chosen with tests/simulation.py.
@@ -35,7 +35,7 @@ _OUT_OF_RANGE = 2.0
 _DARK_SIGMAS = 5.0
 
 # Hum has at least so many cycles, and this many times the median power of the periodogram.
-_FEWEST_CYCLES = 4
+_FEWEST_CYCLES = 6
 _HUM_POWER = 20.0
 # The periodogram has so many frequencies for each reading, and clips its input at so many sigmas.
 _OVERSAMPLING = 16
@@ -68,13 +68,12 @@ class Light(NamedTuple):
 
 def _hum_frequency(sample: Sample, y: np.ndarray) -> float:
     """The cycles per reading of the strongest tone in the residuals, or 0 if none stands out."""
-    steps = np.diff(sample.rig.residuals(y).sum(1))
-    limit = _CLIP_SIGMAS * robust_sigma(steps)
-    length, lowest = _OVERSAMPLING * steps.shape[1], _OVERSAMPLING * _FEWEST_CYCLES
-    spectra = np.fft.rfft(steps.clip(-limit, limit), length)[:, lowest:]
-    frequencies = np.fft.rfftfreq(length)[lowest:]
-    # Differencing has multiplied each frequency's amplitude by about this sine.
-    power = np.square(np.abs(spectra) / np.sin(np.pi * frequencies)).sum(0)
+    residuals = sample.rig.residuals(y).sum(1)
+    residuals -= running_median(residuals, residuals.shape[1] // _FEWEST_CYCLES // 2)  # drift
+    limit = _CLIP_SIGMAS * robust_sigma(residuals)
+    length, lowest = _OVERSAMPLING * residuals.shape[1], _OVERSAMPLING * _FEWEST_CYCLES
+    spectra = np.fft.rfft(residuals.clip(-limit, limit), length)[:, lowest:]
+    power, frequencies = np.square(np.abs(spectra)).sum(0), np.fft.rfftfreq(length)[lowest:]
     stands_out = power.max() > _HUM_POWER * np.median(power)
     return float(frequencies[power.argmax()]) / sample.rig.group if stands_out else 0.0
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from numbers import Real
 from typing import Any
 
@@ -17,7 +18,10 @@ from ccs_cli.lab.importing import checked_shape, import_measurements
 from ccs_cli.lab.noise import Noise
 from ccs_cli.lab.rig import OperatorRig
 from ccs_cli.lab.storing import linear_scenes, working_ranges
+from ccs_cli.operators import seeded
 from ccs_cli.operators.foreign import Foreign, is_foreign
+from ccs_cli.operators.matrix import MatrixChoice, sensing_matrix
+from ccs_cli.operators.transform import Patterns
 from ccs_cli.sensing.sensor import Measurements
 
 # Another library's operator within both limits is written out as a matrix, which tells most about
@@ -75,6 +79,23 @@ def _without_matrix(
     return scenes
 
 
+def _so_far(
+    y: np.ndarray, choice: MatrixChoice, shape: Sequence[int] | None, pairs: bool
+) -> tuple[np.ndarray, MatrixChoice]:
+    """For a camera that is still running: its whole groups of readings, and their patterns."""
+    if shape is None or (isinstance(choice, str) and choice in seeded.KINDS):
+        return y, choice
+    sides = checked_shape(shape)
+    patterns = sensing_matrix(choice, shape=sides)
+    group = max(patterns.shown if isinstance(patterns, Patterns) else 1, 1 + pairs)
+    if patterns.grid.cells(*sides) != (1, 1) or len(y) < group:
+        return y, patterns
+    y = y[: len(y) - len(y) % group]
+    if isinstance(patterns, Patterns):
+        return y, replace(patterns, ratio=None)
+    return y, patterns.first(len(y) // group)
+
+
 def reconstruct(
     y: Any,
     operator: Any,
@@ -90,6 +111,8 @@ def reconstruct(
     `operator` is whatever `import_measurements` takes as a matrix, and `options` are those of that
     function. It may also be a SciPy `LinearOperator` or sparse matrix on the flattened scene, or an
     object with deepinv's `A` and `A_adjoint`, for which y is a batch.
+
+    For a preview, a vector y may hold only the first readings of patterns that cover the `shape`.
     """
     if is_foreign(operator):
         if shape is None:
@@ -108,6 +131,8 @@ def reconstruct(
             run = RunOptions(device, passes=passes)
             return _stacked(_without_matrix(foreign, frames, noise, run))  # type: ignore[arg-type]
         y, operator = frames.T, foreign.patterns()
+    elif isinstance(y, np.ndarray) and y.ndim == 1:
+        y, operator = _so_far(y, operator, shape, options.get("pairs", False))
     decoder = Decoder(matrix=operator, passes=passes, device=device)
     encoded = import_measurements(y, operator, shape, noise=noise, **options)
     return _stacked([picture.pixels for picture in decoder.batch([encoded])[0]])

@@ -11,6 +11,7 @@ from ccs_cli.container.page import Page, Plain
 from ccs_cli.container.samples import guess_range
 from ccs_cli.errors import FormatError, OptionError
 from ccs_cli.images.picture import Appearance
+from ccs_cli.images.planes import to_ycbcr
 from ccs_cli.images.ranges import set_aside
 from ccs_cli.lab.arranging import Places
 from ccs_cli.lab.corrections import Corrected
@@ -110,6 +111,15 @@ def _as_stored(values: np.ndarray, places: Places, fill: float, dtype: type) -> 
     return by_cell.swapaxes(1, 2).astype(dtype, order="C")
 
 
+def _in_colour(pages: list[Page]) -> Page:
+    """One page of Y, Cb and Cr from those of red, green and blue, which have the same range."""
+    header = pages[0].header
+    planes = to_ycbcr(np.stack([page.measurements()[0] for page in pages], -1))
+    variances = np.square(to_ycbcr(np.eye(3))) @ [page.header.noise[0] ** 2 for page in pages]
+    header = replace(header, rows=header.rows * 3, steps=header.steps * 3, noise_map=b"")
+    return Page(replace(header, noise=tuple(np.sqrt(variances).tolist())), Plain(list(planes)))
+
+
 def pages_of(
     header: Header,
     rig: Rig,
@@ -118,9 +128,13 @@ def pages_of(
     sigmas: np.ndarray,
     is_estimate: bool,
     value_range: Range | None,
+    rgb: bool,
 ) -> list[Page]:
-    """The pages of the corrected readings. `header` has the sensor and the scene's size."""
-    y, frames = corrected.y, len(corrected.y)
+    """The pages of the corrected readings. `header` has the sensor and the scene's size.
+
+    With `rgb`, the three frames become one page in colour. That has no noise map, and so no gaps.
+    """
+    y, frames = rig.filled(corrected.y) if rgb else corrected.y, len(corrected.y)
     weights, usual_sigmas = _relative_weights(y, sigmas)
     values, weights, sums = rig.stored(y, weights)
     if not weights.any((1, 2)).all():
@@ -135,7 +149,9 @@ def pages_of(
         scenes = linear_scenes(rig, y, places)
         usual_weights = quantile(np.where(weights, weights, np.nan).reshape(frames, -1))
         ranges = working_ranges(scenes, 0 if is_estimate else usual_sigmas / usual_weights)
-        if frames > 1:
+        if rgb:
+            ranges[:] = working_ranges(scenes.reshape(1, -1))
+        elif frames > 1:
             record = record._replace(view_range=guess_range(scenes[~np.isnan(scenes)]))
     for low, high in ranges.tolist():
         check_range(low, high)
@@ -156,4 +172,4 @@ def pages_of(
         readings = record._replace(noise=sigma, drift=drift, dark=dark)
         own = replace(header, noise=(noise,), value_range=(low, high), readings=readings)
         pages.append(_page(own, values[frame], noise_maps[frame]))
-    return pages
+    return [_in_colour(pages)] if rgb else pages

@@ -16,7 +16,7 @@ import numpy as np
 
 from ccs_cli.lab.arranging import Places
 from ccs_cli.lab.rig import Rig
-from ccs_cli.lab.robust import robust_sigma
+from ccs_cli.lab.robust import quantile, robust_sigma
 
 # The constants of this file were chosen with tests/simulation.py.
 
@@ -32,10 +32,14 @@ TRIALS = 8
 # One structure beats another by this margin in nats per pixel, plus so many sigmas of chance.
 _MARGIN = 0.03
 _SIGMAS_OF_CHANCE = 3.0
+# A handful of readings can draw anything, so that sigma is at least this much evidence.
+_LEAST_SIGMA = 3.0
 # A sample of a stack or of a scene of many blocks holds so many frames, of this side in pixels.
 _SAMPLE_FRAMES = 4
 _SAMPLE_SIDE = 256
 
+# No pattern collects more light than a flat one. Noise may leave the flat one at this share.
+_BRIGHT_START = 0.8
 # Fewer readings of a block than this may fail to show a real scene, so they are never refused.
 _FEWEST_TO_REFUSE = 100
 # Noise reaches this many sigmas less than once in a million draws.
@@ -44,6 +48,7 @@ _BEYOND_NOISE = 5.0
 _READINGS_PER_POINT = 6
 _MOST_POINTS = 64
 # Those pixels count as found if they leave at most this share of held-out readings unexplained.
+# Of many readings, they may leave as much more as is still beyond CHANCE.
 _POINTS_RESIDUAL = 0.75
 
 
@@ -133,7 +138,14 @@ class Sample:
         shape = trials, 1, y.shape[1], y.shape[2] // group
         signs = np.random.default_rng(0).choice(np.int8([-1, 1]), shape).repeat(group, 3)
         by_chance = np.stack([roughness(gradients(self.pictures(y, each))) for each in signs])
-        return Structure(by_chance.mean(0) - self.roughness(y), by_chance.std(0))
+        sigma = np.hypot(by_chance.std(0), _LEAST_SIGMA / self.freedom)
+        return Structure(by_chance.mean(0) - self.roughness(y), sigma)
+
+
+def starts_bright(y: np.ndarray) -> bool:
+    """Whether in most frames the first reading stands out most, as that of a flat pattern must."""
+    sizes = np.nan_to_num(np.abs(y - quantile(y))).sum(1)
+    return bool(np.mean(sizes[:, 0] > _BRIGHT_START * sizes.max(1)) > 0.5)
 
 
 def _has_points(rows: np.ndarray, y: np.ndarray) -> bool:
@@ -147,7 +159,8 @@ def _has_points(rows: np.ndarray, y: np.ndarray) -> bool:
         errors.append(np.square(residual[held_out]).sum())
         match = residual[~held_out].astype(np.float32) @ known / np.where(norms, norms, np.inf)
         regressors = np.column_stack([regressors, rows[:, np.abs(match).argmax()]])
-    return bool(min(errors) < _POINTS_RESIDUAL * errors[0])
+    enough = max(_POINTS_RESIDUAL, math.exp(-CHANCE / held_out.sum()))
+    return bool(min(errors) < enough * errors[0])
 
 
 def shows_a_scene(sample: Sample, y: np.ndarray, rows: np.ndarray | None) -> bool:
@@ -165,4 +178,7 @@ def shows_a_scene(sample: Sample, y: np.ndarray, rows: np.ndarray | None) -> boo
             return True  # a few patterns stand out, or the readings follow the patterns' brightness
     if sample.structure(filled).beats(NO_STRUCTURE).any():
         return True
-    return rows is not None and len(rows) == len(busiest) and _has_points(rows, busiest)
+    if rows is None:
+        return starts_bright(filled)
+    in_pairs = len(busiest) == 2 * len(rows)
+    return _has_points(rows, busiest[::2] - busiest[1::2] if in_pairs else busiest)

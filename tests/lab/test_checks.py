@@ -250,3 +250,24 @@ def test_binary_patterns_are_exported_as_bytes_or_enlarged_for_a_projector(ccs_h
     enlarged = np.pad(255 * np.kron(patterns[2], np.ones((3, 3))), [(0, 1), (4, 4)])
     assert np.array_equal(Image.open("shown/3.png"), enlarged)
     assert "do not fit" in ccs_here(*command, "--format", "png", "--projector", "3x9", status=2).err
+
+
+def test_three_detectors_give_one_picture_in_colour():
+    scene = np.asarray(Image.open(simulation.COFFEE).convert("RGB").resize((32, 32))) / 255
+    y = np.stack([camera(scene[..., each], "walsh pairs", 1.0).readings for each in range(3)], 1)
+    encoded = load(import_measurements(y, "walsh", (32, 32), pairs=True, rgb=True).to_bytes())
+    assert np.abs(ccs_cli.Decoder(initial=True).decode(encoded) - scene).mean() < 0.01
+    assert np.abs(ccs_cli.decode(encoded) - scene).mean() < 0.01
+    with pytest.raises(CcsError, match="--rgb needs three"):
+        import_measurements(y[:, :2], "walsh", (32, 32), pairs=True, rgb=True)
+
+
+@pytest.mark.parametrize("kind", ["walsh pairs", "gaussian"])
+def test_reconstruct_takes_the_first_readings_for_a_preview(kind):
+    right = camera(photo(16), kind, 1.0)
+    options = right.options | {"noise": right.noise, "passes": 1}
+    early, late = (
+        right.psnr(ccs_cli.reconstruct(right.readings[:count], right.matrix, **options))
+        for count in (101, 241)
+    )
+    assert 15 < early < late - 2
