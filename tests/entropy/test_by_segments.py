@@ -38,9 +38,8 @@ def test_gaussians_cost_their_entropy_and_their_estimate(sigma):
         len(by_segments.encode(segmented)),
         np.log2(2 * np.pi * np.e * (sigma**2 + 1 / 12)) / 2,
     )
-    assert 8 * size / len(vector) < entropy + 0.1 and size == pytest.approx(
-        segmented.size, rel=0.005
-    )
+    assert 8 * size / len(vector) < entropy + 0.1
+    assert size == pytest.approx(segmented.size, rel=0.005)
 
 
 def test_no_token_is_impossible():

@@ -78,13 +78,13 @@ def test_any_patch_returns_as_it_was_rounded(seed, shape, share, step):
         draft = round_every_row(scaled(y, tuning), step)
     else:
         draft = round_by_policy(y, step, 5.0, WithinBudget(int(share * y.size)), seed % 2)
-    turns, expected = list(draft.turns), np.full(y.shape, 0 if share is None else np.nan)
-    for turn in turns:
-        flat = expected[predictor.STAGES[turn.stage], predictor.GROUPS[turn.group]].flat
-        flat[turn.coded], flat[turn.places], flat[turn.escapes] = 0, turn.values, turn.escape_values
+    stages, expected = list(draft.turns), np.full(y.shape, 0 if share is None else np.nan)
+    for each in stages:
+        flat = expected[predictor.STAGES[each.stage], predictor.GROUPS[each.group]].flat
+        flat[each.coded], flat[each.places], flat[each.escapes] = 0, each.values, each.escape_values
     assert not (np.abs(expected - y / step)[1:] > 1.25).any()
 
-    data = by_network.encode(draft._replace(turns=turns)).data
+    data = by_network.encode(draft._replace(turns=stages)).data
     patch = by_network.decode(data, shape[0], shape[1:], share is None, tilted=bool(tuning.tilt))
     np.testing.assert_equal((patch.means, patch.levels), (draft.means, draft.levels))
     for values, planes in zip(patch.values, predictor.GROUPS, strict=False):
@@ -113,11 +113,9 @@ def test_patches_cover_a_page_and_keep_to_their_size(long, short, tall):
         (down.stop - down.start) * (across.stop - across.start)
         for down, across in predictor.patches(height, width)
     ]
-    assert (
-        sum(areas) == height * width
-        and max(areas) <= 16384
-        and len(areas) <= 1 + sum(areas) // 3000
-    )
+    assert sum(areas) == height * width
+    assert max(areas) <= 16384
+    assert len(areas) <= 1 + sum(areas) // 3000
 
 
 def test_no_sum_of_the_predictor_can_round_and_no_token_is_impossible():

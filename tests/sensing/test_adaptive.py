@@ -27,15 +27,13 @@ def test_a_ratio_is_met_and_never_passed(photo, ratio, height, gray, plain):
         encode(photo[60 : 60 + height, 200:290], ratio, gray=gray, plain=plain).to_bytes()
     )
     taken, places = sum(mask.sum() for mask in encoded.taken()), encoded.headers[0].places
-    assert (
-        encoded.ratio == Fraction(taken, places)
-        and ratio - 1 / places < encoded.ratio <= ratio + 1e-9
-    )
+    assert encoded.ratio == Fraction(taken, places)
+    assert ratio - 1 / places < encoded.ratio <= ratio + 1e-09
 
 
 @pytest.mark.parametrize("rounded", [False, True])
 def test_what_was_not_taken_changes_nothing(small, monkeypatch, rounded):
-    """Not even the sign of a zero. A rounded file may search for its step, so here the pass is run alone."""
+    """A rounded file surveys the picture for its step, so here its one pass is run alone."""
     sense, seen = Scene.sense, []
     monkeypatch.setattr(
         Scene, "sense", lambda self, patch: seen.append(sense(self, patch)) or seen[-1]
@@ -43,13 +41,13 @@ def test_what_was_not_taken_changes_nothing(small, monkeypatch, rounded):
     first = encode(small, "1/10", plain=True)
     y, taken = seen[0], np.zeros(seen[0].shape, bool)
 
-    def turns(y):
+    def rounded_stages(y):
         return list(round_by_policy(y, 4.0, 8.0, WithinBudget(y.size // 10), True).turns)
 
     if rounded:
         taken[0] = True
-        for turn in turns(y):
-            taken[stages.STAGES[turn.stage], stages.GROUPS[turn.group]].flat[turn.coded] = True
+        for each in rounded_stages(y):
+            taken[stages.STAGES[each.stage], stages.GROUPS[each.group]].flat[each.coded] = True
     else:
         for plane, mask in enumerate(first.taken()):
             taken[: len(mask), plane] = mask
@@ -57,7 +55,7 @@ def test_what_was_not_taken_changes_nothing(small, monkeypatch, rounded):
     for other in (-y, np.full_like(y, np.nan), np.full_like(y, -1e4)):
         changed = np.where(taken, y, other)
         if rounded:
-            np.testing.assert_equal(turns(changed), turns(y))
+            np.testing.assert_equal(rounded_stages(changed), rounded_stages(y))
         else:
             monkeypatch.setattr(Scene, "sense", lambda self, patch, changed=changed: changed)
             assert encode(small, "1/10", plain=True).to_bytes() == first.to_bytes()
@@ -82,10 +80,8 @@ def test_patches_join_without_a_seam(photo, monkeypatch, options):
     monkeypatch.setattr(stages, "_PATCH_SIDE", 6)
     monkeypatch.setattr(stages, "_PATCH_CELLS", 36)
     encoded = load(encode(image, **options).to_bytes())
-    assert (
-        len(encoded.pages[0].values.decoded(encoded.headers[0])) > 3
-        and psnr(initial(encoded), image) > whole - 0.8
-    )
+    assert len(encoded.pages[0].values.decoded(encoded.headers[0])) > 3
+    assert psnr(initial(encoded), image) > whole - 0.8
     assert encoded.ratio == Fraction(options.get("ratio", 1))
     assert psnr(Decoder(initial=True, tile=48).decode(encoded), initial(encoded)) > 70
 
@@ -108,9 +104,8 @@ def test_flat_colours_come_back_exactly_and_for_psnr_so_does_colour_on_flat_luma
     image = np.full((48, 96, 3), (200, 30, 99), np.uint8)
     np.testing.assert_array_equal(decode(encode(image)), image)
     image[20:24, 40:44] = 191, 37, 87  # of the same luma
-    assert (
-        psnr(decode(encode(image, tune="psnr"))[20:24, 40:44], image[20:24, 40:44]) > 35
-    )  # 29 if it were lost
+    decoded = decode(encode(image, tune="psnr"))
+    assert psnr(decoded[20:24, 40:44], image[20:24, 40:44]) > 35  # 29 if it were lost
 
 
 def test_a_jpeg_source_gets_no_finer_step_than_its_original(photo):
@@ -173,10 +168,8 @@ def test_trimming_is_nearly_a_fresh_encode(photo, plain):
     source = load(encode(image, "1/4", plain=plain).to_bytes())
     trimmed = load(source.trim("1/16").to_bytes())
     fresh = encode(image, "1/16", plain=plain, step=source.headers[0].steps[0] or None)
-    assert (
-        trimmed.ratio == Fraction(1, 16)
-        and psnr(initial(trimmed), image) > psnr(initial(fresh), image) - 0.3
-    )
+    assert trimmed.ratio == Fraction(1, 16)
+    assert psnr(initial(trimmed), image) > psnr(initial(fresh), image) - 0.3
 
 
 @pytest.mark.parametrize("model", ["adaptive", "multirate"])
@@ -186,12 +179,10 @@ def test_trimming_fits_a_size_and_never_grows_a_file(photo, model, options):
     source = load(encode(image, model=model, **options).to_bytes())
     trimmed = source.trim(size=2200).to_bytes()
     fresh = encode(image, size=2200, model=model)
-    # A fresh adaptive file takes every row, whereas one trimmed from a ratio must still predict what to take.
+    # A fresh adaptive file takes every row, but one trimmed from a ratio must still choose.
     allowed = 2.5 if source.sensing == "adaptive" else 2
-    assert (
-        1900 < len(trimmed) <= 2200
-        and psnr(initial(trimmed), image) > psnr(initial(fresh), image) - allowed
-    )
+    assert 1900 < len(trimmed) <= 2200
+    assert psnr(initial(trimmed), image) > psnr(initial(fresh), image) - allowed
     for rate in (
         {"size": 10**7},
         {"ratio": source.ratio},
@@ -220,7 +211,7 @@ def test_info_draws_the_map(ccs_here):
 
 
 def test_the_operator_keeps_its_digest(small):
-    """Files and weights name the lattice by it. It is a name and no checksum, so the bytes are pinned here."""
+    """The digest is a name and no checksum, so the lattice's bytes are pinned here too."""
     assert sha256(LATTICE_FILE.read_bytes()).hexdigest()[:16] == "a19d22bf5e4b093d"
     assert encode(small).headers[0].operator == "9deb742d1cd144fe"
 
@@ -234,10 +225,8 @@ def test_export_holds_the_measurements_and_which_were_taken(ccs_here, small, opt
     encoded.save("photo.ccs")
     ccs_here("export", "photo.ccs", "-o", f"y{suffix}")
     arrays = dict(np.load("y.npz")) if suffix == ".npz" else scipy.io.loadmat("y.mat")
-    assert arrays["shape"].ravel().tolist() == [75, 90] and arrays["cells"].ravel().tolist() == [
-        5,
-        6,
-    ]
+    assert arrays["shape"].ravel().tolist() == [75, 90]
+    assert arrays["cells"].ravel().tolist() == [5, 6]
     for name, y in zip(("y", "cb", "cr"), encoded.measurements(), strict=True):
         np.testing.assert_array_equal(arrays[name].reshape(y.shape), y)
     masks = {
