@@ -25,7 +25,8 @@ from ccs_cli.images.formats.png import chunk, walk
 from ccs_cli.images.picture import Appearance
 from ccs_cli.images.write import write_pictures
 
-ATTRIBUTES = "ccs size operator rows step noise grid sample range taken brief matrix row_scales shares channel".split()
+ATTRIBUTES = "ccs size operator rows step noise grid sample range taken brief".split()
+ATTRIBUTES += "matrix row_scales shares channel".split()
 ATTRIBUTES += (
     "dpi white min_is_white extra_channel no_data stack patterns readings noise_map".split()
 )

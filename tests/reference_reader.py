@@ -1,4 +1,4 @@
-"""A slow reader of packed pages, written from the pages in formats/ and sharing no code with ccs."""
+"""A slow reader of packed pages, written from formats/. It shares no code with ccs."""
 
 import struct
 import zlib
@@ -240,7 +240,7 @@ def turns(numbers, planes, every_row):
 
 
 def read_coder_2(data, planes, down, across, every_row):
-    """The integer of each measurement that was taken, by (plane, row, i, j). Skipped turns are left out."""
+    """The integer of each measurement taken, by (plane, row, i, j), except in skipped turns."""
     numbers, data = first_section(data)
     coded, raw = first_section(data)
     numbers, cells = leb128(numbers), list(product(down, across))

@@ -1,4 +1,4 @@
-"""ccs train."""
+"""The command `ccs train`."""
 
 import os
 import signal
@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Literal
 
+import numpy as np
 from typer import Exit, Option
 
 import ccs_cli
@@ -17,16 +18,17 @@ from ccs_cli.codec.table import DEFAULT_MODEL
 from ccs_cli.cores import keep_freed_memory
 from ccs_cli.limits import MAX_PIXELS
 
-_STOPPING = signal.SIGINT, signal.SIGTERM
-_SMOOTHING = 0.05  # the weight of the last step in the figures that are shown
+_STOPPING = signal.SIGINT, signal.SIGTERM  # these end a run after its step, with a checkpoint
+_SMOOTHING = 0.05  # the weight of the last step in the running means that are shown
 
 
 class _Watcher:
-    """Shows progress, and turns the first Ctrl-C or SIGTERM during training into a request to stop."""
+    """Shows progress. From the first step on, it turns Ctrl-C or SIGTERM into a request to stop."""
 
     def __init__(self, progress: Progress) -> None:
-        self.progress, self.signal = progress, 0
-        self.means: tuple[float, float] | None = None
+        self.progress = progress
+        self.signal = 0  # the number of the signal that came, if any
+        self.means: np.ndarray | None = None  # of the loss and the PSNR
 
     def _ask_to_stop(self, number: int, frame: object) -> None:
         self.signal = number
@@ -35,15 +37,15 @@ class _Watcher:
         if self.means is None:
             for number in _STOPPING:
                 signal.signal(number, self._ask_to_stop)
-        mean_loss, mean_psnr = self.means or (loss, psnr)
-        self.means = mean_loss + _SMOOTHING * (loss - mean_loss), mean_psnr + _SMOOTHING * (psnr - mean_psnr)
+            self.means = np.array([loss, psnr])
+        self.means += _SMOOTHING * (np.array([loss, psnr]) - self.means)
         self.progress("loss {:.4f}, PSNR {:.2f} dB".format(*self.means), done)
         return bool(self.signal)
 
 
 @contextmanager
 def _tuned_process() -> Iterator[None]:
-    """Settings that speed up training on a CPU, and that the library must leave alone."""
+    """Speeds up training on a CPU with settings of the whole process; restores signals after."""
     import torch
 
     keep_freed_memory()
@@ -59,31 +61,57 @@ def _tuned_process() -> Iterator[None]:
 
 def train(
     data: Annotated[str, Option(help="bsds400, or a folder of images.")],
-    out: Annotated[Path, Option("--out", "-o", help="The weights file; the log and checkpoint go beside it.")],
-    model: Annotated[str | None, Option(help=f"{options.MODELS}.  [default: {DEFAULT_MODEL}]")] = None,
+    out: Annotated[
+        Path, Option("--out", "-o", help="The weights file; the log and checkpoint go beside it.")
+    ],
+    model: Annotated[
+        str | None, Option(help=f"{options.MODELS}.  [default: {DEFAULT_MODEL}]")
+    ] = None,
     ratio: Annotated[
-        str | None, Option(help="For single-ratio networks; 1/2 to 1/64 if published.  [default: 1/16]")
+        str | None,
+        Option(help="For single-ratio networks; 1/2 to 1/64 if published.  [default: 1/16]"),
     ] = None,
     matrix: options.MatrixName = None,
     block: options.Block = None,
     order: options.Order = "C",
     steps: Annotated[int | None, Option(min=1, help="Stop after this many steps.")] = None,
-    minutes: Annotated[float | None, Option(help="Stop after this long.  [default: 60, without --steps]")] = None,
-    batch_size: Annotated[int | None, Option(min=1, help="Crops per step and rank.  [default: 8, or 4]")] = None,
-    crop: Annotated[int | None, Option(min=32, max=1024, help="One crop side, a multiple of 32.")] = None,
+    minutes: Annotated[
+        float | None, Option(help="Stop after this long.  [default: 60, without --steps]")
+    ] = None,
+    batch_size: Annotated[
+        int | None, Option(min=1, help="Crops per step and rank.  [default: by model and device]")
+    ] = None,
+    crop: Annotated[
+        int | None, Option(min=32, max=1024, help="One crop side, a multiple of 32.")
+    ] = None,
     rate: Annotated[float | None, Option(help="The peak learning rate.  [default: 0.001]")] = None,
     recipe: Annotated[Literal["fast", "paper"], Option(help="paper is the authors' own.")] = "fast",
     init: Annotated[str | None, Option(help="Fine-tune this model or weights file.")] = None,
-    freeze_sensing: Annotated[bool, Option("--freeze-sensing", help="Train a decoder for existing files.")] = False,
-    resume: Annotated[bool, Option("--resume", help="Continue the same command from its checkpoint.")] = False,
-    sensing: Annotated[Literal["gsm", "block", "no-shortcuts"] | None, Option(help="Ablates the paper's GSM.")] = None,
-    no_reuse: Annotated[bool, Option("--no-reuse", help="Ablation: the paper's MRBs get no measurements.")] = False,
+    freeze_sensing: Annotated[
+        bool, Option("--freeze-sensing", help="Train a decoder for existing files.")
+    ] = False,
+    resume: Annotated[
+        bool, Option("--resume", help="Continue the same command from its checkpoint.")
+    ] = False,
+    sensing: Annotated[
+        Literal["gsm", "block", "no-shortcuts"] | None, Option(help="Ablates the paper's GSM.")
+    ] = None,
+    no_reuse: Annotated[
+        bool, Option("--no-reuse", help="Ablation: the paper's MRBs get no measurements.")
+    ] = False,
     attention: Annotated[bool, Option("--attention", help="Gate what our MRBs take in.")] = False,
-    no_noise: Annotated[bool, Option("--no-noise", help="Train without measurement noise.")] = False,
-    storage: Annotated[Literal["float32", "float16", "int8"], Option(help="For large decoder tensors.")] = "float16",
-    shard_size: Annotated[str | None, Option(help="Split checkpoints and weights at this size, as 16MiB.")] = None,
+    no_noise: Annotated[
+        bool, Option("--no-noise", help="Train without measurement noise.")
+    ] = False,
+    storage: Annotated[
+        Literal["float32", "float16", "int8"], Option(help="For large decoder tensors.")
+    ] = "float16",
+    shard_size: Annotated[
+        str | None, Option(help="Split checkpoints and weights at this size, as 16MiB.")
+    ] = None,
     compile_blocks: Annotated[
-        bool | None, Option("--compile/--no-compile", help="Compile the blocks.  [default: on CUDA]")
+        bool | None,
+        Option("--compile/--no-compile", help="Compile the blocks.  [default: on CUDA]"),
     ] = None,
     seed: options.Seed = 0,
     device: options.Device = "auto",
@@ -97,8 +125,9 @@ def train(
 
     output = Output(out)
     beside = [output.checkpoint, output.log, output.curve]
-    guard_outputs([out, *beside], [data, init, matrix], force, resumed=beside if output.checkpoint.exists() else [])
-    speaks = os.environ.get("RANK", "0") == "0"
+    resumable = beside if output.checkpoint.exists() else []
+    guard_outputs([out, *beside], [data, init, matrix], force, resumed=resumable)
+    speaks = os.environ.get("RANK", "0") == "0"  # under torchrun, only the first process prints
     with _tuned_process(), progress_bar(speaks and not quiet) as progress:
         dataset_images(data, lambda done: progress("downloading", done))
         progress("preparing", 0)
@@ -133,6 +162,7 @@ def train(
             notify=lambda message: None if quiet else say(f"note: {message}"),
         )
     if speaks and not (quiet and finished):
-        say(f"wrote {out}, {output.log} and {output.curve}" if finished else "stopped; add --resume to continue")
+        written = f"wrote {out}, {output.log} and {output.curve}"
+        say(written if finished else "stopped; add --resume to continue")
     if not finished:
-        raise Exit(128 + (watcher.signal or signal.SIGINT))
+        raise Exit(128 + (watcher.signal or signal.SIGINT))  # as a shell reports a signal

@@ -1,5 +1,6 @@
-"""Training data: the files of a run, and random crops that are cut and augmented on the training device."""
+"""Training data: the files of a run, and random crops that are cut on the training device."""
 
+import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,38 +18,44 @@ from ccs_cli.errors import CcsError
 from ccs_cli.images.convert import as_rgb
 from ccs_cli.images.read import read_pictures
 from ccs_cli.limits import MAX_PIXELS
+from ccs_cli.training.objectives.base import between
 from ccs_cli.training.synthetic import draw_picture
 
-POOL_PIXELS = 300_000_000
-_REFILL_STEPS = 2000
-_WINDOW = 1024  # of a larger image, each filling of the pool takes one such square
-_SMALLER_SCALES = (0.9, 0.8, 0.7, 0.6, 0.5)
-_ORIGINAL_WEIGHT = 3  # crops come from an image this many times as often as from each of its copies
-_ENTRIES = 1 << 16
-_READ_AHEAD = 16  # files
-_HELD_BACK_ONE_IN, _MOST_HELD_BACK = 10, 12
-_VALIDATION_SIDE = 128
+# We picked all these limits and shares.
+POOL_PIXELS = 300_000_000  # that stay on the device, at 3 bytes each
+_REFILL_STEPS = 2000  # if the images do not fit the pool, it gets others after this many steps
+_WINDOW = 1024  # pixels; of a larger image, each filling of the pool takes one square of this side
+_SMALLER_SCALES = 0.9, 0.8, 0.7, 0.6, 0.5  # of the copies that augment an image
+_ORIGINAL_WEIGHT = 3  # crops come from an image this many times as often as from each copy
+_ENTRIES = 1 << 16  # in the table from which a crop's picture is drawn; a graph needs a fixed size
+_READ_AHEAD = 16  # files that are read at one time
+_HELD_BACK_ONE_IN = 10  # files is kept for validation,
+_MOST_HELD_BACK = 12  # up to this many
+_VALIDATION_SIDE = 128  # pixels
 
-# Changes of colour: the share of the crops that get each, and its range.
-_KEEPS_HUE = 0.6
-_SATURATIONS = 0.9, 1.7
-_KEEPS_GAMMA, _LOG_GAMMAS = 0.7, (-0.4, 0.4)
-_USUAL_GAINS = 0.8, 1.05
-_HAZY, _HAZY_GAINS = 0.03, (0.2, 0.6)  # haze and dim scenes
-_CLIPPED, _CLIPPED_GAINS = 0.05, (1.2, 3.2)  # clipped highlights
+# Changes of colour. A single number is a share of the crops, and a pair is the range of a draw.
+_KEEPS_HUE = 0.6  # the other crops have their channels permuted
+_SATURATIONS = 0.9, 1.7  # factors of the distance from grey
+_KEEPS_GAMMA = 0.7
+_LOG_GAMMAS = -0.4, 0.4
+_USUAL_GAINS = 0.8, 1.05  # factors of the distance from mid-grey
+_HAZY = 0.03  # haze and dim scenes
+_HAZY_GAINS = 0.2, 0.6
+_CLIPPED = 0.05  # clipped highlights and shadows
+_CLIPPED_GAINS = 1.2, 3.2
 _INVERTED = 0.1
 
 
 @dataclass
 class PageReader:
-    """Reads every page of a file. One that cannot be read has none, and `notify` is told once."""
+    """Reads image files. An unreadable one has no pages, and `notify` is told of it once."""
 
     notify: Callable[[str], None] = warnings.warn
     max_pixels: int = MAX_PIXELS
     _skipped: set[Path] = field(default_factory=set)
 
     def __call__(self, path: Path) -> list[np.ndarray]:
-        """uint8, each (H, W, 3)."""
+        """The file's pages as uint8 RGB, each (H, W, 3)."""
         if path in self._skipped:
             return []
         try:
@@ -64,25 +71,25 @@ def _digest(path: Path) -> bytes:
     try:
         with path.open("rb") as stream:
             return file_digest(stream, "sha256").digest()
-    except OSError:  # the reader will say so
+    except OSError:  # PageReader reports the file
         return b""
 
 
 def fingerprint(paths: Sequence[Path]) -> str:
-    """Changes with the files' bytes and order, but not with their place or dates."""
+    """A digest of the files' bytes and their order. Their folder and their dates do not count."""
     with ThreadPoolExecutor() as threads:
         return sha256(b"".join(threads.map(_digest, paths))).hexdigest()
 
 
 def hold_back(paths: Sequence[Path]) -> tuple[list[Path], list[Path]]:
-    """Training and validation images: a tenth is held back, spread evenly, at most twelve, and none of one."""
-    count = min(-(-len(paths) // _HELD_BACK_ONE_IN), _MOST_HELD_BACK, len(paths) - 1)
+    """Splits files into those for training, at least one, and an even spread for validation."""
+    count = min(math.ceil(len(paths) / _HELD_BACK_ONE_IN), _MOST_HELD_BACK, len(paths) - 1)
     held = [paths[index * len(paths) // count] for index in range(count)]
     return [path for path in paths if path not in held], held
 
 
 def _padded(rgb: np.ndarray, side: int) -> np.ndarray:
-    """Mirrored at the bottom and the right, until both sides are at least `side`."""
+    """The image, mirrored at the bottom and the right until both sides are at least `side`."""
     down, across = (max(side - size, 0) for size in rgb.shape[:2])
     return np.pad(rgb, [(0, down), (0, across), (0, 0)], "symmetric")
 
@@ -109,7 +116,10 @@ class _Loaded(NamedTuple):
 
 
 class Crops:
-    """Keeps a pool of pictures in one device buffer. If the set does not fit, the pool is refilled as training goes."""
+    """Cuts random crops from a pool of pictures, which lie in one buffer on the device.
+
+    If the images do not all fit, the pool is filled with others as training goes on.
+    """
 
     def __init__(
         self,
@@ -120,27 +130,35 @@ class Crops:
         device: torch.device,
         read: PageReader | None = None,
     ) -> None:
-        """`side` is the largest crop. `augment` adds rescaled copies, drawn pictures and changes of colour."""
-        self.paths, self.side, self.augment, self.seed = paths, side, augment, seed
+        """`side` is the largest crop's. `augment` adds copies, drawings, turns and recolouring."""
+        self.paths = paths
+        self.side = side
+        self.augment = augment
+        self.seed = seed
         self.read = read or PageReader()
         self.pixels = torch.empty(POOL_PIXELS, 3, dtype=torch.uint8, device=device)
-        self.entries = torch.empty(_ENTRIES, 3, dtype=torch.int64, device=device)  # start, height and width
-        self.filling, self.holds_everything = -1, False
+        # Each entry is a picture's start in `pixels`, its height and its width.
+        self.entries = torch.empty(_ENTRIES, 3, dtype=torch.int64, device=device)
+        self.filling = -1  # the number of the filling that the pool holds; -1 while it is empty
+        self.holds_everything = False
 
     def _variants(self, page: np.ndarray, rng: np.random.Generator) -> list[_Variant]:
+        """A window of the page; and if augmenting, smaller copies of that and a drawn picture."""
         top, left = (rng.integers(max(size - _WINDOW, 0) + 1) for size in page.shape[:2])
         window = page[top : top + _WINDOW, left : left + _WINDOW]
         copies = []
         if self.augment:
             photo = Image.fromarray(window)
-            sizes = [(round(photo.width * scale), round(photo.height * scale)) for scale in _SMALLER_SCALES]
-            copies = [photo.resize(size, Image.Resampling.BICUBIC) for size in sizes if min(size) >= self.side]
+            width, height = photo.size
+            sizes = [(round(width * scale), round(height * scale)) for scale in _SMALLER_SCALES]
+            sizes = [size for size in sizes if min(size) >= self.side]
+            copies = [photo.resize(size, Image.Resampling.BICUBIC) for size in sizes]
             copies.append(draw_picture(photo, rng))
         original = _Variant(_padded(window, self.side), _ORIGINAL_WEIGHT)
         return [original, *(_Variant(_padded(np.asarray(copy), self.side), 1) for copy in copies)]
 
     def _load(self, index: int, filling: int) -> _Loaded:
-        """Of a long stack, each filling takes some pages, so that the files read at once fit the pool."""
+        """The pictures that one file gives to a filling. A long stack gives only some pages."""
         pages = self.read(self.paths[index])
         rng = np.random.default_rng([self.seed, filling, index])
         room = len(self.pixels) // min(len(self.paths), _READ_AHEAD)
@@ -154,12 +172,15 @@ class Crops:
         return _Loaded(variants, all(max(page.shape) <= _WINDOW for page in pages))
 
     def _shuffled(self, filling: int) -> Iterator[_Loaded]:
+        """Loads the files in a random order, a few at a time."""
         order = np.random.default_rng([self.seed, filling]).permutation(len(self.paths))
         with ThreadPoolExecutor(torch.get_num_threads()) as threads:
             for start in range(0, len(order), _READ_AHEAD):
-                yield from threads.map(lambda index: self._load(index, filling), order[start : start + _READ_AHEAD])
+                indices = order[start : start + _READ_AHEAD]
+                yield from threads.map(lambda index: self._load(index, filling), indices)
 
     def _fill(self, filling: int) -> None:
+        """Fills the pool with as many files as fit. `filling` seeds every choice."""
         entries: list[tuple[int, int, int]] = []
         start = 0
         self.holds_everything = True
@@ -187,32 +208,29 @@ class Crops:
             self._fill(step // _REFILL_STEPS)
 
     def __call__(self, count: int, side: int) -> Tensor:
-        """RGB in [0, 1], (count, side, side, 3)."""
+        """Random crops as RGB in [0, 1], (count, side, side, 3)."""
         device = self.pixels.device
         mirror, flip, turn, down, across = torch.rand(5, count, 1, 1, device=device)
         chosen = self.entries[torch.randint(_ENTRIES, (count,), device=device)]
         start, height, width = chosen.T[:, :, None, None]
 
         span = torch.arange(side, device=device)
-        rows = span[:, None]
+        lines = span[:, None]
         columns = torch.where(mirror < 0.5, span, side - 1 - span)
         if self.augment:
-            rows = torch.where(flip < 0.5, rows, side - 1 - rows)
-            rows, columns = torch.where(turn < 0.5, rows, columns), torch.where(turn < 0.5, columns, rows)
+            lines = torch.where(flip < 0.5, lines, side - 1 - lines)
+            stays = turn < 0.5  # the other crops are transposed
+            lines, columns = torch.where(stays, lines, columns), torch.where(stays, columns, lines)
 
         top = (down * (height - side + 1)).long()
         left = (across * (width - side + 1)).long()
-        rgb = self.pixels[start + (top + rows) * width + left + columns] / 255
+        rgb = self.pixels[start + (top + lines) * width + left + columns] / 255
         return _recolour(rgb) if self.augment else rgb
 
 
 def _size(variants: list[_Variant]) -> int:
+    """The number of pixels in the pictures."""
     return sum(variant.pixels.size // 3 for variant in variants)
-
-
-def _between(ends: tuple[float, float], share: Tensor) -> Tensor:
-    low, high = ends
-    return low + (high - low) * share
 
 
 def _recolour(rgb: Tensor) -> Tensor:
@@ -222,11 +240,12 @@ def _recolour(rgb: Tensor) -> Tensor:
     channel_order = torch.rand(len(rgb), 1, 1, 3, device=rgb.device).argsort(3).expand_as(rgb)
 
     rgb = torch.where(hue < _KEEPS_HUE, rgb, rgb.gather(3, channel_order))
-    rgb = torch.lerp(rgb.mean(3, keepdim=True), rgb, _between(_SATURATIONS, saturation**2)).clamp(0, 1)
-    rgb = rgb ** torch.where(curve < _KEEPS_GAMMA, 1.0, _between(_LOG_GAMMAS, gamma).exp())
+    grey = rgb.mean(3, keepdim=True)
+    rgb = torch.lerp(grey, rgb, between(_SATURATIONS, saturation**2)).clamp(0, 1)
+    rgb = rgb ** torch.where(curve < _KEEPS_GAMMA, 1.0, between(_LOG_GAMMAS, gamma).exp())
 
-    gain = _between(_USUAL_GAINS, contrast)
-    gain = torch.where(scene < _HAZY + _CLIPPED, _between(_CLIPPED_GAINS, contrast), gain)
-    gain = torch.where(scene < _HAZY, _between(_HAZY_GAINS, contrast), gain)
+    gain = between(_USUAL_GAINS, contrast)
+    gain = torch.where(scene < _HAZY + _CLIPPED, between(_CLIPPED_GAINS, contrast), gain)
+    gain = torch.where(scene < _HAZY, between(_HAZY_GAINS, contrast), gain)
     gain = torch.where(sign < _INVERTED, -gain, gain)
     return ((rgb - 0.5) * gain + 0.5).clamp(0, 1)

@@ -32,20 +32,25 @@ from ccs_cli.training.outputs import Output, Position, plot_log, read_position, 
 from ccs_cli.training.settings import RecipeName, Settings, choose_model, for_matrix
 from ccs_cli.training.trainer import Trainer, max_over_ranks, process_group, rank, world_size
 
-_CHECKPOINT_SECONDS = 45
-_VALIDATIONS = 5
+_CHECKPOINT_SECONDS = 45  # between checkpoints, and so the most work that a crash can lose
+_VALIDATIONS = 5  # in a run, evenly spaced
 
-# Called after each step with the share of the run that is done, the loss and the PSNR. True asks to stop.
+# Is called after each step with the share of the run that is done, the loss and the PSNR.
+# It returns True to stop the run.
 Observer = Callable[[float, float, float], bool]
 
 
-def _starting_objective(settings: Settings, init: Weights | None, crops: Crops, resume: bool) -> Objective:
+def _starting_objective(
+    settings: Settings, init: Weights | None, crops: Crops, resume: bool
+) -> Objective:
+    """Builds the network, from `init` or from nothing, and returns it within its objective."""
     device = crops.pixels.device
     as_in_paper = settings.recipe == "paper"
     seed_device(device, settings.seed)
-    network = (load_network(init, settings.model) if init else build_network(settings.model)).to(device)
-    options = ObjectiveOptions(has_bfloat16(device) and not as_in_paper, settings.noise, as_in_paper)
-    objective = settings.objective(network, options)
+    network = load_network(init, settings.model) if init else build_network(settings.model)
+    low_precision = has_bfloat16(device) and not as_in_paper
+    options = ObjectiveOptions(low_precision, settings.noise, as_in_paper)
+    objective = settings.objective(network.to(device), options)
     if not init and not resume:
         objective.warm_start(crops, settings.usual_side, settings.steps)
     if settings.freeze_sensing:
@@ -62,13 +67,15 @@ def _validate(objective: Objective, crops: torch.Tensor) -> float | None:
 
 
 def _progress(settings: Settings, position: Position) -> float:
-    return max(position.step / (settings.steps or math.inf), position.seconds / 60 / (settings.minutes or math.inf))
+    """The share of the run that is done: of its steps or of its minutes, whichever is larger."""
+    of_steps = position.step / (settings.steps or math.inf)
+    return max(of_steps, position.seconds / 60 / (settings.minutes or math.inf))
 
 
 @contextmanager
-def _borrowed_torch(device: torch.device, settings: Settings) -> Iterator[None]:
-    """Whoever calls gets torch's flags and random numbers back as they were."""
-    tf32 = settings.recipe == "paper"  # elsewhere float32 is used only where it is needed
+def _torch_set_for_training(device: torch.device, settings: Settings) -> Iterator[None]:
+    """Sets torch's flags for a run, and then restores them and its random generators."""
+    tf32 = settings.recipe == "paper"  # `fast` uses float32 only where it needs every bit
     accelerators = [] if device.type == "cpu" else [device]
     with (
         cudnn_settings(device, tf32, benchmark=True),
@@ -86,7 +93,11 @@ def _take_steps(
     began: float,
     observer: Observer,
 ) -> Position | None:
-    """Where the run ended, or None if the observer stopped it. Only rank 0 writes."""
+    """Trains from `position` on. Returns where the run ended, or None if the observer stopped it.
+
+    `began` is the time by `time.monotonic` at which an unbroken run would have begun. Only rank 0
+    writes the log and the checkpoints.
+    """
     settings = trainer.settings
     done = _progress(settings, position)
     saved_at = position.seconds
@@ -95,17 +106,21 @@ def _take_steps(
             loss, psnr = trainer(position.step, done)
             if not math.isfinite(loss):
                 raise ModelError(
-                    f"the loss is not finite at step {position.step + 1}; the last good checkpoint is kept"
+                    f"the loss is not finite at step {position.step + 1}; "
+                    "the last good checkpoint is kept"
                 )
             count, side = settings.batch_shape(position.step)
             asked_to_stop = bool(observer(done, loss, psnr))
-            seconds, stop = max_over_ranks([time.monotonic() - began, asked_to_stop], trainer.device)
-            position = Position(position.step + 1, position.pixels + world_size() * count * side**2, seconds)
+            elapsed = time.monotonic() - began
+            seconds, stop = max_over_ranks([elapsed, asked_to_stop], trainer.device)
+            pixels = position.pixels + world_size() * count * side**2
+            position = Position(position.step + 1, pixels, seconds)
             validations = int(done * _VALIDATIONS)
             done = min(_progress(settings, position), 1)
             if log:
                 score = validate() if int(done * _VALIDATIONS) > validations else None
-                print(json.dumps(asdict(position) | {"loss": loss, "psnr": psnr, "validation_psnr": score}), file=log)
+                figures = {"loss": loss, "psnr": psnr, "validation_psnr": score}
+                print(json.dumps(asdict(position) | figures), file=log)
                 if stop or done == 1 or seconds - saved_at > _CHECKPOINT_SECONDS:
                     output.save_checkpoint(settings, position, trainer.state())
                     saved_at = seconds
@@ -125,16 +140,17 @@ def run(
     compile_blocks: bool = False,
     observer: Observer = lambda done, loss, psnr: False,
 ) -> Network | None:
-    """Returns the trained network, or None if the observer stopped the run; then a checkpoint is left."""
+    """Trains and writes the outputs. Returns the network, or None if the observer stopped it."""
     settings = replace(settings, fingerprint=fingerprint(paths))
     position = read_position(output.checkpoint, settings) if resume else Position()
     began = time.monotonic() - position.seconds
     training_paths, held_back = hold_back(paths)
-    if not any(map(read, training_paths)):
+    if not any(map(read, training_paths)):  # then only the held-back files may be readable
         training_paths, held_back = held_back, []
 
-    with _borrowed_torch(device, settings):
-        crops = Crops(training_paths, max(settings.sides), settings.recipe == "fast", settings.seed, device, read)
+    with _torch_set_for_training(device, settings):
+        augment = settings.recipe == "fast"
+        crops = Crops(training_paths, max(settings.sides), augment, settings.seed, device, read)
         crops.prepare(position.step)
         objective = _starting_objective(settings, init, crops, resume)
         trainer = Trainer(settings, objective, crops, compile_blocks, read.notify)
@@ -145,12 +161,28 @@ def run(
         end = _take_steps(trainer, validate, output, position, began, observer)
 
     if end and rank() == 0:
-        record = settings.to_record() | asdict(end) | {"device": device_name(device), "ranks": world_size()}
-        record["data"] = Path(settings.data).name  # no private paths
+        record = settings.to_record() | asdict(end)
+        record |= {"device": device_name(device), "ranks": world_size()}
+        record["data"] = Path(settings.data).name  # weights are shared, and a path may be private
         tensors = objective.network.export()
-        write_weights(output.weights, settings.model, tensors, record, output.storage, output.shard_size)
+        write_weights(
+            output.weights, settings.model, tensors, record, output.storage, output.shard_size
+        )
         plot_log(output.log, output.curve)
     return objective.network if end else None
+
+
+def _start_for_matrix(
+    matrix: Matrix | Patterns, init: str | None, output: Output, resume: bool
+) -> Weights:
+    """The weights from which a run for a user's matrix starts."""
+    if not isinstance(matrix, Matrix) or matrix.grid.covers_scene:
+        raise OptionError(
+            "train takes a matrix for square blocks; "
+            "`ccs export --block` makes one of Walsh or Fourier's"
+        )
+    donor = output.held_network() if resume else find_weights(init or GENERAL_MODEL)
+    return for_matrix(matrix, donor)
 
 
 def train(
@@ -183,18 +215,15 @@ def train(
     observer: Observer = lambda done, loss, psnr: False,
     notify: Callable[[str], None] = warnings.warn,
 ) -> Path | None:
-    """Trains on a folder or a named set, with the options of `ccs train`, and returns the path of the weights.
+    """Trains on a folder or a named set, with the options of `ccs train`.
 
-    After each step, `observer` gets the share that is done, the loss and the PSNR. If it returns True, the run
-    leaves a checkpoint and returns None. `notify` is told of images that are skipped, and of a failed compile.
+    Returns the path of the weights. After each step, `observer` gets the share of the run that is
+    done, the loss and the PSNR. If it returns True, the run leaves a checkpoint and returns None.
+    `notify` is told of images that are skipped, and if compiling fails.
     """
     output = Output(Path(out), storage, shard_size)
     resumed = read_settings(output.checkpoint) if resume else None
-    if isinstance(matrix, Patterns) or (matrix and not matrix.grid.stride):
-        raise OptionError(
-            "train takes a matrix for square blocks; `ccs export --block` makes one of Walsh or Fourier's"
-        )
-    if freeze_sensing and not (init or matrix):
+    if freeze_sensing and not (init or matrix):  # then the operator is that of the bundled weights
         init = model or (resumed.model.architecture if resumed else DEFAULT_MODEL)
     switches = {"sensing": sensing, "reuse": reuse, "attention": attention}
     init = str(init) if init else None
@@ -204,13 +233,14 @@ def train(
         raise OptionError("--model and --matrix cannot be used together")
     start: Weights | None
     if matrix:
-        start = for_matrix(matrix, output.held_network() if resumed else find_weights(init or GENERAL_MODEL))
+        start = _start_for_matrix(matrix, init, output, resume)
         config, _ = choose_model(None, None, None, switches, start.config)
     else:
-        config, start = choose_model(model, ratio, init, switches, resumed.model if resumed else None)
+        resumed_model = resumed.model if resumed else None
+        config, start = choose_model(model, ratio, init, switches, resumed_model)
     output.check(start, resume, force)
     origin = resumed.init if resumed else start.checksum() if start else None
-    if matrix:  # a run resumes with its own matrix only
+    if matrix:  # the settings name the matrix, so that a run resumes with no other
         origin = f"{str(origin).partition(' and ')[0]} and matrix {matrix.digest}"
     settings = Settings(
         str(data),
@@ -218,7 +248,7 @@ def train(
         recipe=recipe,
         steps=steps,
         minutes=minutes,
-        batch_size=batch_size,
+        batch_size=resumed.batch_size if resumed and batch_size is None else batch_size,
         crop=crop,
         rate=rate,
         seed=seed,
@@ -229,7 +259,10 @@ def train(
     settings.check()
     with process_group(device) as place:
         paths = dataset_images(settings.data)
+        if place.type == "cuda" and not resume:
+            settings = settings.on_cuda()
+        settings = settings.with_length(len(paths))
         compiled = place.type == "cuda" if compile is None else compile
         read = PageReader(notify if rank() == 0 else lambda message: None, max_pixels)
-        network = run(settings.with_length(len(paths)), paths, output, place, read, start, resume, compiled, observer)
+        network = run(settings, paths, output, place, read, start, resume, compiled, observer)
     return None if network is None else output.weights

@@ -1,4 +1,4 @@
-"""The files that a run writes: its weights, and beside them a checkpoint, a log and a plot of that."""
+"""The files that a run writes: its weights, a checkpoint, a log, and a plot of the log."""
 
 import json
 from contextlib import suppress
@@ -17,8 +17,8 @@ from ccs_cli.errors import CcsError, ModelError, OptionError
 from ccs_cli.training.settings import Settings
 
 CHECKPOINT_VERSION = 1
-_SMALLEST_SHARD = 100_000  # bytes
-_PLOTTED_POINTS = 50
+_SMALLEST_SHARD = 100_000  # bytes; keeps a slip such as `16` from making millions of files
+_PLOTTED_POINTS = 50  # the noisy loss is drawn as the means of this many stretches
 
 
 @dataclass
@@ -26,13 +26,13 @@ class Position:
     """How far a run has come."""
 
     step: int = 0
-    pixels: int = 0
+    pixels: int = 0  # in all crops so far
     seconds: float = 0.0
 
 
 @dataclass(frozen=True)
 class Output:
-    """The weights, and how they are stored. The other files are named after them."""
+    """Where and how the weights are written. The other files are named after them."""
 
     weights: Path
     storage: Storage = "float16"
@@ -43,18 +43,21 @@ class Output:
 
     @property
     def checkpoint(self) -> Path:
+        """The file from which the run can be resumed."""
         return self._beside(".checkpoint.safetensors")
 
     @property
     def log(self) -> Path:
+        """The file with a line of JSON for each step."""
         return self._beside(".log.jsonl")
 
     @property
     def curve(self) -> Path:
+        """The plot of the log."""
         return self._beside(".curve.png")
 
     def check(self, start: Weights | None, resume: bool, force: bool) -> None:
-        """Raises now what would fail at the end of the run, or lose something."""
+        """Refuses, before any training, an output that would fail or would overwrite a file."""
         if self.storage not in get_args(Storage):
             raise OptionError(f"--storage must be one of {', '.join(get_args(Storage))}")
         if self.shard_size is not None and self.shard_size < _SMALLEST_SHARD:
@@ -62,17 +65,26 @@ class Output:
         if self.weights.is_dir():
             raise CcsError(f"{self.weights} is a folder; name a file for the weights")
         if start and self.weights.exists() and self.weights.samefile(start.path):
-            raise CcsError(f"{self.weights} is an input, and would be overwritten; name another output")
+            raise CcsError(
+                f"{self.weights} is an input, and would be overwritten; name another output"
+            )
         if self.checkpoint.exists() and not (resume or force):
-            raise CcsError(f"{self.checkpoint} exists; continue it with --resume, or start again with -f")
+            raise CcsError(
+                f"{self.checkpoint} exists; continue it with --resume, or start again with -f"
+            )
         for path in [self.weights] if resume else [self.weights, self.log, self.curve]:
             if path.is_file() and not force:
                 raise CcsError(f"{path} exists; use -f to overwrite it")
 
-    def save_checkpoint(self, settings: Settings, position: Position, state: dict[str, np.ndarray]) -> None:
-        """`state` is every tensor that a step changes."""
+    def save_checkpoint(
+        self, settings: Settings, position: Position, state: dict[str, np.ndarray]
+    ) -> None:
+        """Replaces the checkpoint. `state` holds every tensor that a step changes."""
         if not all(np.isfinite(array).all() for array in state.values()):
-            raise ModelError(f"the weights are not finite at step {position.step}; the last good checkpoint is kept")
+            raise ModelError(
+                f"the weights are not finite at step {position.step}; "
+                "the last good checkpoint is kept"
+            )
         record = {
             "checkpoint_version": CHECKPOINT_VERSION,
             "settings": settings.to_record(),
@@ -81,20 +93,22 @@ class Output:
         write_tensors(self.checkpoint, state, record, self.shard_size)
 
     def held_network(self) -> Weights:
-        """The network in the checkpoint."""
+        """The weights of the network in the checkpoint."""
         stored = starting_with("network.", read_tensors(self.checkpoint))
         tensors = {name.removeprefix("network."): array for name, array in stored.items()}
-        return HeldWeights(self.checkpoint, read_settings(self.checkpoint).model, "", {}, 0, tensors)
+        return HeldWeights(
+            self.checkpoint, read_settings(self.checkpoint).model, "", {}, 0, tensors
+        )
 
     def open_log(self, steps_done: int) -> IO[str]:
-        """For a line of JSON per step. Lines past `steps_done` belong to work that a kill lost, and are dropped."""
+        """Opens the log for appending. Lines of steps that the checkpoint lacks are dropped."""
         lines = self.log.read_bytes().splitlines(keepends=True) if self.log.exists() else []
         write_atomically(self.log, b"".join(lines[:steps_done]))
         return self.log.open("a", buffering=1)
 
 
 def read_settings(path: Path) -> Settings:
-    """Those of the run that left the checkpoint."""
+    """The settings of the run that left a checkpoint."""
     if not path.exists():
         raise ModelError(f"there is no checkpoint {path} to resume")
     record = read_record(path)
@@ -105,15 +119,17 @@ def read_settings(path: Path) -> Settings:
 
 
 def _flattened(settings: Settings) -> dict[str, object]:
+    """The settings and the network's config together, by the names that a message gives them."""
     return asdict(settings) | asdict(settings.model) | {"model": settings.model.architecture}
 
 
 def read_position(path: Path, settings: Settings) -> Position:
-    """Where the run stopped, once it is clear that it is the same run."""
+    """Where the run in a checkpoint stopped. Raises unless it had these settings."""
     stored = read_settings(path)
     if stored.fingerprint not in (None, settings.fingerprint):
         raise OptionError(f"the images in {settings.data} are not those that {path} was made with")
-    # The folder may have moved; but a checkpoint of 0.1.0 has no fingerprint, and knows the images by it alone.
+    # The images' folder may have moved. But a checkpoint of 0.1.0 has no fingerprint, and knows its
+    # images by the folder's name alone.
     free_to_differ = "data" if stored.fingerprint else "fingerprint"
     before = _flattened(stored)
     for name, value in _flattened(settings).items():
@@ -136,7 +152,8 @@ def plot_log(path: Path, target: Path) -> None:
     left.set(xlabel="step", ylabel="training loss")
 
     scored = [line for line in lines if line["validation_psnr"] is not None]
-    right.plot([line["step"] for line in scored], [line["validation_psnr"] for line in scored], "o-")
+    scores = [line["validation_psnr"] for line in scored]
+    right.plot([line["step"] for line in scored], scores, "o-")
     right.set(xlabel="step", ylabel="PSNR of held-back images (dB)")
     figure.savefig(png := BytesIO(), format="png")
     write_atomically(target, png.getvalue())

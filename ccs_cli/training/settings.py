@@ -19,19 +19,28 @@ from ccs_cli.zoo.custom import check_factory
 
 RecipeName = Literal["fast", "paper"]
 
+# The recipe of the MR-CCSNet paper.
 _PAPER_EPOCHS = 200
-_PAPER_SIDE = 96
-_PAPER_DROPS, _PAPER_DROP_FACTOR = (60, 90, 120, 150, 180), 0.25
-_WARM_UP_STEPS, _WARM_UP_SHARE = 100, 0.05  # the rate peaks after whichever comes first
-_DECAY_SHARE = 0.85  # of the run
-_MOST_SMALL_CROPS = 8  # in place of one of the usual side
+_PAPER_SIDE = 96  # pixels, of a crop
+_PAPER_DROPS = 60, 90, 120, 150, 180  # the epochs at which the learning rate falls,
+_PAPER_DROP_FACTOR = 0.25  # by this factor
+
+# Our own recipe, `fast`.
+_WARM_UP_STEPS = 100  # the learning rate rises for this many steps,
+_WARM_UP_SHARE = 0.05  # or for this share of the run if that is shorter
+_DECAY_SHARE = 0.85  # it falls to 0 over this last share of the run
+_MOST_SMALL_CROPS = 8  # that stand in for one crop of the usual side
 _DEFAULT_MINUTES = 60
-_CROPS = range(32, 1025, 32)
+
+_CROP_SIDES = range(32, 1025, 32)  # pixels; whole blocks of every built-in network
 
 
 @dataclass(frozen=True)
 class Settings:
-    """Everything that decides the result of a run. A checkpoint resumes only under equal settings."""
+    """Everything that decides the result of a run. A checkpoint resumes only under equal settings.
+
+    The fields are the options of `ccs train`. None stands for the default of the model's recipe.
+    """
 
     data: str
     model: ModelConfig
@@ -45,65 +54,82 @@ class Settings:
     init: str | None = None  # the checksum of the starting weights
     freeze_sensing: bool = False
     noise: bool = True
-    fingerprint: str | None = None  # of the images
+    fingerprint: str | None = None  # a digest of the training images
 
     @classmethod
     def from_record(cls, fields: dict[str, Any]) -> "Settings":
-        """Fields that an older checkpoint lacks keep their defaults."""
+        """The settings in a checkpoint. Fields that an older one lacks keep their defaults."""
         return replace(cls(**fields), model=ModelConfig.from_record(fields["model"]))
 
     def to_record(self) -> dict[str, Any]:
+        """The settings as plain data, for JSON."""
         return asdict(self) | {"model": self.model.to_record()}
 
     @property
     def objective(self) -> type[Objective]:
+        """The class of the model's loss."""
         return objective_of(self.model.architecture)
 
     @property
     def batch(self) -> int:
+        """The number of crops of the usual side in one step."""
         return self.batch_size or self.objective.recipe.batch
 
     @property
     def sides(self) -> dict[int, float]:
+        """For each side of a crop, in pixels, the share of the steps that use it."""
         if self.crop or self.recipe == "paper":
             return {self.crop or _PAPER_SIDE: 1.0}
         return dict(self.objective.recipe.sides)
 
     @property
     def usual_side(self) -> int:
+        """The side of the crops in most steps."""
         return max(self.sides, key=self.sides.__getitem__)
 
     def batch_shape(self, step: int) -> tuple[int, int]:
-        """The number and side of the crops at a step. Batches hold about as many pixels whatever the side."""
+        """The number and the side of the crops at a step. Smaller crops come in larger numbers."""
         rng = np.random.default_rng([self.seed, step])
         side = int(rng.choice(list(self.sides), p=list(self.sides.values())))
-        return round(self.batch * min((self.usual_side / side) ** 2, _MOST_SMALL_CROPS)), side
+        per_usual_crop = min((self.usual_side / side) ** 2, _MOST_SMALL_CROPS)
+        return round(self.batch * per_usual_crop), side
 
     def schedule(self, step: int, progress: float) -> float:
-        """The share of the peak learning rate."""
+        """The learning rate as a share of its peak. `progress` is the share of the run so far."""
         if self.recipe == "paper":
-            return _PAPER_DROP_FACTOR ** sum(progress * _PAPER_EPOCHS >= epoch for epoch in _PAPER_DROPS)
+            drops = sum(progress * _PAPER_EPOCHS >= epoch for epoch in _PAPER_DROPS)
+            return _PAPER_DROP_FACTOR**drops
         warm_up = max((step + 1) / _WARM_UP_STEPS, progress / _WARM_UP_SHARE)
         decay = (1 - progress) / _DECAY_SHARE
         return min(warm_up, 1) * min(decay, 1)
 
     def check(self) -> None:
-        """Refuses what is impossible, or would spoil a result."""
+        """Refuses impossible settings, and training on a test set."""
         if dataset_name(self.data) in TEST_SETS:
             raise OptionError(f"{self.data} is a test set; train on bsds400 or on a folder")
-        if self.crop is not None and self.crop not in _CROPS:
+        if self.crop is not None and self.crop not in _CROP_SIDES:
             raise OptionError("--crop must be a multiple of 32, up to 1024")
-        if any(value is not None and value < 1 for value in (self.steps, self.batch_size)) or self.seed < 0:
+        counts = [count for count in (self.steps, self.batch_size) if count is not None]
+        if min(counts, default=1) < 1 or self.seed < 0:
             raise OptionError("--steps and --batch-size must be at least 1, and --seed at least 0")
-        if self.recipe not in get_args(RecipeName) or self.model.sensing not in get_args(SensingLayers):
-            raise OptionError("--recipe must be fast or paper, and --sensing gsm, block or no-shortcuts")
-        if any(value is not None and not 0 < value < math.inf for value in (self.minutes, self.rate)):
+        if self.recipe not in get_args(RecipeName):
+            raise OptionError("--recipe must be fast or paper")
+        if self.model.sensing not in get_args(SensingLayers):
+            raise OptionError("--sensing must be gsm, block or no-shortcuts")
+        if not all(value is None or 0 < value < math.inf for value in (self.minutes, self.rate)):
             raise OptionError("--minutes and --rate must be above 0")
         if self.recipe == "paper" and not self.objective.recipe.has_paper_recipe:
-            raise OptionError(f"--recipe paper is for the published networks, not {self.model.architecture}")
+            raise OptionError(
+                f"--recipe paper is for the published networks, not {self.model.architecture}"
+            )
+
+    def on_cuda(self) -> "Settings":
+        """Fills in a batch that is large enough to keep a GPU busy, unless the user gave one."""
+        crops = self.objective.recipe.cuda_pixels // self.usual_side**2
+        return self if self.batch_size or crops <= self.batch else replace(self, batch_size=crops)
 
     def with_length(self, images: int) -> "Settings":
-        """Fills in how long the run takes, unless the user said so."""
+        """Fills in how long the run takes, unless the user gave its steps or its minutes."""
         if self.steps or self.minutes:
             return self
         if self.recipe == "paper":
@@ -116,7 +142,9 @@ def _untrained(name: str, ratio: Fraction | None) -> ModelConfig:
     model = find_model(name)
     if not (model.divisors or model.factory):
         if ratio:
-            raise OptionError(f"{name} learns every ratio at once; --ratio is for single-ratio networks")
+            raise OptionError(
+                f"{name} learns every ratio at once; --ratio is for single-ratio networks"
+            )
         return ModelConfig(name, widths=model.widths)
     divisor = 1 / (ratio or DEFAULT_RATIO)
     if model.factory:
@@ -129,16 +157,18 @@ def _untrained(name: str, ratio: Fraction | None) -> ModelConfig:
 
 
 def for_matrix(matrix: Matrix, donor: Weights) -> Weights:
-    """Where training for a user's matrix begins: the decoder of `donor`, behind `matrix`."""
+    """The weights from which training for a user's matrix starts: `donor`, with that matrix."""
     config, tensors = donor.config, donor.tensors()
     if config.architecture == GENERAL_MODEL:
         config = replace(config, architecture=MATRIX_MODEL)
         del tensors["sensing.name"]
     elif "sensing.values" not in tensors:
-        raise ModelError(f"a decoder for a matrix starts from {GENERAL_MODEL} weights, or from another such decoder")
-    return HeldWeights(
-        donor.path, config, matrix.digest, {}, donor.modified, tensors | {"sensing.values": matrix.values}
-    )
+        raise ModelError(
+            f"a decoder for a matrix starts from {GENERAL_MODEL} weights, "
+            "or from another such decoder"
+        )
+    tensors = tensors | {"sensing.values": matrix.values}
+    return HeldWeights(donor.path, config, matrix.digest, {}, donor.modified, tensors)
 
 
 def choose_model(
@@ -148,26 +178,30 @@ def choose_model(
     switches: dict[str, Any],
     resumed: ModelConfig | None = None,
 ) -> tuple[ModelConfig, Weights | None]:
-    """The network to train and the weights to start from. A switch that is None was not given.
+    """The network to train, and the weights to start from, if any.
 
+    `switches` are the options for ablations, by their names in `ModelConfig`. None means not given.
     A run that is resumed keeps its network, `resumed`, whatever the defaults have become.
     """
     wanted = None if ratio is None else parse_ratio(ratio)
     start = find_weights(init, wanted) if init else None
     known = resumed or (start.config if start else None)
-    if architecture in bundled() and not is_model(architecture):  # as `ccs info` prints it
+    if architecture in bundled() and not is_model(architecture):  # such as mrccsnet-16
         known = bundled()[architecture].config
         architecture = known.architecture
     architecture = architecture or (known.architecture if known else DEFAULT_MODEL)
-    if known and known.architecture == architecture:
-        config = replace(known, divisor=_untrained(architecture, wanted).divisor) if wanted else known
-    else:
+    if not known or known.architecture != architecture:
         config = _untrained(architecture, wanted)
+    elif wanted:
+        config = replace(known, divisor=_untrained(architecture, wanted).divisor)
+    else:
+        config = known
     for name, value in switches.items():
         if value is not None:
             if name not in find_model(architecture).switches:
                 raise OptionError(f"{architecture} has no {name} switch")
             config = replace(config, **{name: value})
+    # Attention can be added to trained weights, since its gates start with no effect.
     if start and replace(config, attention=start.config.attention) != start.config:
         raise OptionError(f"{init} is a different network from the one asked for")
     return config, start

@@ -1,4 +1,7 @@
-"""Drawn pictures with what photographs lack: text, flat areas, hard edges and fine regular patterns."""
+"""Drawn pictures with what photos lack: text, flat areas, hard edges and fine regular patterns.
+
+We picked the constants. A pair is the range of a random draw, and lengths are in pixels.
+"""
 
 import string
 
@@ -6,49 +9,93 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 _SIDE = 320
-_SATURATIONS = 0, 0.4, 1
+_SATURATIONS = 0, 0.4, 1  # a colour has one of these, where 0 is grey
 
-# Pairs are ranges. Sizes are in pixels.
-_LETTERS = list(string.ascii_lowercase * 3 + string.ascii_uppercase + string.digits + ".,-()" + " " * 20)
-_WHITE_PAPER, _ON_PAPER, _BLACK_INK = 0.5, 0.8, 0.6  # chances
-_FONT_SIZES, _LINE_LENGTHS, _INDENTS = (9, 45), (4, 60), (-20, 80)
-_LINE_SPACINGS = 1.2, 1.2, 1.5, 4
+# Text. Lower case and spaces are repeated so that they are drawn more often.
+_LETTERS = list(
+    string.ascii_lowercase * 3 + string.ascii_uppercase + string.digits + ".,-()" + " " * 20
+)
+_ON_PAPER = 0.8  # the chance that the ground is one colour, and not the photo
+_WHITE_PAPER = 0.5  # the chance that this colour is white
+_BLACK_INK = 0.6  # the chance that a line is then black
+_FONT_SIZES = 9, 45
+_LINE_LENGTHS = 4, 60  # letters
+_INDENTS = -20, 80
+_LINE_SPACINGS = 1.2, 1.2, 1.5, 4  # a line takes one of these times its font's size
+_PRINT_SIZES = 8, 24  # of the fonts on a sheet that is full of text
+_PRINT_SPACING = 1.25  # likewise, of its lines
+_PARAGRAPH_LINES = 5
+_NARROWEST_LETTERS = 0.45  # their mean width is more than this share of the font's size
 
-_OVERSAMPLING = 3  # shapes are drawn larger, for smooth edges
-_SHAPE_COUNTS, _RADII, _ASPECTS, _PEN_WIDTHS = (6, 180), (12, 300), (0.2, 1), (2, 10)
-_PHOTO_SHARES = 0, 0.25  # how much of the photo shows through
+# Shapes. They are drawn larger and then scaled down, for smooth edges.
+_OVERSAMPLING = 3
+_SHAPE_COUNTS = 6, 180
+_RADII = 12, 300
+_ASPECTS = 0.2, 1  # of the half-axes of a box or an ellipse, as shares of its radius
+_PEN_WIDTHS = 2, 10
+_PHOTO_SHARES = 0, 0.25  # one of these is how much of the photo shows through
 
-_GRATINGS = 3
-_PERIODS, _BENDS, _SQUARENESS, _CONTRASTS = (2.5, 15), (0, 10), (0.7, 2.5), (0.08, 0.5)
-_BEND_CELLS, _REGION_CELLS = 6, 5
-_REGION_LEVEL, _REGION_SHARPNESS = 0.3, (3, 30)
+# Gratings.
+_GRATINGS = 3  # in one picture
+_PERIODS = 2.5, 15
+_BENDS = 0, 10  # the RMS distance by which stripes are moved sideways
+_SQUARENESS = 0.7, 2.5  # a sine is multiplied by this and put through tanh
+_CONTRASTS = 0.08, 0.5  # as shares of the photo's brightness
+_BEND_CELLS = 6  # the bend is a smooth random field with this many values across the picture
+_REGION_CELLS = 5  # likewise the field that says where a grating lies:
+_REGION_LEVEL = 0.3  # where that field is above this many sigmas,
+_REGION_SHARPNESS = 3, 30  # and fading in with this slope
 
 
-def _log_uniform(rng: np.random.Generator, ends: tuple[float, float], count: int | None = None) -> np.ndarray:
+def _log_uniform(
+    rng: np.random.Generator, ends: tuple[float, float], count: int | None = None
+) -> np.ndarray:
     low, high = ends
     return low * (high / low) ** np.asarray(rng.random(count))
 
 
 def _colour(rng: np.random.Generator) -> tuple[int, ...]:
+    """A random RGB colour."""
     saturation = rng.choice(_SATURATIONS)
-    tint, grey = rng.uniform(0, 255, 3), rng.uniform(0, 255)
+    tint = rng.uniform(0, 255, 3)
+    grey = rng.uniform(0, 255)
     return tuple(int(value) for value in saturation * tint + (1 - saturation) * grey)
 
 
 def _text(photo: Image.Image, rng: np.random.Generator) -> Image.Image:
-    white = rng.random() < _WHITE_PAPER
-    page = Image.new("RGB", photo.size, "white" if white else _colour(rng)) if rng.random() < _ON_PAPER else photo
-    draw, top = ImageDraw.Draw(page), 0
+    """Lines of random letters in many sizes and colours, on paper or on the photo."""
+    is_white = rng.random() < _WHITE_PAPER
+    page = photo
+    if rng.random() < _ON_PAPER:
+        page = Image.new("RGB", photo.size, "white" if is_white else _colour(rng))
+    draw = ImageDraw.Draw(page)
+    top = 0
     while top < _SIDE:
         size = int(_log_uniform(rng, _FONT_SIZES))
         line = "".join(rng.choice(_LETTERS, rng.integers(*_LINE_LENGTHS)))
-        ink = "black" if white and rng.random() < _BLACK_INK else _colour(rng)
+        ink = "black" if is_white and rng.random() < _BLACK_INK else _colour(rng)
         draw.text((int(rng.integers(*_INDENTS)), top), line, ink, ImageFont.load_default(size))
         top += int(size * rng.choice(_LINE_SPACINGS))
     return page
 
 
+def draw_sheet_of_text(side: int, rng: np.random.Generator) -> Image.Image:
+    """A grey square that is filled with paragraphs of small black print on white."""
+    sheet = Image.new("L", (side, side), "white")
+    top = 0
+    while top < side:
+        size = int(_log_uniform(rng, _PRINT_SIZES))
+        font = ImageFont.load_default(size)
+        for letters in rng.choice(
+            _LETTERS, (_PARAGRAPH_LINES, int(side / size / _NARROWEST_LETTERS))
+        ):
+            ImageDraw.Draw(sheet).text((0, top), "".join(letters), "black", font)
+            top += round(size * _PRINT_SPACING)
+    return sheet
+
+
 def _shapes(photo: Image.Image, rng: np.random.Generator) -> Image.Image:
+    """Overlapping polygons, lines, ellipses and boxes, with the smaller ones on top."""
     side = _OVERSAMPLING * _SIDE
     canvas = Image.new("RGB", (side, side), _colour(rng))
     draw = ImageDraw.Draw(canvas)
@@ -67,10 +114,12 @@ def _shapes(photo: Image.Image, rng: np.random.Generator) -> Image.Image:
                 draw.ellipse(box, _colour(rng))
             case _:
                 draw.rectangle(box, _colour(rng))
-    return Image.blend(canvas.resize(photo.size, Image.Resampling.BICUBIC), photo, rng.choice(_PHOTO_SHARES))
+    shapes = canvas.resize(photo.size, Image.Resampling.BICUBIC)
+    return Image.blend(shapes, photo, rng.choice(_PHOTO_SHARES))
 
 
 def _smooth_field(rng: np.random.Generator, cells: int) -> np.ndarray:
+    """Gaussian noise of `cells` × `cells` values, enlarged to the picture's size."""
     coarse = Image.fromarray(rng.standard_normal((cells, cells), np.float32))
     return np.asarray(coarse.resize((_SIDE, _SIDE), Image.Resampling.BICUBIC))
 
@@ -80,16 +129,19 @@ def _stripes(photo: Image.Image, rng: np.random.Generator) -> Image.Image:
     down, across = np.mgrid[:_SIDE, :_SIDE]
     pixels = np.asarray(photo, np.float32)
     for _ in range(_GRATINGS):
-        angle, period = rng.uniform(0, np.pi), _log_uniform(rng, _PERIODS)
+        angle = rng.uniform(0, np.pi)
+        period = _log_uniform(rng, _PERIODS)
         bend = rng.uniform(*_BENDS) * _smooth_field(rng, _BEND_CELLS)
         distance = down * np.sin(angle) + across * np.cos(angle) + bend
         wave = np.tanh(rng.uniform(*_SQUARENESS) * np.sin(2 * np.pi * distance / period))
-        region = rng.uniform(*_REGION_SHARPNESS) * (_smooth_field(rng, _REGION_CELLS) - _REGION_LEVEL)
+        sharpness = rng.uniform(*_REGION_SHARPNESS)
+        region = sharpness * (_smooth_field(rng, _REGION_CELLS) - _REGION_LEVEL)
         pixels = pixels * (1 + rng.uniform(*_CONTRASTS) * wave * region.clip(0, 1))[..., None]
     return Image.fromarray(pixels.clip(0, 255).astype(np.uint8))
 
 
 def draw_picture(photo: Image.Image, rng: np.random.Generator) -> Image.Image:
-    """An RGB picture of a fixed size, which may use the photo as its ground."""
+    """A random RGB picture of text, shapes or stripes, which may use the photo as its ground."""
     painters = _text, _shapes, _stripes, _stripes
-    return painters[rng.integers(len(painters))](photo.resize((_SIDE, _SIDE), Image.Resampling.BICUBIC), rng)
+    paint = painters[rng.integers(len(painters))]
+    return paint(photo.resize((_SIDE, _SIDE), Image.Resampling.BICUBIC), rng)

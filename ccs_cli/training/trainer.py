@@ -1,4 +1,7 @@
-"""One training step, made fast: compiled blocks, CUDA graphs, and the ranks of a torchrun job."""
+"""One training step, with compiled blocks and CUDA graphs where those work.
+
+Under torchrun, several processes take each step together. Each of them is called a rank.
+"""
 
 import os
 from collections.abc import Callable, Iterator
@@ -22,20 +25,23 @@ _WARM_UP_STEPS = 3  # before a graph is captured, as torch's guide has it
 
 
 def _device_of_rank(choice: str) -> torch.device:
+    """The device on which this process trains."""
     device = pick_device(choice, int(os.environ.get("LOCAL_RANK", 0)))
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    if device.type == "cuda" and ranks > len(usable_gpus()):
+    if device.type == "cuda" and ranks > (gpus := len(usable_gpus())):
         raise OptionError(
-            f"{ranks} ranks need a GPU each, and this machine has {len(usable_gpus())} that torch can use"
+            f"{ranks} ranks need a GPU each, and this machine has {gpus} that torch can use"
         )
     if device.type == "mps" and distributed.is_torchelastic_launched():
-        raise OptionError("ranks cannot share gradients on MPS; train without torchrun, or with --device cpu")
+        raise OptionError(
+            "ranks cannot share gradients on MPS; train without torchrun, or with --device cpu"
+        )
     return device
 
 
 @contextmanager
 def process_group(device_choice: str) -> Iterator[torch.device]:
-    """Joins the other ranks under torchrun, and yields this one's device. A group that is there already stays."""
+    """Yields this rank's device. Under torchrun it joins the others, unless the caller has."""
     device = _device_of_rank(device_choice)
     joins = distributed.is_torchelastic_launched() and not distributed.is_initialized()
     with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
@@ -50,16 +56,17 @@ def process_group(device_choice: str) -> Iterator[torch.device]:
 
 
 def rank() -> int:
-    """Outside torchrun, a process is rank 0 of one."""
+    """The number of this process, which is 0 outside torchrun."""
     return distributed.get_rank() if distributed.is_initialized() else 0
 
 
 def world_size() -> int:
+    """The number of processes that train together."""
     return distributed.get_world_size() if distributed.is_initialized() else 1
 
 
 def max_over_ranks(values: list[float], device: torch.device) -> list[float]:
-    """So that all take the same decisions."""
+    """The largest of each value among all ranks, so that they all take the same decisions."""
     if not distributed.is_initialized():
         return values
     shared = torch.tensor(values, dtype=torch.float64, device=device)
@@ -78,16 +85,24 @@ class Trainer:
         compile_blocks: bool,
         notify: Callable[[str], None],
     ) -> None:
-        self.settings, self.crops, self.notify = settings, crops, notify
+        self.settings = settings
+        self.crops = crops
+        self.notify = notify
         self.network = objective.network
         self.device = crops.pixels.device
-        self.objective = DistributedDataParallel(objective) if distributed.is_initialized() else objective
+        has_ranks = distributed.is_initialized()
+        self.objective = DistributedDataParallel(objective) if has_ranks else objective
         self.optimiser = Optimiser(settings, self.network, objective.options.low_precision)
-        self.parts: dict[str, nn.Module | Optimiser] = {"network": self.network, "optimiser": self.optimiser}
+        # What a checkpoint holds, by the prefix of the tensors' names.
+        self.parts: dict[str, nn.Module | Optimiser] = {
+            "network": self.network,
+            "optimiser": self.optimiser,
+        }
+        # For each number and side of crops, a function that replays a step.
         self.graphs: dict[tuple[int, int], Callable[[], None]] = {}
         may_use_graphs = self.network.tuned and objective.fits_a_graph
-        self.use_graphs = self.device.type == "cuda" and may_use_graphs and not distributed.is_initialized()
-        self.report = torch.zeros(2, device=self.device)
+        self.use_graphs = self.device.type == "cuda" and may_use_graphs and not has_ranks
+        self.report = torch.zeros(2, device=self.device)  # the last step's loss and PSNR
         self.compiled = compile_blocks
         self.uncompiled = list(self.network.compilable())
 
@@ -100,11 +115,13 @@ class Trainer:
         }
 
     def restore(self, state: Tensors) -> None:
-        """Copies into the tensors that are there, so that captured graphs stay valid."""
+        """Takes back a `state`. It copies into the tensors in place, so that graphs stay valid."""
         for prefix, part in self.parts.items():
-            part.load_state_dict({name: torch.tensor(state[f"{prefix}.{name}"]) for name in part.state_dict()})
+            stored = {name: torch.tensor(state[f"{prefix}.{name}"]) for name in part.state_dict()}
+            part.load_state_dict(stored)
 
     def _backward(self, rgb: Tensor, compiled: bool) -> tuple[Tensor, Tensor]:
+        """Computes the gradients for these crops, and returns the loss and the PSNR."""
         self.network.zero_grad()
         while compiled and self.uncompiled:
             self.uncompiled.pop().compile(dynamic=False)
@@ -121,30 +138,33 @@ class Trainer:
             return self._backward(rgb, True)
         except torch.OutOfMemoryError:
             raise
-        except Exception as error:  # compilers fail in many ways; a fault of the network's own will come again
+        except Exception as error:
+            # Compilers fail in many ways. If the fault is the network's, it comes again below.
             reason = str(error).strip().partition("\n")[0]
         self.compiled = False
         result = self._backward(rgb, False)
         self.notify(f"training goes on without compiling, which failed: {reason}")
         return result
 
-    def _step(self, count: int, side: int) -> None:
+    def step_on_device(self, count: int, side: int) -> None:
+        """Cuts crops and learns from them. This is the part of a step that a graph can hold."""
         loss, psnr = self._backward_compiled_if_possible(self.crops(count, side))
         self.optimiser.step()
         self.report.copy_(torch.stack([loss, psnr]))
 
     def _capture(self, count: int, side: int) -> Callable[[], None]:
-        """Records a step as a CUDA graph, and undoes what the warm-up did to weights and moments."""
+        """Records a step as a CUDA graph, and undoes the warm-up's changes to the state."""
         before = self.state()
-        stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        stream = torch.cuda.Stream()
+        graph = torch.cuda.CUDAGraph()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             for _ in range(_WARM_UP_STEPS):
-                self._step(count, side)
+                self.step_on_device(count, side)
         torch.cuda.current_stream().wait_stream(stream)
         self.network.zero_grad()
         with torch.cuda.graph(graph):
-            self._step(count, side)
+            self.step_on_device(count, side)
         self.restore(before)
         return graph.replay
 
@@ -155,13 +175,13 @@ class Trainer:
         self.optimiser.schedule.fill_(self.settings.schedule(step, progress))
         if self.use_graphs and shape not in self.graphs:
             self.graphs[shape] = self._capture(*shape)
-        # Seeded anew at each step, so neither a resume nor a graph's warm-up can shift the random numbers.
+        # Each step has its own seed, so neither a resume nor a warm-up shifts the random numbers.
         rng = np.random.default_rng([self.settings.seed, step, rank()])
         seed_device(self.device, int(rng.integers(1 << 62)))
         if self.use_graphs:
             self.graphs[shape]()
         else:
-            self._step(*shape)
+            self.step_on_device(*shape)
         if distributed.is_initialized():
             distributed.all_reduce(self.report.div_(world_size()))
         return self.report.tolist()

@@ -1,6 +1,6 @@
 """CUDA's paths without a GPU: tensors on torch's `meta` device have shapes but no values.
 
-Reading one, which on a GPU would wait for it, is an error. So is mixing one with a tensor from the CPU.
+Reading one, which on a GPU would wait for it, is an error. So is mixing one with a CPU's tensor.
 """
 
 from dataclasses import replace
@@ -42,6 +42,7 @@ class OneDevice(TorchDispatchMode):
         """With `waits`, any value that is read is 1."""
         super().__init__()
         self.uploads, self.waits = uploads, waits
+        self.kernels = []  # each call that is not a view or an allocation, with its shapes
 
     def __torch_dispatch__(self, function, types, arguments=(), options=None):
         if (
@@ -59,6 +60,8 @@ class OneDevice(TorchDispatchMode):
             for leaf in tree_leaves((arguments, options, result))
             if isinstance(leaf, torch.Tensor)
         ]
+        if not (function.is_view or any(word in str(function) for word in ("view", "empty"))):
+            self.kernels.append((function, [tensor.shape for tensor in tensors]))
         mixed = any(tensor.is_meta for tensor in tensors) and any(
             tensor.is_cpu and tensor.ndim for tensor in tensors
         )
@@ -73,6 +76,12 @@ def weights_of(name):
     return find_weights(name)
 
 
+def trainer_on_meta(config, network):
+    settings = Settings("photos", config, steps=1)
+    objective = settings.objective(network, ObjectiveOptions()).to(META)
+    return Trainer(settings, objective, Crops([], 32, True, 0, META), False, print)
+
+
 def test_the_check_notices_a_tensor_on_the_cpu_and_a_wait():
     x = torch.empty(1, 1, 4, 4, device=META)
     with OneDevice(uploads=False):
@@ -84,18 +93,30 @@ def test_the_check_notices_a_tensor_on_the_cpu_and_a_wait():
             bool(x.any())
 
 
-@pytest.mark.parametrize("name", [*built_in_names(), MATRIX_MODEL])
+@pytest.mark.parametrize("name", sorted({*built_in_names(), MATRIX_MODEL} - {GENERAL_MODEL}))
 def test_a_training_step_stays_on_the_device(name):
     weights = weights_of(name)
     config = replace(weights.config, blocks=2)
     network = load_network(weights) if name == MATRIX_MODEL else build_network(config)
-    settings = Settings("photos", config, steps=1)
-    objective = settings.objective(network, ObjectiveOptions()).to(META)
-    trainer = Trainer(settings, objective, Crops([], 32, True, 0, META), False, print)
-    is_eager = not objective.fits_a_graph
-    with OneDevice(uploads=is_eager, waits=is_eager):  # a CUDA graph can hold neither
-        trainer._step(7, 32)
+    trainer = trainer_on_meta(config, network)
+    with OneDevice(uploads=not trainer.objective.fits_a_graph):
+        trainer.step_on_device(7, 32)
     assert all(parameter.grad.is_meta for parameter in trainer.optimiser.parameters)
+
+
+def test_a_step_of_the_general_decoder_fits_a_graph_of_few_kernels():
+    config = find_weights(GENERAL_MODEL).config
+    trainer = trainer_on_meta(config, build_network(config))
+    assert trainer.objective.fits_a_graph
+    shape = trainer.settings.on_cuda().batch, trainer.settings.usual_side
+    with OneDevice(uploads=True) as warm_up:
+        trainer.step_on_device(*shape)
+    with OneDevice(uploads=False) as step:
+        trainer.step_on_device(*shape)
+    assert 3000 < len(step.kernels) <= 5500
+    assert all(parameter.grad.is_meta for parameter in trainer.optimiser.parameters)
+    # But for its start, the warm-up made the same calls with the same shapes.
+    assert warm_up.kernels[-5000:] == step.kernels[-5000:]
 
 
 @pytest.mark.parametrize("name", [*built_in_names(), MATRIX_MODEL])

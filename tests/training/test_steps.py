@@ -11,7 +11,8 @@ from ccs_cli.training.outputs import read_position
 from ccs_cli.training.settings import Settings, choose_model
 from ccs_cli.training.trainer import Trainer
 
-# Written by release 0.1.0 after three steps of Toy. Its `next.` tensors are the weights after the fourth.
+# Written by release 0.1.0 after three steps of Toy. Its `next.` tensors are the weights after
+# the fourth.
 SAMPLE = Path(__file__).parent / "samples/version-1.checkpoint.safetensors"
 SETTINGS = Settings("photos", ModelConfig("multirate"), steps=4)
 
@@ -57,7 +58,7 @@ def fourth_step(compile_blocks=False, notify=None):
         trainer.state(), {name: stored[name] for name in stored if "next." not in name}
     )
     trainer.optimiser.schedule.fill_(1)
-    trainer._step(1, SETTINGS.usual_side)
+    trainer.step_on_device(1, SETTINGS.usual_side)
     for name, tensor in network.state_dict().items():
         torch.testing.assert_close(tensor.numpy(), stored[f"next.{name}"], rtol=0, atol=1e-6)
     return trainer
@@ -91,5 +92,5 @@ def test_training_goes_on_when_compiling_fails(monkeypatch, when):
     monkeypatch.setattr(torch, "compile", broken)
     notices = []
     trainer = fourth_step(True, notices.append)
-    trainer._step(1, SETTINGS.usual_side)
+    trainer.step_on_device(1, SETTINGS.usual_side)
     assert len(notices) == 1 and "without compiling" in notices[0] and "\n" not in notices[0]

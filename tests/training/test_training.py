@@ -172,8 +172,8 @@ def test_the_command_survives_ctrl_c_and_frozen_sensing_keeps_the_digest(
     ccs_here, photos, small, monkeypatch
 ):
     monkeypatch.setattr(loop, "plot_log", plot_log)
-    arguments = "train --data photos --out mine.safetensors --freeze-sensing --steps 8 --batch-size 1 --crop 32".split()
-    arguments += ["--shard-size", "8M", "--attention"]
+    arguments = "train --data photos --out mine.safetensors --freeze-sensing --steps 8".split()
+    arguments += "--batch-size 1 --crop 32 --shard-size 8M --attention".split()
     process = subprocess.Popen(
         [sys.executable, "-m", "ccs_cli", *arguments, "--model", "multirate"]
     )

@@ -1,4 +1,4 @@
-"""The loss of adaptive. Only the decoders learn: the operator and the predictor are part of the format."""
+"""The loss of `adaptive`. Only its decoders learn, since its sensor is part of the format."""
 
 import torch
 from torch import Tensor
@@ -10,27 +10,32 @@ from ccs_cli.images.planes import MID_GREY, to_ycbcr
 from ccs_cli.operators.arrays import rows_first, rows_last
 from ccs_cli.sensing.selection import GROUP_THRESHOLDS
 from ccs_cli.sensing.sensor import Measurements
-from ccs_cli.training.objectives.adaptive_sensing import Draw, Layers, random_draw, simulate
-from ccs_cli.training.objectives.base import Objective, ObjectiveOptions, Recipe, mean_psnr
+from ccs_cli.training.objectives.adaptive_sensing import ContextLayers, Draw, random_draw, simulate
+from ccs_cli.training.objectives.base import Objective, ObjectiveOptions, Recipe, between, mean_psnr
 
-_EARLY_WEIGHT = 0.15
-_CHROMA_SHARE = 2  # the small chroma decoder sees one crop in this many
-_MOST_COARSER_CHROMA = 0.8
-_LEAST_SQUARED_ERROR = 0.05  # below the rounding of 8-bit samples, nothing more is to gain
-_OUTLIER_SHARE = 0.6  # a crop that is far worse than its rate suggests must not drown the others
-_SATURATED = MID_GREY - 0.01
-_SCORED_THRESHOLD = 10.0  # about a ratio of 1/10
+# We picked these weights and shares.
+_EARLY_WEIGHT = 0.15  # of the early exit in the loss, beside 1 for the final image
+_CROPS_PER_CHROMA = 2  # the small chroma network sees one crop in this many
+_CHROMA_ROW_POWERS = 0.4, 1.0  # with fixed rows, chroma gets luma's number to such a power
+_MOST_COARSER_CHROMA = 0.8  # steps for the eye are up to this share coarser in chroma than in luma
+_SQUARED_ERROR_FLOOR = 0.05  # grey levels²; there is nothing to gain below the rounding to 8 bits
+# A crop's error is divided by the one that its sensing suggests, or by this share of its linear
+# image's error if that is more. So a very hard crop cannot drown the others.
+_OUTLIER_SHARE = 0.6
+_SATURATED = MID_GREY - 0.01  # centred grey levels beyond this are black or white
+_VALIDATION_THRESHOLD = 10.0  # grey levels; it gives a ratio of about 1/10
 
 
 def _error(estimate: Tensor, truth: Tensor) -> Tensor:
-    """The RMSE of each crop. Overshooting white or black costs nothing, since samples are clipped."""
+    """The RMSE of each crop. Passing white or black costs nothing, since samples are clipped."""
     difference = estimate - truth
-    clipped = (truth.abs() > _SATURATED) & (difference * truth > 0)
-    return (torch.where(clipped, 0, difference).square().mean((1, 2, 3), keepdim=True) + _LEAST_SQUARED_ERROR).sqrt()
+    is_clipped = (truth.abs() > _SATURATED) & (difference * truth > 0)
+    squared_error = torch.where(is_clipped, 0, difference).square().mean((1, 2, 3), keepdim=True)
+    return (squared_error + _SQUARED_ERROR_FLOOR).sqrt()
 
 
 class AdaptiveObjective(Objective):
-    """Each crop is sensed in a way of its own: at a ratio, with every row or with fixed rows; rounded or not."""
+    """The relative RMSE of luma and chroma. Each crop is sensed in a random way of its own."""
 
     network: AdaptiveNetwork
     # Small crops teach borders and tiny images.
@@ -38,39 +43,65 @@ class AdaptiveObjective(Objective):
 
     def __init__(self, network: AdaptiveNetwork, options: ObjectiveOptions) -> None:
         super().__init__(network, options)
-        self.layers = Layers().to(network.sensing.matrix.device)
+        self.layers = ContextLayers().to(network.sensing.matrix.device)
 
     @torch.no_grad()
-    def _every_row(self, planes: Tensor) -> Tensor:
+    def _coefficients(self, planes: Tensor) -> Tensor:
+        """All rows of the lattice, (n × planes, h, w, 256), for crops (n, planes, H, W)."""
         return rows_last(self.network.operator.sense(planes.flatten(0, 1)))
 
     @torch.no_grad()
-    def _sense(self, y: Tensor, draw: Draw, fixed: Tensor, luma: Tensor | None = None) -> tuple[Measurements, Stages]:
+    def _sense(
+        self, y: Tensor, draw: Draw, fixed: Tensor, luma: Tensor | None = None
+    ) -> tuple[Measurements, Stages]:
+        """Chooses and rounds the coefficients `y` of luma; or of chroma, given `luma`'s evidence.
+
+        `fixed` says which crops have the first rows of every cell, as from a fixed sensor.
+        """
         group, layers = (0, self.layers) if luma is None else (1, None)
         stages = simulate(y, self.network.sensing.predictor(group), draw, layers, luma)
-        arrays = rows_first(stages.values), rows_first(stages.taken), draw.step, draw.noise, draw.threshold
-        factors = {"row_factors": rows_first(draw.row_factors), "cell_factors": rows_first(draw.cell_factors)}
-        return Measurements(self.network.operator, *arrays, draw.rows * fixed, **factors), stages
+        measured = Measurements(
+            self.network.operator,
+            rows_first(stages.values),
+            rows_first(stages.taken),
+            draw.step,
+            draw.noise,
+            draw.threshold,
+            draw.rows * fixed,
+            row_factors=rows_first(draw.row_factors),
+            cell_factors=rows_first(draw.cell_factors),
+        )
+        return measured, stages
 
-    def _chroma_loss(self, chroma: Tensor, luma: Tensor, evidence: Tensor, draw: Draw, fixed: Tensor) -> Tensor:
+    def _chroma_loss(
+        self, chroma: Tensor, luma: Tensor, evidence: Tensor, draw: Draw, fixed: Tensor
+    ) -> Tensor:
+        """The loss for `chroma`, (n, 2, H, W), of the first crops.
+
+        `luma` is the decoded luma of all crops, and the other arguments say how that was sensed.
+        """
+
         def for_both(x: Tensor) -> Tensor:
+            """The entry of each of those crops twice, for Cb and Cr."""
             return x[: len(chroma), None].expand(-1, 2, *x.shape[1:]).flatten(0, 1)
 
-        # A fixed sensor spends fewer rows on chroma.
-        rows = torch.where(fixed, (draw.rows ** (0.4 + 0.6 * torch.rand_like(draw.rows))).round(), draw.rows)
-        # For the eye, its steps are coarser than luma's.
-        coarser = torch.where(draw.row_factors[..., -1:] > 1, 1 + _MOST_COARSER_CHROMA * torch.rand_like(rows), 1)
+        fewer_rows = draw.rows ** between(_CHROMA_ROW_POWERS, torch.rand_like(draw.rows))
+        rows = torch.where(fixed, fewer_rows.round(), draw.rows)
+        is_for_the_eye = draw.row_factors[..., -1:] > 1
+        coarser = torch.where(is_for_the_eye, 1 + _MOST_COARSER_CHROMA * torch.rand_like(rows), 1)
         draw = draw._replace(threshold=draw.threshold * GROUP_THRESHOLDS[1], rows=rows)
         draw = draw._replace(row_factors=draw.row_factors * coarser)
         draw = Draw(*map(for_both, draw))
-        measured, _ = self._sense(self._every_row(chroma), draw, for_both(fixed), for_both(evidence))
+        y = self._coefficients(chroma)
+        measured, _ = self._sense(y, draw, for_both(fixed), for_both(evidence))
         decoded = self.network.chroma(measured, luma[: len(chroma)], self.options.low_precision)
         return (_error(decoded, chroma) / Conditions.of(measured).typical_error()[::2]).mean()
 
     def forward(self, rgb: Tensor) -> tuple[Tensor, Tensor]:
         luma, cb, cr = to_ycbcr(255 * rgb)
-        x, decoder = luma[:, None] - MID_GREY, self.network.decoder
-        y = self._every_row(x)
+        x = luma[:, None] - MID_GREY
+        decoder = self.network.decoder
+        y = self._coefficients(x)
         draw, fixed = random_draw(y, self.options.noisy)
         measured, stages = self._sense(y, draw, fixed)
         exits = min(EARLY_EXIT, len(decoder.blocks)), len(decoder.blocks)
@@ -79,14 +110,16 @@ class AdaptiveObjective(Objective):
         usual = torch.maximum(Conditions.of(measured).typical_error(), _OUTLIER_SHARE * initial)
         loss = ((final + _EARLY_WEIGHT * early) / usual).mean()
 
-        chroma = torch.stack([cb, cr], 1)[: max(len(x) // _CHROMA_SHARE, 1)]
+        chroma = torch.stack([cb, cr], 1)[: max(len(x) // _CROPS_PER_CHROMA, 1)]
         loss = loss + self._chroma_loss(chroma, images[-1].detach(), stages.evidence, draw, fixed)
         return loss, mean_psnr(images[-1] / 255, x / 255)
 
     def score(self, rgb: Tensor) -> Tensor:
         x = to_ycbcr(255 * rgb)[0][:, None] - MID_GREY
-        zero, decoder = x.new_zeros(len(x), 1, 1, 1), self.network.decoder
-        draw = Draw(zero + _SCORED_THRESHOLD, zero, zero, zero + ROWS, zero, zero, zero + 1, zero + 1)
-        measured, stages = self._sense(self._every_row(x), draw, zero.bool())
+        decoder = self.network.decoder
+        zero = x.new_zeros(len(x), 1, 1, 1)
+        threshold = zero + _VALIDATION_THRESHOLD
+        draw = Draw(threshold, zero, zero, zero + ROWS, zero, zero, zero + 1, zero + 1)
+        measured, stages = self._sense(self._coefficients(x), draw, zero.bool())
         final = decoder(measured, rows_first(stages.predicted), [len(decoder.blocks)], False)[-1]
         return mean_psnr(final / 255, x / 255)

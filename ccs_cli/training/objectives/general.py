@@ -1,177 +1,333 @@
 """Training the general decoder.
 
-A scene stays in the batch for one step per pass, so a step costs one pass however many are trained. The crops of a
-scene share one operator, so that a larger batch takes no more calls.
+A step runs one pass on every scene of the batch. A scene stays in the batch until it has had its
+passes, so a step costs one pass however many are trained. Each step also draws a few new scenes,
+which take the places of finished ones. All shapes are fixed, and nothing waits for the device.
 """
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
+from typing import NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ccs_cli.decoders.estimator import Network, orthonormalised_on
+from ccs_cli.decoders.estimator import Network
 from ccs_cli.decoders.mrb.general import GeneralNetwork
-from ccs_cli.decoders.mrb.general_pass import TRAINED_PASSES, Problem, Project
+from ccs_cli.decoders.mrb.general_pass import Problem, Project
 from ccs_cli.errors import OptionError
 from ccs_cli.images.planes import MID_GREY, to_ycbcr
-from ccs_cli.operators.base import MOST_NOISE
-from ccs_cli.operators.matrix import read_matrix
-from ccs_cli.operators.mixing import Mixing
-from ccs_cli.sensing.mixed import LUMA_STEEPNESS, band_shares
-from ccs_cli.training.objectives.base import Objective, ObjectiveOptions, Recipe, mean_psnr, whole_blocks
-from ccs_cli.training.objectives.random_sensors import (
-    RandomSensor,
-    chance,
+from ccs_cli.operators.arrays import rows_first
+from ccs_cli.operators.base import MOST_NOISE, Operator
+from ccs_cli.operators.lattice import CELL, Lattice
+from ccs_cli.operators.matrix import Matrix, read_matrix
+from ccs_cli.operators.mixing import LUMA_STEEPNESS, Mixing, band_shares
+from ccs_cli.training.objectives.base import (
+    Objective,
+    ObjectiveOptions,
+    Recipe,
     log_between,
-    one_of,
-    random_planes,
-    random_sensor,
+    mean_psnr,
+    whole_blocks,
+)
+from ccs_cli.training.objectives.random_scenes import random_planes, with_text
+from ccs_cli.training.objectives.random_sensors import (
+    GlobalSensors,
+    SeparableSensors,
+    draw_separable,
+    random_signs,
 )
 
-_LEAST_ERROR = 1.5  # squared grey levels; keeps flat crops from ruling the logarithm
-_SIGMAS = 0.7, MOST_NOISE
-_SCORED_RATIO = 0.1
-_CHROMA_ROWS, _CHROMA_WEIGHT = (1, 60), 0.3
+# We picked these shares and ranges.
+_GLOBAL_SHARE = 4 / 7  # of the batch is sensed by the global GSM
+_USUAL_PASSES = 3  # so one scene in this many is finished at each step
+_SIGMAS = 0.7, MOST_NOISE  # grey levels
+_NOISY_GLOBAL_SHARE = 0.2  # of the scenes that the global GSM senses
+_NOISY_SHARE = 0.4  # of the other scenes
+_NOISY_CHROMA_SHARE = 0.6
+_CHROMA_NOISE_SCALE = 1 / 3  # of a sigma drawn as for luma
+_CHROMA_ROWS = 1, 60  # the first rows of chroma that its network is given
+_CHROMA_WEIGHT = 0.3  # in the loss
+_SQUARED_ERROR_FLOOR = 1.5  # grey levels²; keeps flat crops from ruling the logarithm
+_LEAST_REPORTED_ERROR = 0.0065  # grey levels²; a crop counts as 70 dB at most in the log
+_MATRIX_SIGMAS = 0, 0, 0, 0, 0, 0, 2, 10  # grey levels; few, since each needs a factorisation
+_VALIDATION_RATIO = 0.1
+# As in decoding: a coverage is estimated from this many cells of random signs, and is never 0.
+_PROBED_CELLS = 64
+_LEAST_COVERAGE = 1.6e-5
 
 
-@dataclass
-class _Scene:
-    truth: Tensor  # (n, side, side)
+class _MatrixSensors(NamedTuple):
+    """One operator with orthogonal rows, whose measurements each plane weighs in its own way."""
+
+    operator: Operator
+    extent: int  # the side of the square that is sensed, from the top left corner
+    gains: Tensor  # (n, rows, 1, 1)
+
+    def sense(self, x: Tensor) -> Tensor:
+        return self.operator.sense(x[..., : self.extent, : self.extent]) * self.gains
+
+    def adjoint(self, y: Tensor) -> Tensor:
+        return _to_whole_cells(self.operator.adjoint(y * self.gains))
+
+
+_Sensors = GlobalSensors | SeparableSensors | _MatrixSensors
+
+
+class _Scenes(NamedTuple):
+    """Crops whose sensors have one form, and how far their reconstruction has come."""
+
+    truth: Tensor  # (n, planes, side, side) in centred grey levels; with the global GSM, Y, Cb, Cr
+    inside: Tensor  # (n, side, side): a mask of the pixels that were sensed
+    passes_left: Tensor  # (patches,). Only the global GSM has more than one crop in a patch
     problem: Problem
-    project: Project
-    life: int  # the passes that are left
-    chroma: Tensor | None = None  # (n, 2, side, side), if `truth` is its luma
+    sensors: _Sensors
+
+    def by_patch(self) -> Iterator[Tensor]:
+        """A view of each tensor, with an axis for the patches in front."""
+        for field in (self.truth, self.inside, self.passes_left, *self.problem, *self.sensors):
+            if isinstance(field, Tensor):
+                yield field.unflatten(0, (len(self.passes_left), -1))
+
+    def take_in(self, new: "_Scenes") -> None:
+        """Overwrites finished scenes with new ones, as far as those go. The oldest go first."""
+        passes_left, places = self.passes_left.topk(len(new.passes_left), largest=False)
+        is_finished = passes_left <= 0
+        for held, fresh in zip(self.by_patch(), new.by_patch(), strict=True):
+            mask = is_finished.view(-1, *[1] * (held.ndim - 1))
+            held[places] = torch.where(mask, fresh, held[places])
 
 
-def _log_error(estimate: Tensor, truth: Tensor) -> Tensor:
-    return ((estimate - truth).square().mean((1, 2)) + _LEAST_ERROR).log().mean()
+class _Group(NamedTuple):
+    """A part of the batch, and how its crops become scenes."""
+
+    crops: Tensor
+    draw: Callable[[Tensor], _Scenes]
+    crops_per_patch: int = 1
 
 
-def _side_by_side(operator: Mixing, coefficients: Tensor) -> Tensor:
-    """P on pairs of crops, as on the busy and the calm part of one picture."""
-    if len(coefficients) % 2:
-        return operator.project(coefficients)
-    return torch.cat(operator.project(torch.cat(coefficients.chunk(2), 3)).chunk(2, 3))
+def _to_whole_cells(planes: Tensor) -> Tensor:
+    """Square planes, padded with zeros at the bottom and the right."""
+    return F.pad(planes, (0, -planes.shape[-1] % CELL) * 2)
+
+
+def _project(sensors: _Sensors, lattice: Lattice, coefficients: Tensor) -> Tensor:
+    """P = ΦᵀΦ on the lattice's coefficients."""
+    if isinstance(sensors, GlobalSensors):
+        return sensors.project(coefficients)
+    return lattice.sense(sensors.adjoint(sensors.sense(lattice.adjoint(coefficients))))
+
+
+def _probed_coverage(project: Project, inside: Tensor) -> Tensor:
+    """The share of white noise's power that P leaves in each row, (n, 256, 1, 1)."""
+    sensed_cells = F.max_pool2d(inside[:, None].float(), CELL)
+    count, _, down, across = sensed_cells.shape
+    probes = math.ceil(_PROBED_CELLS / (down * across))
+    signs = random_signs(probes, count, down, across, CELL**2, device=inside.device)
+    power = project(rows_first(signs)).square().mean(0).sum((2, 3), keepdim=True)
+    return (power / sensed_cells.sum((2, 3), keepdim=True)).clamp(_LEAST_COVERAGE, 1)
+
+
+def _first_problem(
+    back_projection: Tensor, estimate: Tensor, coverage: Tensor, noise: Tensor
+) -> Problem:
+    """The problem before any pass."""
+    memory = torch.zeros_like(estimate)
+    return Problem(back_projection, estimate, memory, coverage, noise, torch.zeros_like(noise))
+
+
+def _varied(passes: Tensor) -> Tensor:
+    """Gives a quarter of the scenes one pass more, and another quarter one fewer."""
+    return passes + torch.randint(2, (2, len(passes)), device=passes.device).sum(0) - 1
 
 
 class GeneralObjective(Objective):
+    """The mean logarithm of the squared error after each pass, under random sensors."""
+
     network: GeneralNetwork
-    recipe = Recipe(7, {32: 0.04, 64: 0.08, 128: 0.88}, {"decoder": 0.8})
-    fits_a_graph = False
-    shares: tuple[int, ...] = 2, 2, 1, 1, 1  # of the batch, for each scene. Those of 2 are sensed by the global GSM
+    recipe = Recipe(7, {32: 0.04, 64: 0.08, 128: 0.88}, {"decoder": 0.8}, cuda_pixels=56 * 128**2)
 
     def __init__(self, network: Network, options: ObjectiveOptions) -> None:
         super().__init__(network, options)
-        self.scenes: dict[tuple[int, ...], _Scene] = {}
+        # For each shape of a batch, the scenes of each group. Checkpoints do not hold them.
+        self.scenes: dict[torch.Size, list[_Scenes]] = {}
 
-    def _noise(self, share: float) -> float:
-        return log_between(*_SIGMAS) if self.options.noisy and chance() < share else 0.0
+    def _sigmas(self, count: int, noisy_share: float, device: torch.device) -> Tensor:
+        """Random sigmas in grey levels, (count, 1, 1, 1). All but `noisy_share` of them are 0."""
+        kind, size = torch.rand(2, count, 1, 1, 1, device=device)
+        return log_between(_SIGMAS, size) * (kind < noisy_share * self.options.noisy)
 
-    def _mixed(self, truth: Tensor, ratio: float, steepness: float, noise: float) -> _Scene:
-        operator = Mixing(truth.shape[1], truth.shape[2], band_shares(ratio, steepness))
-        project = partial(_side_by_side, operator)
-        seen = project(self.network.operator.sense(truth + noise * torch.randn_like(truth)))
-        return _Scene(truth, self.network.pose_mixed(seen, operator, noise), project, TRAINED_PASSES - 1)
+    def _global_scenes(self, crops_per_patch: int, rgb: Tensor) -> _Scenes:
+        """Senses crops with the global GSM. Two in a patch are like its busy and its calm part."""
+        luma, cb, cr = to_ycbcr(255 * with_text(rgb))
+        truth = torch.stack([luma - MID_GREY, cb, cr], 1)
+        patches = len(rgb) // crops_per_patch
+        sensors = GlobalSensors.draw(patches, luma.numel() // patches // CELL**2, rgb.device)
+        noise = self._sigmas(patches, _NOISY_GLOBAL_SHARE, rgb.device)
+        noise = noise.repeat_interleave(crops_per_patch, 0)
+        coverage = sensors.coverage[..., None].repeat_interleave(crops_per_patch, 0)
 
-    def _sensed(self, planes: Tensor, sensor: RandomSensor, noise: float) -> _Scene:
-        truth = planes[:, : sensor.side, : sensor.side]
-        y = sensor.operator.sense(truth)
-        problem, ((_, project),), _ = self.network.pose_any(y + noise * torch.randn_like(y), sensor.operator, noise)
-        return _Scene(truth, problem, project, sensor.passes)
+        noisy = truth[:, 0] + noise[:, 0] * torch.randn_like(luma)
+        back_projection = sensors.project(self.network.operator.sense(noisy))
+        problem = _first_problem(back_projection, back_projection.clone(), coverage, noise)
+        passes = torch.full((patches,), _USUAL_PASSES, device=rgb.device)
+        inside = torch.ones_like(luma, dtype=torch.bool)
+        return _Scenes(truth, inside, _varied(passes), problem, sensors)
 
-    def new_scene(self, rgb: Tensor, share: int) -> _Scene:
-        if share == 1:
-            noise = self._noise(0.4)
-            return self._sensed(random_planes(rgb), random_sensor(rgb.shape[1], noise > 0, rgb.device), noise)
-        ratio = log_between(0.008, 0.06) if chance() < 0.2 else log_between(0.05, 0.6)
-        luma, cb, cr = to_ycbcr(255 * rgb)
-        scene = self._mixed(luma - MID_GREY, ratio, log_between(0.9, 1.4), self._noise(0.2))
-        return replace(scene, chroma=torch.stack([cb, cr], 1))
+    def _sensed(
+        self,
+        planes: Tensor,
+        noise: Tensor,
+        sensors: SeparableSensors | _MatrixSensors,
+        inside: Tensor,
+        passes: Tensor,
+    ) -> _Scenes:
+        """Senses planes, and states their problem as decoding does for an unknown operator."""
+        project = partial(_project, sensors, self.network.operator)
+        y = sensors.sense(planes)
+        y = y + noise.view(-1, *[1] * (y.ndim - 1)) * torch.randn_like(y)
+        back_projection = self.network.operator.sense(sensors.adjoint(y))
+        decoder = self.network.decoder
+        estimate = decoder.linear_estimate(back_projection, project, noise, may_wait=y.is_cpu)
+        coverage = _probed_coverage(project, inside)
+        problem = _first_problem(back_projection, estimate, coverage, noise)
+        return _Scenes(planes[:, None], inside, _varied(passes), problem, sensors)
 
-    def _chroma_loss(self, chroma: Tensor, luma: Tensor) -> Tensor:
-        truth, noise = chroma.flatten(0, 1), self._noise(0.6) / 3
-        known = self.network.operator.sense(truth + noise * torch.randn_like(truth))
-        rows, sigma = round(log_between(*_CHROMA_ROWS)), truth.new_full((len(truth), 1, 1, 1), noise)
-        return _log_error(self.network.guided(known, rows, sigma, luma, self.options.low_precision), truth)
+    def _other_scenes(self, rgb: Tensor) -> _Scenes:
+        """Senses each crop with a random sensor other than the global GSM."""
+        noise = self._sigmas(len(rgb), _NOISY_SHARE, rgb.device)
+        sensors, inside, passes = draw_separable(rgb.shape[1], is_noisy=noise[:, 0] > 0)
+        return self._sensed(random_planes(rgb), noise, sensors, inside, passes)
 
-    def _one_pass(self, scenes: Sequence[_Scene], low_precision: bool) -> list[Tensor]:
-        """Runs all scenes as one batch, on the grid of the largest, and returns their planes."""
-        counts, sizes = [len(scene.truth) for scene in scenes], [scene.problem.seen.shape[2] for scene in scenes]
+    def _groups(self, rgb: Tensor) -> list[_Group]:
+        """Divides a batch. The global GSM gets whole pairs, or the one crop of a batch of one."""
+        per_patch = min(len(rgb), 2)
+        count = per_patch * max(round(len(rgb) * _GLOBAL_SHARE / per_patch), 1)
+        groups = [_Group(rgb[:count], partial(self._global_scenes, per_patch), per_patch)]
+        if count < len(rgb):
+            groups.append(_Group(rgb[count:], self._other_scenes))
+        return groups
 
-        def joined(tensors: Iterable[Tensor]) -> Tensor:
-            padded = [F.pad(x, (0, max(sizes) - size) * 2) for x, size in zip(tensors, sizes, strict=True)]
-            return torch.cat(padded).contiguous(memory_format=torch.channels_last)
+    @torch.no_grad()
+    def _renewed_scenes(self, rgb: Tensor) -> list[_Scenes]:
+        """The scenes for this step. Their tensors stay in place, so a CUDA graph can hold them."""
+        groups = self._groups(rgb)
+        if rgb.shape not in self.scenes:
+            self.scenes[rgb.shape] = [group.draw(group.crops) for group in groups]
+        for scenes, group in zip(self.scenes[rgb.shape], groups, strict=True):
+            patches = math.ceil(len(scenes.passes_left) / _USUAL_PASSES)
+            scenes.take_in(group.draw(group.crops[: patches * group.crops_per_patch]))
+        return self.scenes[rgb.shape]
 
-        def parts(batch: Tensor) -> list[Tensor]:
-            return [x[..., :size, :size] for x, size in zip(batch.split(counts), sizes, strict=True)]
+    def _one_pass(self, groups: Sequence[_Scenes]) -> Tensor:
+        """Runs a pass on all scenes as one batch, and returns their planes, (n, side, side)."""
+        lattice = self.network.operator
+        counts = [len(scenes.truth) for scenes in groups]
+
+        def joined(*parts: Tensor) -> Tensor:
+            return torch.cat(parts).contiguous(memory_format=torch.channels_last)
 
         def project(coefficients: Tensor) -> Tensor:
-            return joined(scene.project(x) for scene, x in zip(scenes, parts(coefficients), strict=True))
+            parts = zip(groups, coefficients.split(counts), strict=True)
+            return joined(*(_project(scenes.sensors, lattice, part) for scenes, part in parts))
 
-        seen, estimates, memories, *numbers = zip(*(scene.problem for scene in scenes), strict=True)
-        problem = Problem(joined(seen), joined(estimates), joined(memories), *map(torch.cat, numbers))
-        problem = self.network.decoder(problem, project, self.network.operator, low_precision)
-        planes = []
-        for scene, estimate, memory in zip(scenes, parts(problem.estimate), parts(problem.memory), strict=True):
-            done = {"estimate": estimate.detach(), "memory": memory.detach(), "passes": scene.problem.passes + 1}
-            scene.problem, scene.life = scene.problem._replace(**done), scene.life - 1
-            side = scene.truth.shape[1]
-            planes.append(self.network.operator.adjoint(estimate)[:, :side, :side])
-        return planes
+        problem = Problem(*map(joined, *(scenes.problem for scenes in groups)))
+        problem = self.network.decoder(problem, project, lattice, self.options.low_precision)
+        estimates, memories = (x.detach().split(counts) for x in (problem.estimate, problem.memory))
+        for scenes, estimate, memory in zip(groups, estimates, memories, strict=True):
+            scenes.problem.estimate.copy_(estimate)
+            scenes.problem.memory.copy_(memory)
+            scenes.problem.passes.add_(1)
+            scenes.passes_left.sub_(1)
+        return lattice.adjoint(problem.estimate)
+
+    def _chroma_loss(self, chroma: Tensor, luma: Tensor) -> Tensor:
+        """The loss of the chroma network, for true `chroma` (n, 2, H, W) and decoded `luma`."""
+        truth = chroma.flatten(0, 1)
+        noise = _CHROMA_NOISE_SCALE * self._sigmas(len(luma), _NOISY_CHROMA_SHARE, luma.device)
+        rows = log_between(_CHROMA_ROWS, torch.rand_like(noise)).round()
+        noise, rows = (x.repeat_interleave(2, 0) for x in (noise, rows))
+        known = self.network.operator.sense(truth + noise[:, 0] * torch.randn_like(truth))
+        decoded = self.network.chroma_from_luma(
+            known, rows, noise, luma, self.options.low_precision
+        )
+        return ((decoded - truth).square().mean((1, 2)) + _SQUARED_ERROR_FLOOR).log().mean()
 
     def forward(self, rgb: Tensor) -> tuple[Tensor, Tensor]:
-        ends = np.rint(np.cumsum(self.shares) * len(rgb) / sum(self.shares)).astype(int).clip(1)
-        scenes = []
-        for index, (crops, share) in enumerate(zip(rgb.tensor_split(ends[:-1].tolist()), self.shares, strict=True)):
-            key = index, *crops.shape
-            if len(crops) and (key not in self.scenes or self.scenes[key].life <= 0):
-                with torch.no_grad():
-                    self.scenes[key] = self.new_scene(crops, share)
-                self.scenes[key].life += one_of(-1, 0, 0, 1)
-            scenes += [self.scenes[key]] if len(crops) else []
-        pairs = list(zip(self._one_pass(scenes, self.options.low_precision), scenes, strict=True))
-        loss = torch.stack([len(planes) * _log_error(planes, scene.truth) for planes, scene in pairs]).sum() / len(rgb)
-        psnr = torch.stack([mean_psnr(planes[:, None] / 255, scene.truth[:, None] / 255) for planes, scene in pairs])
-        planes, first = pairs[0]
-        if first.chroma is not None:
-            loss = loss + _CHROMA_WEIGHT * self._chroma_loss(first.chroma, planes.detach())
-        return loss, psnr.mean()
+        groups = self._renewed_scenes(rgb)
+        planes = self._one_pass(groups)
+        truth = torch.cat([scenes.truth[:, 0] for scenes in groups])
+        inside = torch.cat([scenes.inside for scenes in groups])
+        squared_error = ((planes - truth).square() * inside).sum((1, 2)) / inside.sum((1, 2))
+        loss = (squared_error + _SQUARED_ERROR_FLOOR).log().mean()
+        if isinstance(groups[0].sensors, GlobalSensors):
+            # The small chroma network needs only half as many crops as the global GSM senses.
+            chroma = groups[0].truth[: len(groups[0].passes_left), 1:]
+            loss = loss + _CHROMA_WEIGHT * self._chroma_loss(chroma, planes[: len(chroma)].detach())
+        relative_error = squared_error.detach().clamp(min=_LEAST_REPORTED_ERROR) / 255**2
+        return loss, -10 * relative_error.log10().mean()
 
-    def scored_scene(self, planes: Tensor) -> _Scene:
-        return self._mixed(planes, _SCORED_RATIO, LUMA_STEEPNESS, 0.0)
+    def _validation_problem(self, planes: Tensor) -> tuple[Tensor, Problem, Project]:
+        """Senses planes as the encoder does. Returns the sensed part, its problem, and P."""
+        operator = Mixing(*planes.shape[1:], band_shares(_VALIDATION_RATIO, LUMA_STEEPNESS))
+        back_projection = operator.project(self.network.operator.sense(planes))
+        problem = self.network.problem_from_back_projection(back_projection, operator.coverage, 0)
+        return planes, problem, operator.project
 
     def score(self, rgb: Tensor) -> Tensor:
-        scene = self.scored_scene(to_ycbcr(255 * rgb)[0] - MID_GREY)
+        truth, problem, project = self._validation_problem(to_ycbcr(255 * rgb)[0] - MID_GREY)
         for _ in range(self.network.passes):
-            (planes,) = self._one_pass([scene], False)
-        return mean_psnr(planes[:, None] / 255, scene.truth[:, None] / 255)
+            problem = self.network.decoder(problem, project, self.network.operator, False)
+        side = truth.shape[1]
+        planes = self.network.operator.adjoint(problem.estimate)[:, :side, :side]
+        return mean_psnr(planes[:, None] / 255, truth[:, None] / 255)
+
+
+def _orthogonal_rows(matrix: Matrix, device: torch.device) -> tuple[Operator, Tensor, Tensor]:
+    """The matrix with orthonormal rows; and for each of _MATRIX_SIGMAS, their gains and noise.
+
+    Under noise, decoding shortens the rows that the matrix measures badly. The gains do the same.
+    """
+    found = {sigma: matrix.operator.orthonormalised(sigma, True) for sigma in set(_MATRIX_SIGMAS)}
+    operators = {sigma: each.operator.to(device) for sigma, each in found.items()}
+    ones = torch.ones(operators[0].rows, 1, 1, device=device)
+    # The rows are orthogonal, so ΦΦᵀ is diagonal, and holds their squared lengths.
+    squares = {sigma: each.sense(each.adjoint(ones)) for sigma, each in operators.items()}
+    gains = torch.stack([squares[sigma].clamp(min=0).sqrt() for sigma in _MATRIX_SIGMAS])
+    noise = torch.tensor([found[sigma].noise for sigma in _MATRIX_SIGMAS], dtype=torch.float32)
+    return operators[0], gains, noise.view(-1, 1, 1, 1).to(device)
 
 
 class MatrixGeneralObjective(GeneralObjective):
-    """Fine-tuning, gently, for the matrix that the network holds."""
+    """Fine-tunes the general decoder, at a low rate, for the matrix that the network holds."""
 
     recipe = Recipe(4, {160: 1.0}, {"decoder": 0.15})
-    shares = 1, 1, 1, 1
+    fits_a_graph = False  # the operator of a user's matrix may upload constants at each call
 
     def __init__(self, network: Network, options: ObjectiveOptions) -> None:
         super().__init__(network, options)
         if not self.network.sensing.values.numel():
             raise OptionError("this decoder is trained for a matrix; give it with --matrix")
         self.matrix = read_matrix(self.network.sensing.values.cpu().numpy())
+        self.rows_on = cache(partial(_orthogonal_rows, self.matrix))
         self.network.chroma.requires_grad_(False)
 
-    def _by_matrix(self, planes: Tensor, noise: float) -> _Scene:
-        rows, _, noise = orthonormalised_on(planes.device, self.matrix.operator, noise, True)
+    def _matrix_scenes(self, rgb: Tensor) -> _Scenes:
+        operator, gains, sigmas = self.rows_on(rgb.device)
+        chosen = torch.randint(len(sigmas), (len(rgb),), device=rgb.device) * self.options.noisy
+        planes = whole_blocks(random_planes(rgb), self.matrix.block)
+        sensors = _MatrixSensors(operator, planes.shape[1], gains[chosen])
+        inside = _to_whole_cells(torch.ones_like(planes, dtype=torch.bool))
+        passes = torch.full_like(chosen, _USUAL_PASSES)
+        return self._sensed(_to_whole_cells(planes), sigmas[chosen], sensors, inside, passes)
+
+    def _groups(self, rgb: Tensor) -> list[_Group]:
+        return [_Group(rgb, self._matrix_scenes)]
+
+    def _validation_problem(self, planes: Tensor) -> tuple[Tensor, Problem, Project]:
         truth = whole_blocks(planes, self.matrix.block)
-        return self._sensed(truth, RandomSensor(rows, truth.shape[1], self.network.passes), noise)
-
-    def new_scene(self, rgb: Tensor, share: int) -> _Scene:
-        # Each sigma needs rows of its own, so there are few.
-        return self._by_matrix(random_planes(rgb), one_of(2.0, 10.0) if self._noise(0.25) else 0.0)
-
-    def scored_scene(self, planes: Tensor) -> _Scene:
-        return self._by_matrix(planes, 0.0)
+        operator = self.rows_on(planes.device)[0]
+        plane = self.network.problem_from_measurements(operator.sense(truth), operator, 0)
+        return truth, plane.problem, plane.regions[0].project
