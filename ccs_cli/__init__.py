@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from ccs_cli.bench.registry import register_method as register_method
     from ccs_cli.bench.registry import register_metric as register_metric
     from ccs_cli.bench.run import benchmark as benchmark
+    from ccs_cli.codec.checked import Checked as Checked
     from ccs_cli.codec.decode import Decoder as Decoder
     from ccs_cli.codec.decode import decode as decode
     from ccs_cli.codec.encode import encode as encode
@@ -37,6 +38,7 @@ _MODULES = {
     "bench.methods": ("Outcome", "Task"),
     "bench.registry": ("register_method", "register_metric"),
     "bench.run": ("benchmark",),
+    "codec.checked": ("Checked",),
     "codec.decode": ("Decoder", "decode"),
     "codec.encode": ("encode", "operator", "sensing_kernel"),
     "images.read": ("read_image",),

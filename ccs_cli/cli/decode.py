@@ -10,6 +10,7 @@ import ccs_cli
 from ccs_cli.cli import options
 from ccs_cli.cli.console import progress_bar
 from ccs_cli.cli.decode_queue import DecodeQueue, with_format
+from ccs_cli.cli.guard import check_free
 from ccs_cli.cli.jobs import Job, check_targets, inputs_of, list_encoded, plan
 from ccs_cli.cli.tally import Tally
 from ccs_cli.codec.table import GENERAL_METHOD, METHODS
@@ -62,6 +63,12 @@ def decode(
     fast: Annotated[
         bool, Option("--fast", help="Take the early exit: faster, and a little worse.")
     ] = False,
+    check: Annotated[
+        bool, Option("--check", help="Estimate the error, as is done for imported scenes.")
+    ] = False,
+    error_map: Annotated[
+        Path | None, Option(help="Write each pixel's expected error: a float TIFF, or a PNG.")
+    ] = None,
     noise: Annotated[
         float | None, Option(help="The measurements' noise sigma, in place of the header's.")
     ] = None,
@@ -103,6 +110,15 @@ def decode(
         wanted = _format_for_name(first.target, wanted)
     check_quality(quality, wanted or "png")
     writes_to_folder = output is not None and first.target is not None and not first.named
+    splits_pages = writes_to_folder and wanted is not None and not FORMATS[wanted].pages
+    map_job = error_map and Job(first.source, error_map, named=True)
+    if map_job:
+        if len(jobs) > 1 or splits_pages:
+            raise OptionError("--error-map goes with one input and one output file")
+        format_of(error_map)
+        for image in (first, with_format(first, "tiff")):
+            check_targets([image, map_job], also_read)
+        check_free(error_map, force)
     protected = inputs_of(jobs, also_read)
     jobs, device_index = _share_of_this_process(jobs)
 
@@ -129,11 +145,13 @@ def decode(
             tally,
             image_format=wanted,
             quality=quality,
+            check=check or error_map is not None,
+            error_map=map_job,
             page=page,
             max_pixels=max_pixels,
             force=force,
             skip_existing=skip_existing,
-            splits_pages=writes_to_folder and wanted is not None and not FORMATS[wanted].pages,
+            splits_pages=splits_pages,
             inputs=protected,
         )
         queue.run(jobs)

@@ -5,13 +5,16 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import ccs_cli
 from ccs_cli.cli.console import FAILURES, plain_errors
 from ccs_cli.cli.guard import Inputs, check_free
 from ccs_cli.cli.jobs import Job, check_source, deliver, is_finished, page_jobs
 from ccs_cli.cli.tally import Result, Tally
+
+if TYPE_CHECKING:
+    from ccs_cli.codec.decode import Decoded
 
 # A GPU decodes small files faster together. A batch is closed at either of these limits, which we
 # picked to bound its memory and the wait for its first image.
@@ -27,6 +30,7 @@ class _Output(NamedTuple):
     job: Job
     encoded: "ccs_cli.Encoded"
     image_format: str
+    has_next_frame: bool = False  # whether another frame of the same imported file follows
 
 
 def with_format(job: Job, image_format: str) -> Job:
@@ -47,6 +51,8 @@ class DecodeQueue:
     tally: Tally
     image_format: str | None  # None for PNG where that holds everything, and else TIFF
     quality: int | None  # of a lossy image format
+    check: bool  # whether to estimate the error of files that were not imported, too
+    error_map: Job | None  # where the map of the estimated error goes
     page: int | None
     max_pixels: int
     force: bool
@@ -99,9 +105,13 @@ class DecodeQueue:
 
     def _load(self, job: Job) -> list[_Output]:
         """The outputs of one input: a single file, or a file for each page."""
+        from ccs_cli.codec.checked import check_map_format
+
         check_source(job)
         encoded = ccs_cli.load(job.source, page=self.page, max_pixels=self.max_pixels)
         page_count = len(encoded.pictures)
+        if self.error_map:
+            check_map_format(self._map_format, page_count)
         if page_count == 1 or not self.splits_pages:
             return [self._output(job, encoded)]
         self.decoder.parts(encoded)  # a missing model is one failure, and not one for each page
@@ -111,7 +121,20 @@ class DecodeQueue:
             for output in outputs:
                 check_free(output.job.target, self.force)
         self.tally.total += page_count - 1
-        return outputs
+        is_imported = encoded.headers[0].readings is not None
+        return [*(each._replace(has_next_frame=is_imported) for each in outputs[:-1]), outputs[-1]]
+
+    @property
+    def _map_format(self) -> str:
+        from ccs_cli.images.write import format_of
+
+        assert self.error_map and self.error_map.target
+        return format_of(self.error_map.target)
+
+    def _checks(self, encoded: "ccs_cli.Encoded") -> bool:
+        """Whether to estimate the error: if asked to, and for an imported scene where possible."""
+        is_imported = encoded.headers[0].readings is not None
+        return self.check or (is_imported and not self.decoder.why_unchecked(encoded))
 
     def _add_to_batch(self, output: _Output) -> bool:
         """Adds the output, unless it is skipped or fails. Returns whether the batch is now full."""
@@ -125,7 +148,7 @@ class DecodeQueue:
             self._batch.append(output)
             pixels = sum(pixel_count(each.encoded.headers) for each in self._batch)
             has_room = pixels < _BATCH_PIXELS and len(self._batch) < _BATCH_FILES
-            return not (reconstructor.mixes_files and has_room)
+            return not (has_room and (reconstructor.mixes_files or output.has_next_frame))
         return False
 
     def _decode_batch(self, writer: ThreadPoolExecutor) -> None:
@@ -136,25 +159,30 @@ class DecodeQueue:
             files_done = self.tally.seen + len(self._writing) + share_of_batch * len(batch)
             self.tally.progress(batch[0].job.label, files_done / self.tally.total)
 
+        files = [output.encoded for output in batch]
         try:
             with plain_errors():
-                decoded = self.decoder.batch([output.encoded for output in batch], show_progress)
+                decoded = self.decoder.run(files, list(map(self._checks, files)), show_progress)
         except FAILURES as error:
             for output in batch:
                 self.tally.add(Result.failure(output.job, error))
             return
         self._wait_for_writes()  # so that no more than two batches are in memory
-        for output, pictures in zip(batch, decoded, strict=True):
-            self._writing.append(writer.submit(self._write, output, pictures))
+        for output, result in zip(batch, decoded, strict=True):
+            self._writing.append(writer.submit(self._write, output, result))
 
-    def _write(self, output: _Output, pictures: "list[ccs_cli.Picture]") -> Result:
-        """Writes one image file, and says what it holds."""
+    def _write(self, output: _Output, decoded: "Decoded") -> Result:
+        """Writes one image file and any error map, and says what the image holds."""
+        from ccs_cli.codec.checked import error_map_file, summarise
         from ccs_cli.images.write import metadata_notice
 
-        job, encoded, image_format = output
+        job, encoded, image_format, _ = output
+        pictures, checked = decoded
         try:
             data = encoded.image_file(pictures, image_format, self.quality)
             deliver(job, data, self.force)
+            if self.error_map:
+                deliver(self.error_map, error_map_file(checked, self._map_format), self.force)
         except FAILURES as error:
             return Result.failure(job, error)
         height, width = pictures[0].pixels.shape[:2]
@@ -167,6 +195,10 @@ class DecodeQueue:
         }
         pages = f", {len(pictures)} pages" if len(pictures) > 1 else ""
         summary = f"{width}×{height} {image_format.upper()}{pages}"
+        if checked:
+            estimate, estimate_facts = summarise(checked)
+            summary += f"; {estimate}"
+            facts |= estimate_facts
         notices = {metadata_notice(picture, image_format) for picture in pictures} - {""}
         return Result(job, "done", summary, facts, sorted(notices))
 

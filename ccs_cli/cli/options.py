@@ -18,10 +18,10 @@ _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "
 
 MODELS = ", ".join(built_in_names())
 MATRIX_HELP = (
-    "Patterns in .npy, .npz, .mat, .csv or a folder of images; walsh or fourier; "
+    "Patterns in .npy, .npz, .mat, .csv or a folder of images; gsm, walsh or fourier; "
     "or gaussian, binary or hadamard for a seeded matrix."
 )
-BLOCK_HELP = "The side of a block.  [default: 32; for walsh and fourier, the scene]"
+BLOCK_HELP = "The side of a block.  [default: 32; for gsm, walsh and fourier, the scene]"
 
 EncodedInputs = Annotated[list[str] | None, Argument(help=".ccs files, or - for stdin.")]
 OutputName = Annotated[

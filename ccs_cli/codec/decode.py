@@ -3,24 +3,36 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from os import PathLike
 from pathlib import Path
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from ccs_cli import atomic
+from ccs_cli.codec.checked import Checked, with_errors
+from ccs_cli.codec.choosing import Settings, choose_settings
 from ccs_cli.codec.encoded import Encoded, load
 from ccs_cli.codec.models import ModelChoice, identify, load_reconstructor
 from ccs_cli.codec.table import GENERAL_METHOD, METHODS, SOLVERS
 from ccs_cli.codec.thumbnail import small_levels
-from ccs_cli.codec.tiling import PageOutput, Progress, TiledReconstruction, region_shape
-from ccs_cli.container.header import Header
+from ccs_cli.codec.tiling import (
+    ErrorOutput,
+    PageOutput,
+    Progress,
+    TiledReconstruction,
+    region_shape,
+)
+from ccs_cli.container.header import Header, by_picture
 from ccs_cli.container.page import Page
 from ccs_cli.container.samples import finish_pictures, join_channels, to_samples
 from ccs_cli.decoders.base import Linear, Reconstructor, RunOptions
 from ccs_cli.errors import ModelError, OptionError
 from ccs_cli.images.formats.streams import File, is_file
 from ccs_cli.images.picture import Picture
+from ccs_cli.images.planes import MID_GREY
 from ccs_cli.images.view import Crop, Scale, block_means, make_view
 from ccs_cli.images.write import check_quality, format_of
 from ccs_cli.operators.matrix import MatrixChoice, offered
@@ -32,6 +44,15 @@ _MAX_PASSES = 20
 _MAX_NOISE = 255
 # One instance serves all files, so that their pages can be grouped by reconstructor.
 _LINEAR = Linear()
+# The solver that takes over from the general decoder where it predicts held-out readings better.
+_RIVAL = "tv"
+
+
+class Decoded(NamedTuple):
+    """The pictures of one file, and the same with their estimated errors if those were wanted."""
+
+    pictures: list[Picture]
+    checked: list[Checked]
 
 
 def _ignore_progress(share_done: float) -> None:
@@ -126,6 +147,7 @@ class Decoder:
         self.tile = tile
         self.view = make_view(crop, scale)
         self._options = RunOptions(device, device_index, fast, bfloat16, passes)
+        self._settings_by_file: WeakKeyDictionary[Encoded, Settings] = WeakKeyDictionary()
 
     def decode(self, encoded: Encoded | File) -> np.ndarray:
         """The image of a one-page file: (height, width), or (height, width, channels).
@@ -145,16 +167,45 @@ class Decoder:
         `progress` is called with the share of the work that is done, from 0 to 1.
         """
         loaded = [_as_encoded(file) for file in files]
-        decoded = self._decode_pages(loaded, as_levels=False, progress=progress)
-        return [
-            finish_pictures(arrays, encoded.pages, self.view)
-            for arrays, encoded in zip(decoded, loaded, strict=True)
-        ]
+        return [each.pictures for each in self.run(loaded, [False] * len(loaded), progress)]
+
+    def check(self, encoded: Encoded | File) -> list[Checked]:
+        """Each picture of a file with fixed sensing, and an estimate of its error."""
+        return self.run([_as_encoded(encoded)], [True])[0].checked
+
+    def run(
+        self,
+        files: Sequence[Encoded],
+        checks: Sequence[bool],
+        progress: Progress = _ignore_progress,
+    ) -> list[Decoded]:
+        """As `batch`. `checks` says for each file whether to estimate its errors too."""
+        results = []
+        for outputs in self._decode_pages(files, checks, as_levels=False, progress=progress):
+            pages = [output.page for output in outputs]
+            arrays = [self._at_final_size(output, as_levels=False) for output in outputs]
+            pictures = finish_pictures(arrays, pages, self.view)
+            its_pages = by_picture([page.header for page in pages])
+            pairs = zip(pictures, its_pages, strict=True) if outputs[0].errors else ()
+            checked = [with_errors(picture, outputs[some]) for picture, some in pairs]
+            results.append(Decoded(pictures, checked))
+        return results
+
+    def why_unchecked(self, encoded: Encoded) -> str | None:
+        """Why this decoder cannot estimate the error of that file, or None if it can."""
+        if encoded.sensing != "fixed":
+            return f"the error is estimated for fixed sensing only, and this is {encoded.sensing}"
+        if self.initial or self.view.factor > 1:
+            return "the error is not estimated with --initial or --scale"
+        return None
 
     def levels(self, encoded: Encoded | File) -> list[np.ndarray]:
         """Each page as float32 grey levels, neither clipped nor rounded."""
         encoded = _as_encoded(encoded)
-        (arrays,) = self._decode_pages([encoded], as_levels=True)
+        (outputs,) = self._decode_pages([encoded], [False], as_levels=True)
+        arrays = [self._at_final_size(output, as_levels=True) for output in outputs]
+        if (gain := self._settings(encoded).gain) != 1:  # back to the header's range
+            arrays = [MID_GREY + (levels - MID_GREY) / gain for levels in arrays]
         return join_channels(arrays, encoded.pages)
 
     def save(
@@ -185,7 +236,7 @@ class Decoder:
         """
         first_header = encoded.headers[0]
         sensor, default = identify(first_header, self.model, self.matrix)
-        choice = self.method or ("tv" if self._prefers_total_variation(encoded) else default)
+        choice = self.method or default
         operators = {
             sensor.operator_of(header, plane)
             for header in encoded.headers
@@ -198,14 +249,20 @@ class Decoder:
             raise ModelError(f"{choice} cannot decode this file's sensing operator")
         return sensor, reconstructor
 
-    def _prefers_total_variation(self, encoded: Encoded) -> bool:
-        """Whether the scene is a few bright points, and the user asked for no network.
-
-        Total variation finds such points almost exactly. A network trained on photos does not.
-        """
-        if self.model or self._options.fast or self._options.passes:
-            return False
-        return all(header.readings and header.readings.is_points for header in encoded.headers)
+    def _settings(self, encoded: Encoded) -> Settings:
+        """How to decode a file. The pictures that were split from one file share its settings."""
+        whole = encoded.whole or encoded
+        if whole not in self._settings_by_file:
+            sensor, reconstructor = self.parts(whole)
+            options = self._options
+            names_decoder = self.model or self.method or options.fast or options.passes
+            may_choose = whole.headers[0].matrix and not names_decoder
+            rival = partial(load_reconstructor, _RIVAL, options) if may_choose else None
+            pages = [self._with_stated_noise(page) for page in whole.pages]
+            self._settings_by_file[whole] = choose_settings(
+                pages, sensor, reconstructor, rival, is_noise_stated=self.noise is not None
+            )
+        return self._settings_by_file[whole]
 
     def _makes_thumbnail(self, sensor: Sensor, header: Header) -> bool:
         """Whether a small picture is wanted, and can come straight from the coarse rows."""
@@ -219,45 +276,53 @@ class Decoder:
         noise_by_plane = (self.noise,) * len(page.header.rows)
         return replace(page, header=replace(page.header, noise=noise_by_plane))
 
+    def _empty_output(self, page: Page, dtype: str, is_checked: bool) -> PageOutput:
+        """The arrays that will receive the wanted part of a page."""
+        header = page.header
+        shape = region_shape(self.view.region(header.height, header.width))
+        errors = ErrorOutput(np.empty(shape, np.float32)) if is_checked else None
+        return PageOutput(page, np.empty((*shape, len(header.rows)), dtype), errors)
+
     def _decode_pages(
-        self, files: Sequence[Encoded], as_levels: bool, progress: Progress = _ignore_progress
-    ) -> list[list[np.ndarray]]:
-        """For each file, an array for each page: its samples, or its float32 grey levels."""
+        self,
+        files: Sequence[Encoded],
+        checks: Sequence[bool],
+        as_levels: bool,
+        progress: Progress = _ignore_progress,
+    ) -> list[list[PageOutput]]:
+        """For each file, each page with its samples or its float32 grey levels."""
         # A small picture is averaged in grey levels, and only then rounded to samples.
         tiles_as_levels = as_levels or self.view.factor > 1
-        arrays_by_file = []
+        outputs_by_file = []
         groups = defaultdict(list)  # pages whose tiles may share a batch
-        for index, encoded in enumerate(files):
-            sensor, reconstructor = self.parts(encoded)
-            group = sensor, reconstructor, None if reconstructor.mixes_files else index
-            arrays = []
+        for index, (encoded, is_checked) in enumerate(zip(files, checks, strict=True)):
+            if is_checked and (reason := self.why_unchecked(encoded)):
+                raise OptionError(reason)
+            sensor, _ = self.parts(encoded)
+            settings = self._settings(encoded)
+            file = None if settings.reconstructor.mixes_files else encoded.whole or index
+            outputs = []
             for page in encoded.pages:
-                header = page.header
-                if self._makes_thumbnail(sensor, header):
-                    arrays.append(small_levels(sensor, page, self.view))
+                if self._makes_thumbnail(sensor, page.header):
+                    outputs.append(PageOutput(page, small_levels(sensor, page, self.view)))
                     continue
-                shape = region_shape(self.view.region(header.height, header.width))
-                dtype = "float32" if tiles_as_levels else header.dtype
-                arrays.append(np.empty((*shape, len(header.rows)), dtype))
-                groups[group].append(PageOutput(self._with_stated_noise(page), arrays[-1]))
-            arrays_by_file.append(arrays)
+                page = settings.applied_to(self._with_stated_noise(page))
+                dtype = "float32" if tiles_as_levels else page.header.dtype
+                outputs.append(self._empty_output(page, dtype, is_checked))
+                groups[sensor, settings.reconstructor, file].append(outputs[-1])
+            outputs_by_file.append(outputs)
 
         for (sensor, reconstructor, _), outputs in groups.items():
             tiled = TiledReconstruction(
                 sensor, reconstructor, self.view, self.consistent, tiles_as_levels, progress
             )
             tiled.fill(outputs, self.tile)
+        return outputs_by_file
 
-        return [
-            [
-                self._at_final_size(array, header, as_levels)
-                for array, header in zip(arrays, encoded.headers, strict=True)
-            ]
-            for arrays, encoded in zip(arrays_by_file, files, strict=True)
-        ]
-
-    def _at_final_size(self, array: np.ndarray, header: Header, as_levels: bool) -> np.ndarray:
+    def _at_final_size(self, output: PageOutput, as_levels: bool) -> np.ndarray:
         """Shrinks a page to the scale that was asked for. A grey page loses its channel axis."""
+        array = output.pixels
+        header = output.page.header
         if array.shape[:2] != self.view.size(header.height, header.width):
             array = block_means(array, self.view.factor).astype(np.float32)
         if self.view.factor > 1 and not as_levels:

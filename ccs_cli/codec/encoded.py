@@ -29,8 +29,14 @@ _RATIO_TOLERANCE = 1.001
 class Encoded:
     """The measurements of an image, page by page. Methods count pages from 1."""
 
-    def __init__(self, pages: Sequence[Page], data: bytes | None = None) -> None:
-        """`data` is the .ccs file that holds those pages, if the caller has it."""
+    def __init__(
+        self, pages: Sequence[Page], data: bytes | None = None, whole: "Encoded | None" = None
+    ) -> None:
+        """`data` is the .ccs file that holds those pages, if the caller has it.
+
+        `whole` is the file that they were split from, if any.
+        """
+        self.whole = whole
         self.pages = tuple(pages)
         self._data = data
 
@@ -49,7 +55,7 @@ class Encoded:
 
     def split(self) -> list["Encoded"]:
         """An `Encoded` for each picture."""
-        return [Encoded(self.pages[its_pages]) for its_pages in by_picture(self.headers)]
+        return [Encoded(self.pages[some], whole=self) for some in by_picture(self.headers)]
 
     def _page(self, number: int) -> Page:
         (index,) = pick_page(len(self.pages), number)

@@ -18,7 +18,7 @@ from ccs_cli.container.samples import to_samples
 from ccs_cli.cores import one_ahead
 from ccs_cli.decoders.base import Reconstructor, TooLargeError, tile_progress
 from ccs_cli.errors import CcsError
-from ccs_cli.images.planes import Span, in_cells
+from ccs_cli.images.planes import MID_GREY, Span, in_cells, to_ycbcr
 from ccs_cli.images.view import Region, View, region_tiles
 from ccs_cli.sensing.sensor import Measurements, Sensor
 
@@ -30,21 +30,30 @@ _MIN_TILE_SIDE = 128
 Progress = Callable[[float], None]
 
 
+@dataclass
+class ErrorOutput:
+    """What receives the estimate of a page's error."""
+
+    squared: np.ndarray  # (height, width): the expected squared error of luma, in grey levels²
+    is_rough: bool = False  # whether the page's patterns never look at fine detail
+
+
 class PageOutput(NamedTuple):
     """A page to reconstruct, and the array that receives it: (height, width, 1 or 3)."""
 
     page: Page
     pixels: np.ndarray
+    errors: ErrorOutput | None = None  # None if no estimate is wanted
 
 
 class _Tile(NamedTuple):
     """One tile of a page."""
 
-    page: Page
+    output: PageOutput
     down: Span
     across: Span
-    output: np.ndarray  # the tile's part of the page's output array
-    kept: Region  # the part of the tile's window that is copied to `output`
+    in_output: Region  # where its core goes
+    in_window: Region  # where that lies in its window
 
 
 @dataclass(frozen=True)
@@ -76,7 +85,7 @@ class TiledReconstruction:
 
     def _tiles(self, output: PageOutput, side: int) -> list[_Tile]:
         """Cuts the wanted part of a page into tiles whose cores are at most `side` pixels long."""
-        page, pixels = output
+        page = output.page
         header = page.header
         size = header.height, header.width
         grid = self.sensor.grid
@@ -90,11 +99,7 @@ class TiledReconstruction:
         if self.reconstructor.is_linear:
             # There is no slow work to overlap the entropy decoding with, so all cores do it first.
             page.values.prepare(header, *map(in_cells, layout.window, cell_shape))
-        tiles = []
-        for down, across in layout.spans:
-            in_output, in_window = layout.overlap(down, across)
-            tiles.append(_Tile(page, down, across, pixels[in_output], in_window))
-        return tiles
+        return [_Tile(output, *spans, *layout.overlap(*spans)) for spans in layout.spans]
 
     def _batches(self, outputs: Sequence[PageOutput], side: int) -> list[list[_Tile]]:
         """Groups tiles of one kind into batches, each with no more pixels than a full tile."""
@@ -105,7 +110,11 @@ class TiledReconstruction:
             rows = tuple(self.sensor.operator_of(header, plane).rows for plane in planes)
             for tile in self._tiles(output, side):
                 shape = region_shape((tile.down.window, tile.across.window))
-                tiles_by_kind[shape, header.eight_bit, rows, header.sensing].append(tile)
+                # A map of noise is part of the operator, and differs from tile to tile.
+                place = tile.down.window.start, tile.across.window.start
+                weights = header.noise_map and (header.noise_map, place)
+                kind = shape, header.eight_bit, rows, header.sensing, weights, output.errors is None
+                tiles_by_kind[kind].append(tile)
         batches = []
         for (shape, *_), tiles in tiles_by_kind.items():
             size = max(side**2 // math.prod(shape), 1) if self.reconstructor.batches else 1
@@ -114,8 +123,21 @@ class TiledReconstruction:
 
     def _measurements(self, batch: list[_Tile]) -> list[Measurements]:
         """For each plane, the measurements of all tiles of the batch."""
-        by_tile = [self.sensor.measurements(tile.page, tile.down, tile.across) for tile in batch]
+        measure = self.sensor.measurements
+        by_tile = [measure(tile.output.page, tile.down, tile.across) for tile in batch]
         return [Measurements.joined(plane) for plane in zip(*by_tile, strict=True)]
+
+    def _estimate_errors(self, batch: list[_Tile], luma: Measurements, windows: np.ndarray) -> None:
+        """Fills in the errors of the tiles, whose grey levels are `windows`."""
+        from ccs_cli.decoders.error_estimate import estimate_errors
+
+        levels = windows.astype(np.float32)
+        decoded = to_ycbcr(levels)[0] if levels.shape[-1] == 3 else levels[..., 0]
+        found = estimate_errors(self.reconstructor, luma, decoded - MID_GREY)
+        for tile, squared in zip(batch, found.squared, strict=True):
+            assert tile.output.errors
+            tile.output.errors.squared[tile.in_output] = squared[tile.in_window]
+            tile.output.errors.is_rough = found.is_rough
 
     def _run(self, batches: list[list[_Tile]]) -> None:
         """Reconstructs each batch, while a thread entropy-decodes the next one."""
@@ -126,14 +148,18 @@ class TiledReconstruction:
             self.progress((tiles_before + share_of_tile) / total)
 
         for batch, planes in zip(batches, one_ahead(self._measurements, batches), strict=True):
-            header = batch[0].page.header
+            header = batch[0].output.page.header
             eight_bit = header.eight_bit and not self.as_levels
             needs_conversion = not (eight_bit or self.as_levels)
             tile_progress.set(partial(report, finished))
             windows = self.reconstructor.levels(planes, eight_bit, self.consistent)
             for tile, window in zip(batch, windows, strict=True):
-                core = window[tile.kept]
-                tile.output[:] = to_samples(core, tile.page.header) if needs_conversion else core
+                page, pixels, _ = tile.output
+                core = window[tile.in_window]
+                pixels[tile.in_output] = to_samples(core, page.header) if needs_conversion else core
+            tile_progress.set(lambda share: None)
+            if batch[0].output.errors:
+                self._estimate_errors(batch, planes[0], windows)
             finished += len(batch)
             report(finished)
 

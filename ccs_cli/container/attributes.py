@@ -33,7 +33,7 @@ from ccs_cli.limits import MAX_NUMBERS
 
 FORMAT_VERSION = 4  # the newest that this release reads
 # The kinds of matrix. A file names one by its index here, and None is a user's own.
-_KINDS = None, "gaussian", "binary", "hadamard", "walsh", "fourier"
+_KINDS = None, "gaussian", "binary", "hadamard", "walsh", "fourier", "gsm"
 # The kinds of sample, by their number in a file, which is also TIFF's.
 _SAMPLE_KINDS = {1: "uint", 2: "int", 3: "float"}
 # The attribute `brief`: height, width, digest, rows of luma and of chroma, step, measurements taken

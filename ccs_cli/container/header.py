@@ -26,11 +26,12 @@ MOST_ROWS_PER_PIXEL = 4  # in a packed page, which may unpack to far more than i
 NOT_TAKEN = 255
 # The orders of Walsh patterns. A file names one by its index here.
 ORDERINGS = "zigzag", "sequency", "cake-cutting", "natural", "diagonal"
-_ORDERINGS_SINCE_VERSION_4 = "natural", "diagonal"
-# How a projector showed Walsh or Fourier patterns. A file names a way by its index here.
+# The orders and the kinds of patterns that need version 4 of the format.
+_SINCE_VERSION_4 = {"natural", "diagonal", "gsm"}
+# How a projector showed named patterns. A file names a way by its index here.
 _WAYS_SHOWN = "of -1 and 1", "of 0 and 1", "in pairs", "in 3 phase steps", "in 4 phase steps"
 # The kinds of matrix that are transforms, and the ways in which each can be shown.
-WAYS_TO_SHOW = {"walsh": (0, 1, 2), "fourier": (3, 4)}
+WAYS_TO_SHOW = {"gsm": (0, 1, 2), "walsh": (0, 1, 2), "fourier": (3, 4)}
 # Pages are written as this format version unless they use something newer.
 _USUAL_VERSION = 3
 
@@ -82,7 +83,7 @@ class MatrixNote:
     lengths: tuple[float, ...] = field(default=(), repr=False)  # the L2 norm of each row, if known
     sums: tuple[float, ...] = field(default=(), repr=False)  # the sum of each row, if known
     ordering: str | None = None  # of Walsh patterns: one of ORDERINGS
-    shown: int = 0  # of Walsh or Fourier patterns: one of WAYS_TO_SHOW
+    shown: int = 0  # of named patterns: one of WAYS_TO_SHOW
 
     def describe(self, grid: Grid) -> str:
         """The matrix in words, for `ccs info`."""
@@ -130,9 +131,9 @@ class Header:
     @property
     def version(self) -> int:
         """The format version that a file with this page must declare."""
-        has_new_order = self.matrix and self.matrix.ordering in _ORDERINGS_SINCE_VERSION_4
+        has_new_patterns = self.matrix and {self.matrix.kind, self.matrix.ordering} & _SINCE_VERSION_4
         for_readings = self.readings.version if self.readings else _USUAL_VERSION
-        return max(for_readings, 4 if has_new_order else _USUAL_VERSION)
+        return max(for_readings, 4 if has_new_patterns else _USUAL_VERSION)
 
     @property
     def begins_picture(self) -> bool:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from enum import Enum
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +21,14 @@ class RunOptions(NamedTuple):
     fast: bool = False  # whether a network stops at its early exit
     bfloat16: bool = True  # whether a network may use bfloat16, where the hardware has it
     passes: int | None = None  # of the general decoder; None for its default
+
+
+class NoiseKnowledge(Enum):
+    """How far to trust the noise that comes with a scene's measurements."""
+
+    STATED = "it is obeyed"
+    MEASURED = "it is an upper bound, and is kept unless a lower one is clearly better"
+    GUESSED = "it is ignored"
 
 
 # Holds the function to which a slow decoder reports how much of its tile is done, from 0 to 1.
@@ -48,6 +57,10 @@ class Reconstructor(ABC):
     def accepts(self, operator: Operator) -> bool:
         """Says whether it can decode the measurements of `operator`."""
         return True
+
+    def predicts(self, operator: Operator) -> bool:
+        """Says whether it can be tried on held-out readings of `operator`, to choose its settings."""
+        return False
 
     @abstractmethod
     def levels(

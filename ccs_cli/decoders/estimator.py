@@ -46,13 +46,38 @@ def upload(plane: Measurements, device: torch.device) -> Measurements:
     return plane.with_arrays(tensors | {"values": values})
 
 
-@lru_cache(3)  # one for each plane of a colour image
-def orthonormalised_on(
-    device: torch.device, operator: Operator, noise: float, weighted: bool = False
-) -> Orthonormalised:
-    """`operator.orthonormalised`, on a device. It is cached, as a large matrix takes long."""
-    found = operator.orthonormalised(noise, weighted)
-    return found._replace(operator=found.operator.to(device))
+@lru_cache(4)  # one for each plane of a colour image, and one for held-out readings
+def _orthonormalised(operator: Operator, noise: float, weighted: bool) -> Orthonormalised:
+    """It is cached, as a large matrix takes long."""
+    return operator.orthonormalised(noise, weighted)
+
+
+def in_orthonormal_rows(measured: Measurements, weighted: bool) -> tuple[Operator, Tensor, Tensor]:
+    """The same sensing with orthonormal rows: its operator, its y, and each plane's sigma, (n,).
+
+    `Operator.orthonormalised` explains `weighted`.
+    """
+    sigmas = measured.sigma.mean((1, 2, 3))
+    mean_sigma = sigmas.mean().item()
+    operator, combine, usual_sigma = _orthonormalised(measured.operator, mean_sigma, weighted)
+    return operator, combine(measured.values), sigmas / (mean_sigma or 1) * usual_sigma
+
+
+def has_directions(operator: Operator) -> bool:
+    """Says whether the operator has an orthonormal form with a number for each direction."""
+    return operator.orthonormal or operator.senses_cells_apart
+
+
+def directions_of(measured: Measurements, noise: float) -> Orthonormalised:
+    """The rows in which measurements are held out: orthogonal ones, or else the operator's own."""
+    if not has_directions(measured.operator):
+        return Orthonormalised(measured.operator, lambda y: y, noise)
+    return _orthonormalised(measured.operator, noise, True)
+
+
+def part_of(measured: Measurements, planes: slice) -> Measurements:
+    """Some planes of a batch."""
+    return measured.with_arrays({name: x[planes] for name, x in measured.arrays.items()})
 
 
 class Estimator(Reconstructor):
@@ -75,16 +100,26 @@ class Estimator(Reconstructor):
         """Brings a plane's measurements into the form that `reconstruct` takes."""
         return upload(plane, self.device)
 
+    def trial(self, measured: Measurements, known: Tensor) -> Tensor:
+        """A quick estimate of one plane from the `known` ones of its `directions_of`.
+
+        Unless a decoder `predicts`, this is the image of least norm that has those measurements.
+        """
+        operator, combine, _ = directions_of(measured, noise=0.0)
+        return operator.correction(combine(measured.values), lambda residual: residual * known)
+
+    def estimate(self, planes: Sequence[Measurements], consistent: bool) -> Sequence[Tensor]:
+        """`reconstruct`, and then the guarantee if the result is to be `consistent`."""
+        estimates = self.reconstruct(planes)
+        return make_consistent(estimates, planes, self.spoils_patterns) if consistent else estimates
+
     @torch.inference_mode()
     def levels(
         self, planes: Sequence[Measurements], eight_bit: bool, consistent: bool
     ) -> np.ndarray:
         try:
             with exact_float32(self.device):
-                planes = [self.prepare(plane) for plane in planes]
-                estimates = self.reconstruct(planes)
-                if consistent:
-                    estimates = make_consistent(estimates, planes, self.spoils_patterns)
+                estimates = self.estimate([self.prepare(plane) for plane in planes], consistent)
             channels = to_channels(*estimates)
             if eight_bit:
                 channels = [channel.round_().clamp_(0, 255).byte() for channel in channels]
@@ -127,6 +162,10 @@ class Network(nn.Module, ABC):
 
         `fast` asks for the early exit, and `low_precision` allows bfloat16.
         """
+
+    def trial(self, measured: Measurements, known: Tensor, low_precision: bool) -> Tensor:
+        """As `Estimator.trial`. Only a network that has `passes` can leave measurements out."""
+        raise NotImplementedError
 
     def rehearse(self, rows: int, side: int) -> int:
         """Decodes one square plane on torch's `meta` device, so that its work can be counted.
@@ -177,6 +216,14 @@ class NetworkEstimator(Estimator):
             free_bytes, _ = torch.cuda.mem_get_info(self.device)
             pixels = _GPU_MEMORY_SHARE * free_bytes / network.bytes_per_pixel
             self.tile = int(np.clip(pixels**0.5, _MIN_GPU_TILE, _MAX_GPU_TILE))
+
+    def predicts(self, operator: Operator) -> bool:
+        return bool(self.network.passes) and has_directions(operator)
+
+    def trial(self, measured: Measurements, known: Tensor) -> Tensor:
+        if not self.predicts(measured.operator):
+            return super().trial(measured, known)
+        return self.network.trial(measured, known, self.low_precision)
 
     def prepare(self, plane: Measurements) -> Measurements:
         return super().prepare(replace(plane, operator=self.network.own(plane.operator)))

@@ -35,7 +35,8 @@ from ccs_cli.limits import MAX_PIXELS, check_array_size, check_sizes
 from ccs_cli.operators.arrays import Sides, from_cells, to_cells
 from ccs_cli.operators.matrix import Matrix, MatrixChoice, sensing_matrix
 from ccs_cli.operators.ratio import DEFAULT_RATIO, Ratio, parse_ratio
-from ccs_cli.operators.transform import PAIRS, Patterns, named_patterns
+from ccs_cli.operators.named import named_patterns
+from ccs_cli.operators.transform import PAIRS, Patterns
 
 # Of several arrays in a file, the readings are the one with such a name.
 _USUAL_NAMES = ("y", "measurements")

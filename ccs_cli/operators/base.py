@@ -34,7 +34,7 @@ class LatticeForm(NamedTuple):
     coverage: np.ndarray  # (256,): the share of each of the lattice's rows that is measured
     regions: list[tuple[slice, slice]]  # cells, down and across, that are sensed apart from others
     coefficients: Callable[[Array], Array]  # those of Φᵀy, for the whole plane, from y
-    project: Callable[[Array], Array]  # ΦᵀΦ on the coefficients of one region
+    projections: list[Callable[[Array], Array]]  # for each region, ΦᵀΦ on its coefficients
 
 
 class Orthonormalised(NamedTuple):
@@ -55,10 +55,10 @@ class Operator(ABC):
     rows = 0  # measurements in each cell; 0 if the operator does not say
     on_grid = False  # whether y's last axes are cells, so that a residual has a place in the plane
     senses_cells_apart = False  # whether each measurement sees its own cell and nothing else
+    mixes_bands = False  # whether it is a global GSM, which takes a share of every size of detail
     has_low_rows = False  # whether the first rows hold a coarse picture, in cells of 16 pixels
     shares: tuple[int, ...] = ()  # for a file's header: how much of each band is kept, if any
     kernel: Array = None  # the operator as one (rows, 48, 48) kernel at stride 16, if it is one
-    lattice_form: LatticeForm | None = None  # None unless it senses the lattice's coefficients
 
     @abstractmethod
     def sense(self, x: Array) -> Array:
@@ -71,6 +71,13 @@ class Operator(ABC):
     def initial(self, y: Array) -> Array:
         """The initial reconstruction of a batch of planes, in centred grey levels."""
         return self.adjoint(y)
+
+    def lattice_form(self, known: Array = None) -> LatticeForm | None:
+        """The operator on the lattice's coefficients, or None if those are not what it senses.
+
+        With the mask `known`, (1, rows, 1, 1), it has only those measurements.
+        """
+        return None
 
     def noise_gain(self) -> float:
         """How much the initial reconstruction amplifies errors in the measurements."""

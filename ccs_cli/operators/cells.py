@@ -181,6 +181,7 @@ class Weighted(CellOperator):
     def __init__(self, inner: CellOperator, weights: np.ndarray | None, noise: float = 0.0) -> None:
         super().__init__(inner.rows, inner.shape, inner.grid)
         self.inner = inner
+        self.mixes_bands = inner.mixes_bands
         self.weights = weights
         self.noise = noise
 

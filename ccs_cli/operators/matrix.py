@@ -14,13 +14,14 @@ from ccs_cli.container.header import LARGEST_BLOCK, MOST_SEED, Grid, Header, Mat
 from ccs_cli.errors import FormatError, LimitError, ModelError, OptionError
 from ccs_cli.exchange.arrays import ArraySource, read_array
 from ccs_cli.limits import spell
-from ccs_cli.operators import seeded, transform
+from ccs_cli.operators import named, seeded
 from ccs_cli.operators.arrays import Sides
 from ccs_cli.operators.block import BlockOperator
 from ccs_cli.operators.cells import grid_of
 from ccs_cli.operators.family import Family, header_mismatch
+from ccs_cli.operators.named import named_patterns, patterns_of
 from ccs_cli.operators.ratio import DEFAULT_RATIO, Ratio, measurements_at, parse_ratio
-from ccs_cli.operators.transform import Patterns, check_block, named_patterns, patterns_of
+from ccs_cli.operators.transform import Patterns, check_block
 
 # The side in pixels of a seeded matrix's blocks, if the user names none.
 DEFAULT_BLOCK = 32
@@ -239,7 +240,7 @@ def is_seeded(choice: MatrixChoice | None) -> bool:
 
     A kind's name is never taken for a file's. Such a file is written `./gaussian`.
     """
-    is_kind = isinstance(choice, str) and choice in (*seeded.KINDS, *transform.KINDS)
+    is_kind = isinstance(choice, str) and choice in (*seeded.KINDS, *named.KINDS)
     return is_kind or isinstance(choice, Patterns)
 
 
@@ -259,7 +260,7 @@ def sensing_matrix(
 
     "gaussian", "binary" and "hadamard" are made from `ratio`, `block` and `seed`.
 
-    "walsh" takes an `ordering` and `pairs`, and "fourier" takes 3 or 4 `phases`. With no `block`,
+    "gsm" takes `pairs`, "walsh" also an `ordering`, and "fourier" 3 or 4 `phases`. With no `block`,
     their patterns cover the scene.
 
     Of your own matrix, a lower `ratio` takes the first rows. They are square patterns, unless they
@@ -269,11 +270,12 @@ def sensing_matrix(
     wanted = None if ratio is None else parse_ratio(ratio)
     if is_seeded(source) and order != "C":
         raise OptionError("--order is for a matrix in a file")
-    if isinstance(source, str) and source in transform.KINDS:
+    if isinstance(source, str) and source in named.KINDS:
         return named_patterns(source, wanted, block, ordering, pairs, phases)
     if ordering or pairs or phases:
         raise OptionError(
-            "--ordering and --pairs go with --matrix walsh, and --phases with --matrix fourier"
+            "--pairs goes with --matrix gsm or walsh, --ordering with walsh, "
+            "and --phases with fourier"
         )
     if isinstance(source, Patterns):
         return replace(source, ratio=wanted or source.ratio)

@@ -7,7 +7,7 @@ formats/global.md defines the operator.
 import math
 from collections.abc import Sequence
 from fractions import Fraction
-from functools import lru_cache
+from functools import lru_cache, partial
 from hashlib import shake_128
 from itertools import pairwise
 from typing import NamedTuple
@@ -130,6 +130,7 @@ class Mixing(Operator):
     """
 
     orthonormal = True
+    mixes_bands = True
 
     def __init__(
         self, height: int, width: int, shares: Sequence[int], patch_side: int = PATCH_SIDE
@@ -143,9 +144,8 @@ class Mixing(Operator):
         sizes = [[span.stop - span.start for span in region] for region in self.regions]
         self.counts = np.array([self._band_counts(size) for size in sizes])  # (patches, bands)
         self.rows = int(self.counts.sum())
-        self.lattice_form = LatticeForm(
-            self.coverage, self.regions, self.coefficients, self.project
-        )
+        edges = pairwise([0, *self.counts.sum(1).cumsum().tolist()])
+        self.rows_by_patch = [slice(*pair) for pair in edges]
 
     def _band_counts(self, cells: Sequence[int]) -> list[int]:
         """How many measurements each band gives, in a patch of so many cells down and across."""
@@ -175,21 +175,46 @@ class Mixing(Operator):
                 seen[:, band] = _unmix(_mix(part, count), part.shape[1:])
         return seen
 
+    def _unmix_into(self, coefficients: Array, y: Array) -> Array:
+        """The transpose of `mix`. It fills in `coefficients`, which must be 0, and returns them."""
+        start = 0
+        for band, count in zip(BANDS, self._band_counts(coefficients.shape[2:]), strict=True):
+            part = coefficients[:, band]
+            values = y[:, start : start + count]
+            if band.start == 0:
+                part[:] = values.reshape(part.shape)
+            elif count:
+                part[:] = _unmix(values, part.shape[1:])
+            start += count
+        return coefficients
+
     def coefficients(self, y: Array) -> Array:
         """The lattice's coefficients of Φᵀy: (n, rows, 1, 1) to (n, 256, h, w)."""
         y = y.reshape(len(y), -1)
         coefficients = rows_first(zeros_as(y, len(y), *self.cells, CELL**2))
-        start = 0
-        for region, counts in zip(self.regions, self.counts.tolist(), strict=True):
-            for band, count in zip(BANDS, counts, strict=True):
-                part = coefficients[:, band, *region]
-                values = y[:, start : start + count]
-                if band.start == 0:
-                    part[:] = values.reshape(part.shape)
-                elif count:
-                    part[:] = _unmix(values, part.shape[1:])
-                start += count
+        for region, rows in zip(self.regions, self.rows_by_patch, strict=True):
+            self._unmix_into(coefficients[..., *region], y[:, rows])
         return coefficients
+
+    def _project_known(self, known: Array, coefficients: Array) -> Array:
+        """As `project`, with only the patch's `known` measurements, (1, count)."""
+        blank = library(coefficients).zeros_like(coefficients)
+        return self._unmix_into(blank, self.mix(coefficients) * known)
+
+    def lattice_form(self, known: Array = None) -> LatticeForm:
+        if known is None:
+            projections = [self.project] * len(self.regions)
+            return LatticeForm(self.coverage, self.regions, self.coefficients, projections)
+        mask = known.reshape(1, -1)
+        band_of = np.tile(np.arange(len(BANDS)), len(self.counts)).repeat(self.counts.ravel())
+        known_by_band = np.bincount(band_of, mask[0].tolist(), len(BANDS))
+        known_share = known_by_band / np.maximum(self.counts.sum(0), 1)
+        return LatticeForm(
+            self.coverage * known_share.astype(np.float32).repeat(_BAND_ROWS),
+            self.regions,
+            lambda y: self.coefficients(y * known),
+            [partial(self._project_known, mask[:, rows]) for rows in self.rows_by_patch],
+        )
 
     def sense(self, x: Array) -> Array:
         self.lattice.check_plane(x)

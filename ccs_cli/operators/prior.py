@@ -1,5 +1,6 @@
 """A Gaussian model of scenes: independent cosines, whose power falls with their frequency."""
 
+from collections.abc import Callable
 from functools import lru_cache
 
 import numpy as np
@@ -35,3 +36,14 @@ def filtered(cells: Array, gains: np.ndarray) -> Array:
     down, across = map(cosines, gains.shape)
     coefficients = to_cosines(cells, gains.shape).reshape(-1, *gains.shape)
     return separable(down.T, coefficients * like(gains, cells), across.T).reshape(cells.shape)
+
+
+def separable_variances(
+    of_cosines: Callable[[int], np.ndarray], shape: Sides, slope: float
+) -> np.ndarray:
+    """The variance of each coefficient of a separable transform, (height, width).
+
+    The columns of `of_cosines(side)` are the transforms of the cosines along one side.
+    """
+    down, across = (np.abs(of_cosines(side)) ** 2 for side in shape)
+    return down @ cosine_powers(shape, slope) @ across.T

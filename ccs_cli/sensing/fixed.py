@@ -24,7 +24,7 @@ from ccs_cli.operators.lapped import LappedOperator
 from ccs_cli.operators.mixing import GlobalGSM
 from ccs_cli.operators.ratio import LEAST_RATIO
 from ccs_cli.operators.ratio import share_rows as share_rows
-from ccs_cli.operators.transform import patterns_of
+from ccs_cli.operators.named import patterns_of
 from ccs_cli.sensing.rate import FINEST_FROM_PLAIN, Rate, as_stored
 from ccs_cli.sensing.rounding import WIDEST_DEAD_ZONE, filled, fit_measurements, round_nearest
 from ccs_cli.sensing.sensor import ROUND_UP_FROM, Measurements, Sensor, Source, window_cells

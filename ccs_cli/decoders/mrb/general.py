@@ -17,14 +17,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ccs_cli.decoders.base import tile_progress
-from ccs_cli.decoders.estimator import Network, orthonormalised_on
+from ccs_cli.decoders.estimator import Network, in_orthonormal_rows, part_of
 from ccs_cli.decoders.mrb.adaptive import AdaptiveChroma
 from ccs_cli.decoders.mrb.general_pass import Pass, Problem, Project
 from ccs_cli.decoders.mrb.layers import switch_to_eight_bits
 from ccs_cli.decoders.weights import ModelConfig
 from ccs_cli.errors import ModelError
 from ccs_cli.images.planes import Span
-from ccs_cli.operators.arrays import rows_first
+from ccs_cli.operators.arrays import Array, rows_first
 from ccs_cli.operators.base import MOST_NOISE, Operator
 from ccs_cli.operators.lattice import CELL, Lattice, lattice_matrices
 from ccs_cli.sensing.sensor import Measurements
@@ -35,6 +35,12 @@ _REGION_MARGIN = 2  # cells around a region that the network is shown
 _WELL_COVERED = 0.3  # from this coverage on, a pass finds a row of chroma better than luma tells it
 _FLAT_TOLERANCE = 0.004  # grey levels: just above the rounding error of sensing in float32
 _MAX_ASYMMETRY = 1e-3  # between <Φx, y> and <x, Φᵀy>, relative to |Φx||y|
+
+# Small planes run as one batch, up to this many pixels. More would no longer fit a CPU's cache.
+_BATCH_PIXELS = 256 * 256
+# A trial on held-out readings makes this many passes, which chose as well as three on simulated
+# experiments. A plane that is larger than a batch gets one, to save time.
+_TRIAL_PASSES = 2
 
 # A pass has diverged if its estimate has far more energy than the measurements imply.
 _MAX_ENERGY_RATIO = 1.5
@@ -92,12 +98,25 @@ def _check_adjoint(operator: Operator, y: Tensor) -> None:
 
 
 def _first_problem(
-    back_projection: Tensor, estimate: Tensor, coverage: Tensor, noise: float
+    back_projection: Tensor, estimate: Tensor, coverage: Tensor, noise: Array
 ) -> Problem:
-    """The problem before any pass, for planes that share their `coverage` and their `noise`."""
+    """The problem before any pass. `noise` is one sigma, or one for each plane."""
     ones = estimate.new_ones(len(estimate), 1, 1, 1)
     memory = torch.zeros_like(back_projection)
     return Problem(back_projection, estimate, memory, coverage * ones, noise * ones, 0 * ones)
+
+
+def _pixels(measured: Measurements) -> int:
+    """The size of one plane."""
+    return measured.operator.adjoint(measured.values[:1]).numel()
+
+
+def _batches(measured: Measurements) -> list[slice]:
+    """The planes that run together. With the global GSM, each is watched for divergence alone."""
+    count = len(measured.values)
+    runs_alone = count == 1 or measured.operator.lattice_form()
+    size = 1 if runs_alone else max(_BATCH_PIXELS // _pixels(measured), 1)
+    return [slice(start, start + size) for start in range(0, count, size)]
 
 
 def _with_margin(cells: _Cells) -> tuple[_Cells, _Cells]:
@@ -140,7 +159,6 @@ class GeneralNetwork(Network):
     bytes_per_pixel = 500
     margin = fast_margin = 32
     passes = 3
-    batches = False
     spoils_patterns = False
 
     def __init__(self, config: ModelConfig) -> None:
@@ -169,7 +187,7 @@ class GeneralNetwork(Network):
         return self.operator.sense(F.pad(plane, (0, beside, 0, below)))
 
     def problem_from_back_projection(
-        self, back_projection: Tensor, coverage: np.ndarray, noise: float
+        self, back_projection: Tensor, coverage: np.ndarray, noise: Array
     ) -> Problem:
         """States the problem for an operator that mixes narrow bands, of a known coverage (256,).
 
@@ -179,16 +197,17 @@ class GeneralNetwork(Network):
         return _first_problem(back_projection, back_projection.clone(), by_row, noise)
 
     def problem_from_measurements(
-        self, y: Tensor, operator: Operator, noise: float, mask: Tensor | bool = True
+        self, y: Tensor, operator: Operator, noise: Array, mask: Tensor | None = None
     ) -> PlaneProblem:
         """States the problem for any operator whose rows are orthogonal and no longer than 1.
 
-        `mask` is false where a measurement is missing.
+        `mask` is false where a measurement is missing. All planes miss about as many.
         """
+        mask = y.new_ones(1, 1, 1, 1) if mask is None else mask
         as_plane = operator.adjoint(y * mask)
         height, width = as_plane.shape[1:]
 
-        def project(coefficients: Tensor) -> Tensor:
+        def project(coefficients: Tensor, mask: Tensor = mask) -> Tensor:
             plane = self.operator.adjoint(coefficients)[:, :height, :width]
             return self._coefficients(operator.adjoint(operator.sense(plane) * mask))
 
@@ -197,33 +216,34 @@ class GeneralNetwork(Network):
         # A row's coverage is the share of white noise's power that P leaves in it.
         probe_shape = math.ceil(_PROBED_CELLS / (down * across)), down, across, rows
         probes = rows_first(_seeded_signs(probe_shape, back_projection))
-        coverage = project(probes).square().mean((0, 2, 3), keepdim=True)
+        coverage = project(probes, mask[:1]).square().mean((0, 2, 3), keepdim=True)
         estimate = self.decoder.linear_estimate(back_projection, project, noise)
         coverage = coverage.clamp(_FLAT_TOLERANCE**2, 1)
         problem = _first_problem(back_projection, estimate, coverage, noise)
         all_cells = slice(0, down), slice(0, across)
         return PlaneProblem(problem, [Region(all_cells, project)], (height, width))
 
-    def plane_problem(self, measured: Measurements) -> PlaneProblem:
-        """States the problem for one plane of a file."""
+    def plane_problem(self, measured: Measurements, known: Tensor | None = None) -> PlaneProblem:
+        """States the problem for a batch of planes, perhaps from only their `known` directions."""
         operator, y = measured.operator, measured.values
-        noise = measured.sigma.mean().item()
-        if form := operator.lattice_form:
+        if form := operator.lattice_form(known):
             coefficients = form.coefficients(y)
-            noise = min(noise, MOST_NOISE)
+            noise = measured.sigma.clamp(max=MOST_NOISE)
             problem = self.problem_from_back_projection(coefficients, form.coverage, noise)
-            regions = [Region(cells, form.project) for cells in form.regions]
+            regions = list(map(Region, form.regions, form.projections))
             down, across = coefficients.shape[2:]
             return PlaneProblem(problem, regions, (CELL * down, CELL * across))
-        _check_adjoint(operator, y)
-        orthogonal, combine, noise = orthonormalised_on(y.device, operator, noise, True)
+        if not operator.senses_cells_apart:  # those are our own, and known to be right
+            _check_adjoint(operator, y)
+        orthogonal, y, sigmas = in_orthonormal_rows(measured, weighted=True)
+        noise = sigmas.clamp(max=MOST_NOISE).view(-1, 1, 1, 1)
         # Making rows orthogonal combines the measurements of each cell. A mask of whole cells
         # still fits after that, but a mask of single measurements does not.
         mask = measured.taken & measured.whole
-        mask_fits = operator.orthonormal or (orthogonal.on_grid and mask.shape[1] == 1)
-        return self.problem_from_measurements(
-            combine(y), orthogonal, min(noise, MOST_NOISE), mask if mask_fits else True
-        )
+        if not (operator.orthonormal or (orthogonal.on_grid and mask.shape[1] == 1)):
+            mask = mask.new_ones(1, 1, 1, 1)
+        mask = mask if known is None else mask & known
+        return self.problem_from_measurements(y, orthogonal, noise, mask)
 
     def _pass_on_region(
         self, whole: Problem, region: Region, checks_energy: bool, low_precision: bool
@@ -253,12 +273,13 @@ class GeneralNetwork(Network):
         measured: Measurements,
         passes: int,
         low_precision: bool,
-        after_region: Callable[[int], None],
+        after_region: Callable[[int], None] = lambda regions: None,
+        known: Tensor | None = None,
     ) -> PlaneProblem:
         """Runs the passes on one plane. `after_region` is told how many regions the plane has."""
-        plane = self.plane_problem(measured)
+        plane = self.plane_problem(measured, known)
         problem, regions, _ = plane
-        checks_energy = measured.operator.lattice_form is not None
+        checks_energy = measured.operator.lattice_form() is not None
         diverged = [False] * len(regions)  # a region that has diverged gets no further pass
         for _ in range(0 if self._is_flat(plane) else passes):
             for i, region in enumerate(regions):
@@ -317,7 +338,7 @@ class GeneralNetwork(Network):
         """Returns the estimated coefficients of each plane, and the size of the planes."""
         # The global GSM measures the first rows of chroma wholly. Luma then tells more about the
         # other rows than further passes would.
-        borrows_from_luma = planes[0].operator.lattice_form is not None
+        borrows_from_luma = planes[0].operator.lattice_form() is not None
         chroma_passes = min(luma_passes - 1, 1) if borrows_from_luma else luma_passes
         total_passes = luma_passes + chroma_passes * (len(planes) - 1)
         visits, report = count(1), tile_progress.get()
@@ -331,13 +352,37 @@ class GeneralNetwork(Network):
             self._add_luma_detail(luma.problem.estimate, chroma, low_precision)
         return [plane.problem.estimate for plane in (luma, *chroma)], luma.size
 
+    def _planes(
+        self, planes: Sequence[Measurements], passes: int, low_precision: bool
+    ) -> list[Tensor]:
+        """Estimates each plane of one batch."""
+        estimates, (height, width) = self._estimates(planes, passes, low_precision)
+        # Popping frees each array of coefficients as soon as its plane exists.
+        return [self.operator.adjoint(estimates.pop(0))[:, :height, :width] for _ in planes]
+
     def reconstruct(
         self, planes: Sequence[Measurements], fast: bool, low_precision: bool
     ) -> Sequence[Tensor]:
         passes = 1 if fast else self.passes
-        estimates, (height, width) = self._estimates(planes, passes, low_precision)
-        # Popping frees each array of coefficients as soon as its plane exists.
-        return [self.operator.adjoint(estimates.pop(0))[:, :height, :width] for _ in planes]
+        by_batch = [
+            self._planes([part_of(plane, batch) for plane in planes], passes, low_precision)
+            for batch in _batches(planes[0])
+        ]
+        return (
+            by_batch[0] if len(by_batch) == 1 else list(map(torch.cat, zip(*by_batch, strict=True)))
+        )
+
+    def trial(self, measured: Measurements, known: Tensor, low_precision: bool) -> Tensor:
+        is_large = _pixels(measured) > _BATCH_PIXELS
+        passes = min(1 if is_large else _TRIAL_PASSES, self.passes)
+        planes = []
+        for batch in _batches(measured):
+            some = part_of(measured, batch)
+            problem, _, (height, width) = self._solve(
+                some, passes, low_precision, known=known[batch]
+            )
+            planes.append(self.operator.adjoint(problem.estimate)[:, :height, :width])
+        return torch.cat(planes)
 
     def rehearse(self, rows: int, side: int) -> int:
         blank = torch.empty(1, CELL**2, side // CELL, side // CELL, device="meta")
@@ -351,11 +396,6 @@ class GeneralNetwork(Network):
 
     def compilable(self) -> Iterable[nn.Module]:
         return self.decoder.blocks
-
-    pose_any, guided = problem_from_measurements, chroma_from_luma
-
-    def pose_mixed(self, seen: Tensor, operator: Any, noise: float) -> Problem:
-        return self.problem_from_back_projection(seen, operator.coverage, noise)
 
 
 class MatrixGeneralNetwork(GeneralNetwork):

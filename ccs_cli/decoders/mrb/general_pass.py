@@ -64,10 +64,6 @@ class Problem(NamedTuple):
     noise: Tensor  # (n, 1, 1, 1): the sigma of the measurements
     passes: Tensor  # (n, 1, 1, 1): how many are done
 
-    @property
-    def seen(self) -> Tensor:
-        return self.back_projection
-
 
 class _SelfAdjoint(torch.autograd.Function):
     """Applies P. As P is its own transpose, training needs no gradients from the operator."""

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ccs_cli.decoders.base import RunOptions
-from ccs_cli.decoders.estimator import Estimator, orthonormalised_on
+from ccs_cli.decoders.estimator import Estimator, in_orthonormal_rows
 from ccs_cli.errors import OptionError
 from ccs_cli.operators.arrays import Array
 from ccs_cli.operators.base import Operator
@@ -53,18 +53,17 @@ class Solver(Estimator):
         """Finds one plane from its measurements, whose errors have the sigma `noise`."""
 
     def _solve_plane(self, measured: Measurements) -> Tensor:
-        sigma = measured.sigma.item()
-        operator, combine, noise = orthonormalised_on(self.device, measured.operator, sigma)
-        y = combine(measured.values[0])
+        """Finds the one plane of a batch, as (1, H, W)."""
+        operator, (y,), noise = in_orthonormal_rows(measured, weighted=False)
         linear = operator.adjoint(y)
         if not y.any():  # such as neutral chroma
-            return linear
+            return linear[None]
         height, width = linear.shape
         padded = _Padded(operator, height, width, self.multiple)
-        return self.solve(padded, y, noise)[:height, :width]
+        return self.solve(padded, y, noise.item())[None, :height, :width]
 
     def reconstruct(self, planes: Sequence[Measurements]) -> Sequence[Tensor]:
-        return [self._solve_plane(plane)[None] for plane in planes]
+        return [self._solve_plane(plane) for plane in planes]
 
 
 def project(operator: Operator, plane: Tensor, y: Tensor) -> Tensor:

@@ -5,11 +5,15 @@ TVAL3 solves (Li et al. 2013). We solve them by the primal-dual method of Chambo
 over-relaxation. As the rows of Φ are orthonormal, an iteration needs only one Φ and one Φᵀ.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
+from ccs_cli.decoders.estimator import in_orthonormal_rows
 from ccs_cli.decoders.solvers.base import Solver, rms
 from ccs_cli.operators.base import Operator
+from ccs_cli.sensing.sensor import Measurements
 
 # μ, per grey level, is _DATA_WEIGHT / noise, up to a limit. A smaller μ smooths more.
 _DATA_WEIGHT = 2.5
@@ -23,6 +27,7 @@ _RELAXATION = 1.9  # how many of its own lengths each step is taken; it must be 
 _TOLERANCE = 0.001  # grey levels: it stops when the RMS step is smaller
 # Photos need 100 to 300. Areas that were not measured never settle, so they reach this limit.
 _MAX_ITERATIONS = 1000
+_TRIAL_ITERATIONS = 100  # on held-out readings
 
 
 def _primal_step(plane: Tensor, dual: Tensor) -> Tensor:
@@ -76,4 +81,15 @@ def solve_tv(
 class TotalVariation(Solver):
     """The method `tv`."""
 
+    batches = True
     solve = staticmethod(solve_tv)
+
+    def predicts(self, operator: Operator) -> bool:
+        return True
+
+    def trial(self, measured: Measurements, known: Tensor) -> Tensor:
+        rows = in_orthonormal_rows(measured, weighted=False)
+        return solve_tv(*rows, known=known, iterations=_TRIAL_ITERATIONS)
+
+    def reconstruct(self, planes: Sequence[Measurements]) -> Sequence[Tensor]:
+        return [solve_tv(*in_orthonormal_rows(plane, weighted=False)) for plane in planes]

@@ -1,0 +1,103 @@
+"""Settling what `import` could only estimate, before a scene is decoded.
+
+decoders/choice.py makes the choice. Here it gets a part of one page, and is applied to all pages.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from ccs_cli.container.header import Header
+from ccs_cli.container.imported import Origin
+from ccs_cli.container.page import Page
+from ccs_cli.decoders.base import NoiseKnowledge, Reconstructor
+from ccs_cli.images.planes import Span
+from ccs_cli.sensing.sensor import Sensor
+
+# Pixels a side. Of a larger scene in blocks, a part of this size is enough to choose by.
+_PART_SIDE = 256
+
+
+class Settings(NamedTuple):
+    """How to decode the pages of one file."""
+
+    reconstructor: Reconstructor
+    gain: float = 1.0  # the working range is narrower than the header's by this factor
+    noise: float | None = None  # a sigma in the scene's units, in place of the header's
+
+    def applied_to(self, page: Page) -> Page:
+        """The same scene, with the chosen noise and in the chosen range."""
+        header = page.header
+        if self.noise is not None:
+            header = replace(header, noise=(self.noise / units_per_level(header),))
+        if self.gain == 1:
+            return replace(page, header=header)
+        # The new page is not rounded, so any rounding counts as noise.
+        sigma = math.hypot(header.noise[0], header.steps[0] / 12**0.5)
+        low, high = header.value_range
+        middle = (low + high) / 2
+        reach = (high - middle) / self.gain
+        value_range = middle - reach, middle + reach
+        header = replace(header, noise=(self.gain * sigma,), value_range=value_range)
+        (y,) = page.measurements()
+        return replace(page, header=header).with_planes([self.gain * y], [0.0])
+
+
+def units_per_level(header: Header) -> float:
+    """The size of one grey level, in the units of the page's samples."""
+    low, high = header.value_range
+    return (high - low) / 255
+
+
+def _energy_by_cell(page: Page) -> np.ndarray:
+    """The energy of each cell's measurements of luma, in the scene's units: (h, w)."""
+    return np.square(page.measurements()[0] * units_per_level(page.header)).sum(0)
+
+
+def _busiest_part(page: Page) -> tuple[Span, Span]:
+    """The window of whole cells that holds the most energy, down and across."""
+    header = page.header
+    energy = _energy_by_cell(page)
+    cell_shape = header.grid.cell_shape(header.height, header.width)
+    counts = np.clip(_PART_SIDE // np.array(cell_shape), 1, energy.shape)
+    totals = sliding_window_view(energy, counts).sum((2, 3))
+    corner = np.unravel_index(totals.argmax(), totals.shape)
+    starts, stops = np.multiply([corner, corner + counts], cell_shape).tolist()
+    down, across = map(slice, starts, stops)
+    return Span(down, down), Span(across, across)
+
+
+def choose_settings(
+    pages: Sequence[Page],
+    sensor: Sensor,
+    reconstructor: Reconstructor,
+    rival: Callable[[], Reconstructor] | None,
+    is_noise_stated: bool,
+) -> Settings:
+    """Chooses once for all frames of an imported file, on the one with the most energy.
+
+    `rival` loads a decoder that may replace the `reconstructor`. `is_noise_stated` is true if the user of the decoder
+    gave the noise that the pages hold.
+    """
+    readings = pages[0].header.readings
+    if not (readings and reconstructor.predicts(sensor.operator_of(pages[0].header, 0))):
+        return Settings(reconstructor)
+    knowledge = NoiseKnowledge.STATED
+    if readings.is_estimate and not is_noise_stated:
+        knowledge = NoiseKnowledge.MEASURED if readings.is_measured else NoiseKnowledge.GUESSED
+    may_rescale = readings.origin == Origin.IMPORTED
+    if knowledge is NoiseKnowledge.STATED and not (may_rescale or rival):
+        return Settings(reconstructor)
+
+    from ccs_cli.decoders.choice import choose
+
+    page = max(pages, key=lambda each: _energy_by_cell(each).sum())
+    luma, *_ = sensor.measurements(page, *_busiest_part(page))
+    choice = choose(luma, reconstructor, rival and rival(), knowledge, may_rescale)
+    is_kept = knowledge is NoiseKnowledge.STATED or choice.noise == luma.noise.item()
+    noise = None if is_kept else choice.noise * units_per_level(page.header)
+    return Settings(choice.decoder, choice.gain, noise)

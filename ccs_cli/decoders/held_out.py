@@ -1,0 +1,87 @@
+"""Held-out readings: hiding some measurements from a decoder, and seeing how well it predicts them.
+
+That judges a reconstruction with no original to compare it with. What is hidden are directions of
+the operator once its rows are orthonormal, so no matrix is factorised a second time.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ccs_cli.decoders.estimator import Estimator, directions_of
+from ccs_cli.operators.lattice import CELL, Lattice, lattice_matrices, usual_spectrum
+from ccs_cli.sensing.sensor import Measurements
+
+# The finer half of the directions is dealt into this many folds, and a trial hides one fold: a
+# tenth of all. Coarse directions are never hidden, since each holds much of the picture.
+_FOLDS = 5
+# A small scene has few directions in a fold, so it gets a trial for each of several folds, until
+# they add up to this many pixels. It trades time against the luck of the draw.
+_TRIAL_PIXELS = 2 * 64 * 64
+# The directions are ranked by what they see of random scenes, with at least this many cells in all.
+_PROBED_CELLS = 256
+_MIN_PROBES = 4  # scenes
+
+
+class Trial(NamedTuple):
+    """What a decoder made of each of n planes, without the directions of each fold in turn."""
+
+    pictures: Tensor  # (n, folds, H, W), in centred grey levels
+    misses: Tensor  # (n, hidden directions): the prediction less the measurement, in grey levels
+
+
+def seeded_generator() -> torch.Generator:
+    """Random numbers that are the same each time, so that a file always gives the same result."""
+    return torch.Generator().manual_seed(0)
+
+
+def random_scenes(like: Tensor, spectrum: Tensor | float) -> Tensor:
+    """Gaussian scenes in the shape of the planes `like`, with that variance in each lattice row."""
+    height, width = like.shape[1:]
+    down, across = -(-height // CELL), -(-width // CELL)
+    count = max(_PROBED_CELLS // (down * across), _MIN_PROBES)
+    coefficients = torch.randn(count, CELL**2, down, across, generator=seeded_generator())
+    scenes = Lattice(*lattice_matrices()).adjoint((coefficients * spectrum**0.5).to(like))
+    return scenes[:, :height, :width]
+
+
+def repeated(measured: Measurements, times: int) -> Measurements:
+    """The batch with each of its planes repeated."""
+    arrays = measured.arrays.items()
+    return measured.with_arrays({name: x.repeat_interleave(times, 0) for name, x in arrays})
+
+
+class HeldOut:
+    """The folds of hidden directions for a batch of planes that share their operator."""
+
+    def __init__(self, measured: Measurements) -> None:
+        """`measured` is on the decoder's device."""
+        # Any noise above 0 weighs the directions alike, so that each has about the same noise.
+        self.operator, self.combine, self.noise_gain = directions_of(measured, noise=1.0)
+        planes = self.operator.adjoint(self.combine(measured.values[:1]))
+        spectrum = torch.tensor(usual_spectrum())[:, None, None]
+        variances = self.operator.sense(random_scenes(planes, spectrum)).square().mean(0)
+        is_usable = (variances > 0) & measured.whole[0]
+        is_fine = is_usable & (variances <= variances[is_usable].median())
+
+        order = torch.randperm(int(is_fine.sum()), generator=seeded_generator())
+        fold_of = torch.full_like(variances, -1, dtype=torch.long)
+        fold_of[is_fine] = order.to(planes.device) % _FOLDS
+        pixels = len(measured.values) * planes.numel()
+        folds = min(max(_TRIAL_PIXELS // pixels, 1), _FOLDS)
+        self.hidden = torch.stack([fold_of == fold for fold in range(folds)])  # (folds, rows, h, w)
+        self.count = int(self.hidden.sum())
+
+    def values(self, measured: Measurements) -> Tensor:
+        """The measurements in the hidden directions, (n, count)."""
+        by_fold = self.combine(measured.values)[:, None].expand(-1, *self.hidden.shape)
+        return by_fold[:, self.hidden]
+
+    def trial(self, decoder: Estimator, measured: Measurements) -> Trial:
+        """Decodes the planes of `measured` without each fold, and predicts that fold."""
+        count, folds = len(measured.values), len(self.hidden)
+        known = ~self.hidden.repeat(count, 1, 1, 1)
+        pictures = decoder.trial(repeated(measured, folds), known).unflatten(0, (count, folds))
+        predicted = self.operator.sense(pictures.flatten(0, 1)).unflatten(0, (count, folds))
+        return Trial(pictures, predicted[:, self.hidden] - self.values(measured))
