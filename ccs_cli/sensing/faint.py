@@ -55,7 +55,7 @@ def _jpeg_transform(quality: int) -> tuple[np.ndarray, np.ndarray]:
     dct /= np.linalg.norm(dct, axis=1, keepdims=True)
     is_detail = np.add.outer(index, index).ravel() > 1
     transform = np.kron(dct, dct) / steps[:, None]
-    return transform[is_detail].astype(np.float32), np.float32(steps[is_detail] ** 2)
+    return transform[is_detail].astype(np.float32), steps[is_detail].astype(np.float32) ** 2
 
 
 def jpeg_energies(luma: np.ndarray, quality: float) -> np.ndarray:
