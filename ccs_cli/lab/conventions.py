@@ -34,8 +34,11 @@ _LIT_SHARE = 0.25
 _ONE_SIGN = 0.8
 # AC coupling takes the readings' mean away. It is suspected below this share of their median.
 _AC_MEAN = 0.3
-# Below this share the mean was surely subtracted, and any gain in roughness is evidence enough.
-_NO_MEAN = 1e-6
+# A mean below this share of the readings' spread is only what subtracting it leaves in float64.
+_SUBTRACTED = 1e-11
+# Unless over a few of the pixels are black, which is below this share of the brightest.
+_FEW_PIXELS = 0.05
+_BLACK = 1e-6
 # Pairs or phase steps are suspected if their totals vary this much less than chance would have it.
 _STEADY_TOTALS = 0.5
 # That needs so many groups. It is judged on all, and on the first, which are least noisy.
@@ -156,15 +159,21 @@ class Convention:
         return Convention(way, self.layout, self.places)
 
     def is_ac_coupled(self) -> bool:
-        """Whether readings that pass for signed ones are those of 0 and 1 without their mean."""
+        """Whether readings that pass for signed ones are those of 0 and 1 without their mean.
+
+        The mean of signed readings is the scene's first pixel, so this makes that pixel black.
+        """
         if not self.way.is_signed:
             return False
-        y = self.sample.of(self.y)
+        sample, y = self.sample, self.sample.of(self.y)
         mean, offset = abs(np.nanmean(y)), np.nanmedian(y)
+        if mean < _SUBTRACTED * np.nanstd(y):  # that is no chance, unless much of the scene is 0
+            pixels = np.abs(sample.pictures(y))
+            return bool(np.nanquantile(pixels, _FEW_PIXELS) > _BLACK * np.nanmax(pixels))
         if not mean < _AC_MEAN * abs(offset):
             return False
-        gain = self.sample.roughness(y) - self.sample.roughness(y - offset)
-        return bool(gain.mean() * self.sample.freedom > CHANCE * (mean > _NO_MEAN * abs(offset)))
+        gain = sample.roughness(y) - sample.roughness(y - offset)
+        return bool(gain.mean() * sample.freedom > CHANCE)
 
 
 def _has_steady_totals(y: np.ndarray, group: int) -> bool:

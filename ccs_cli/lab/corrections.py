@@ -70,12 +70,11 @@ def _calmest_gap(sample: Sample, y: np.ndarray) -> tuple[int, float]:
 def _missed_trigger(sample: Sample, y: np.ndarray) -> int | None:
     """The index of the reading that was lost from the sample's readings `y`, if one was."""
     rig = sample.rig
-    if rig.group == 1 and rig.is_lit and rig.starts_flat:
-        lacks_flat_reading = not (starts_bright(y) or np.isnan(y[..., 0]).any())
-        # The first reading sets the level of all others, and a wrong one would drown the picture.
-        y = np.where(np.arange(y.shape[2]) == 0, np.nan, y)
+    lacks_flat = rig.leans_on_first and not (starts_bright(y) or np.isnan(y[..., 0]).any())
+    y = sample.levelled(y)
+    if lacks_flat:  # that points to the first reading, so less evidence is needed
         gain = (sample.roughness(y) - sample.roughness(with_gap(y, 0))).mean()
-        if lacks_flat_reading and gain * sample.freedom > EVIDENCE_PER_TERM:
+        if gain * sample.freedom > EVIDENCE_PER_TERM:
             return 0
     place, gain = _calmest_gap(sample, y)
     if gain * sample.freedom < CHANCE:
@@ -107,7 +106,7 @@ def _without_spikes(whole: Sample, y: np.ndarray, sigmas: np.ndarray | float) ->
     """Sets bad readings to NaN. Each block of each frame is judged by its own picture."""
     suspicion, group = _suspicion(whole, y, sigmas), whole.rig.group
     active = np.flatnonzero(suspicion.any(1))
-    if not len(active):
+    if not len(active) or whole.rig.sees_points:
         return y
     given = y.reshape(-1, 1, y.shape[2])
     sample = Sample(whole.rig, Places(whole.rig.cell, (1, 1), np.arange(1)), given)
@@ -129,7 +128,7 @@ def _without_spikes(whole: Sample, y: np.ndarray, sigmas: np.ndarray | float) ->
         if not len(active):
             break
     changed = np.flatnonzero((np.isnan(cleaned) != np.isnan(given)).any((1, 2)))
-    if group == 1 and len(changed):
+    if group == 1 and sample.rig.starts_flat and len(changed):
         # A grating is a few outstanding readings too, but what it leaves behind is no picture.
         before, after = sample.structure(given[changed]), sample.structure(cleaned[changed])
         restored = changed[~after.beats(before._replace(sigma=0 * before.sigma))]
@@ -144,6 +143,8 @@ def corrected(sample: Sample, y: np.ndarray, sigmas: np.ndarray | float) -> Corr
     lost = _missed_trigger(sample, sample.of(y))
     y = with_gap(y, lost)
     cleaned = _without_spikes(sample, y, sigmas)
+    if not np.array_equal(cleaned, y, equal_nan=True):  # large ones may have hidden others
+        cleaned = _without_spikes(sample, cleaned, sigmas)
     bad = np.count_nonzero(np.isnan(cleaned) != np.isnan(y))
     filled = sample.rig.filled(cleaned)
     light = find_light(sample, filled)

@@ -38,6 +38,8 @@ _NOISE_PROBES = 32
 _MOST_FILL_ITERATIONS = 16
 # The patterns of a group add up to the same within this share of one; 8-bit fringes do.
 _GROUP_TOLERANCE = 0.03
+# A pattern counts as a point if one pixel has this share of its length, as do spots of 3×3 pixels.
+_POINT = 0.25
 # Patterns whose sums are below this share of their lengths do not measure the scene's mean.
 _NO_MEAN = 1e-3
 
@@ -57,6 +59,8 @@ class Rig(ABC):
     group = 1
     # Whether the patterns of the first group are flat, as are the first of Walsh and Fourier.
     starts_flat = False
+    # Whether a pattern is so small, as in a raster scan, that one reading could be a star's.
+    sees_points = False
     # Which of the rows that a file holds are all zeros.
     empty_rows: np.ndarray | bool = False
 
@@ -65,10 +69,15 @@ class Rig(ABC):
         self.rows = len(sums)  # that a file holds for each block
         self.usual_length = float(np.sqrt(np.mean(lengths**2)))
 
-    @property
+    @cached_property
     def is_lit(self) -> bool:
         """Whether most readings hold the scene's mean light, so that a change of the lamp shows."""
         return bool(np.mean(np.abs(self.sums) > _LIT * self.lengths) > 0.25)
+
+    @property
+    def leans_on_first(self) -> bool:
+        """Whether the first reading alone tells the mean light, which all others must be rid of."""
+        return self.group == 1 and self.starts_flat and self.is_lit
 
     @property
     def is_redundant(self) -> bool:
@@ -150,12 +159,18 @@ class Rig(ABC):
         return Stored(np.nan_to_num(y) / lengths, weights, self.sums / lengths)
 
 
+def _are_points(matrix: Matrix) -> bool:
+    """Whether a usual pattern has much of its length in one pixel."""
+    peaks = np.maximum(matrix.values.max(1), -matrix.values.min(1))
+    return bool(np.median(peaks / matrix.lengths) > _POINT)
+
+
 class OrthogonalRig(Rig):
     """Patterns that are orthogonal as they are, so that the linear image is their adjoint."""
 
     def __init__(self, matrix: Matrix) -> None:
         super().__init__(matrix.sums, matrix.lengths, matrix.shape)
-        self.basis = matrix.operator
+        self.basis, self.sees_points = matrix.operator, _are_points(matrix)
 
     def _pixels(self, detail: np.ndarray) -> np.ndarray:
         return self.basis.spread(detail / self.lengths.astype(np.float32))
@@ -202,7 +217,7 @@ class TransformRig(ShownRig):
     def stored(self, y: np.ndarray, weights: np.ndarray) -> Stored:
         root_of_pixels = math.sqrt(math.prod(self.cell))
         weights, mean = np.where(np.isnan(y), 0, weights), None
-        if self.group == 1 and self.is_lit and not weights[..., 0].all():
+        if self.leans_on_first and not weights[..., 0].all():
             # Every coefficient needs the mean, and the one reading that gives it is missing.
             mean = self.means(self.filled(y))[..., 0] * root_of_pixels
         values, precisions = self.showing.solve(np.nan_to_num(y) * weights, weights, mean)
@@ -219,7 +234,7 @@ class DenseRig(Rig):
     def __init__(self, matrix: Matrix) -> None:
         super().__init__(matrix.sums, matrix.lengths * matrix.values.any(1), matrix.shape)
         self.patterns, self.divisors = matrix.values, matrix.lengths
-        self.empty_rows = self.lengths == 0
+        self.empty_rows, self.sees_points = self.lengths == 0, _are_points(matrix)
         self.is_tall = matrix.rows > math.prod(matrix.shape)
         probe = np.random.default_rng(0).standard_normal(math.prod(matrix.shape), np.float32)
         seen = (self.patterns @ probe) / self.usual_length

@@ -118,6 +118,10 @@ class Sample:
         """The linear image of each frame, in this sample's unit."""
         return self.rig.pictures(self.rig.filled(y) / self.unit, self.places, signs)
 
+    def levelled(self, y: np.ndarray) -> np.ndarray:
+        """Without the first reading, if any error of that would draw a bright spot in a corner."""
+        return np.where(np.arange(y.shape[2]) < self.rig.leans_on_first, np.nan, y)
+
     def unevenness(self, y: np.ndarray) -> np.ndarray:
         """What a sensor's faults disturb most: the picture's `gradients`, or the groups' totals.
 
@@ -134,7 +138,7 @@ class Sample:
 
     def structure(self, y: np.ndarray, trials: int = TRIALS) -> Structure:
         """The structure of each frame, against so many `trials` of random signs."""
-        y, group = self.rig.filled(y), self.rig.group
+        y, group = self.rig.filled(self.levelled(y)), self.rig.group
         shape = trials, 1, y.shape[1], y.shape[2] // group
         signs = np.random.default_rng(0).choice(np.int8([-1, 1]), shape).repeat(group, 3)
         by_chance = np.stack([roughness(gradients(self.pictures(y, each))) for each in signs])

@@ -93,7 +93,8 @@ def test_scenes_unlike_photographs_get_no_correction(scene, kind, noise_level):
 
 def test_stars_under_a_raster_scan_or_few_random_patterns_are_accepted():
     stars = scene_of("stars", 16, np.random.default_rng(1))
-    assert_left_alone(Experiment("", stars, stars.ravel(), np.eye(256)))
+    for scene in (stars, 5 * stars + photo(16)):
+        assert_left_alone(Experiment("", scene, scene.ravel(), np.eye(256)))
     assert_left_alone(camera(scene_of("stars", 32, np.random.default_rng(1)), "gaussian"))
 
 
