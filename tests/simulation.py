@@ -22,10 +22,11 @@ COFFEE = Path(__file__).resolve().parent.parent / "docs" / "coffee.png"
 BUNDLED_PHOTOS = "camera", "astronaut", "chelsea", "coins", "moon", "brick", "rocket"
 SCENES = "photo", "beam", "grating", "text", "stars", "dark"
 WALSH = "walsh signed", "walsh on-off", "walsh pairs"
+GSM = "gsm on-off", "gsm pairs"
 FOURIER = "fourier 3", "fourier 4"
 DENSE = "gaussian", "random on-off", "random pairs", "hadamard on-off"
 BLOCKS = "gaussian blocks", "on-off blocks"
-PATTERNS = *WALSH, *FOURIER, *DENSE, *BLOCKS
+PATTERNS = *WALSH, *GSM, *FOURIER, *DENSE, *BLOCKS
 RATIOS = 0.05, 0.1, 0.25, 0.5, 1.0
 MOST_DENSE_ROWS = 1024  # more would only take longer
 EQUAL_ABOVE = 45.0  # dB; higher scores count as this
@@ -137,7 +138,7 @@ def scene_of(kind, side, random):
 
 
 def named_readings(scene, named):
-    """What a camera reads under Walsh or Fourier patterns."""
+    """What a camera reads under named patterns."""
     encoded = ccs_cli.encode(scene.astype(np.float32), matrix=named, plain=True)
     return ccs_cli.export_measurements(encoded)["y"].ravel().astype(np.float64)
 
@@ -148,11 +149,13 @@ def _named_camera(kind, scene, ratio, ordering):
         phases = int(kind[-1])
         readings = named_readings(scene, ccs_cli.sensing_matrix("fourier", ratio, phases=phases))
         return readings, ccs_cli.sensing_matrix("fourier", phases=phases), options
-    signed = named_readings(scene, ccs_cli.sensing_matrix("walsh", ratio, ordering=ordering))
+    name, shown = kind.split()
+    ordering = ordering if name == "walsh" else None
+    signed = named_readings(scene, ccs_cli.sensing_matrix(name, ratio, ordering=ordering))
     pairs = (scene.sum() + np.outer(signed, [1, -1])) / 2
-    readings = dict(zip(WALSH, (signed, pairs[:, 0], pairs.ravel()), strict=True))[kind]
-    matrix = ccs_cli.sensing_matrix("walsh", ordering=ordering)
-    return readings, matrix, options | {"pairs": kind == "walsh pairs"}
+    readings = {"signed": signed, "on-off": pairs[:, 0], "pairs": pairs.ravel()}[shown]
+    matrix = ccs_cli.sensing_matrix(name, ordering=ordering)
+    return readings, matrix, options | {"pairs": shown == "pairs"}
 
 
 def _own_camera(kind, scene, ratio, random):
@@ -181,7 +184,7 @@ def experiment(scene, kind, ratio, noise_level, random, ordering="zigzag", name=
 
     `noise_level` is the noise of a reading by a pattern of length 1, over the scene's range.
     """
-    if kind in WALSH + FOURIER:
+    if kind in WALSH + GSM + FOURIER:
         readings, matrix, options = _named_camera(kind, scene, ratio, ordering)
         length = len(scene) / (1 if kind == "walsh signed" else 2)
     else:
@@ -194,7 +197,7 @@ def experiment(scene, kind, ratio, noise_level, random, ordering="zigzag", name=
 
 
 def correct(number, seed=0):
-    """Any 66 numbers in a row hold every kind of scene under every kind of pattern."""
+    """Any 78 numbers in a row hold every kind of scene under every kind of pattern."""
     random = np.random.default_rng([seed, 0, number])
     subject, kind = SCENES[number % len(SCENES)], PATTERNS[number % len(PATTERNS)]
     side = random.choice([16, 32, 64] if kind in DENSE else [16, 32, 64, 128])
@@ -260,8 +263,8 @@ def _as_table(right, random):
     return replace(right, readings=table.reshape(side, side), cause="table")
 
 
-_LIT = "walsh on-off", "walsh pairs", "random on-off", "fourier 4"
-_PAIRED = "walsh pairs", "random pairs"
+_LIT = "walsh on-off", "walsh pairs", "random on-off", "fourier 4", "gsm pairs"
+_PAIRED = "walsh pairs", "random pairs", "gsm pairs"
 # For each mistake: the patterns with which it is made, and how it spoils a correct experiment.
 MISTAKES = {
     "natural order": (WALSH, _forgetting("ordering")),

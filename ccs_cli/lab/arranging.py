@@ -156,13 +156,13 @@ class Layout(NamedTuple):
     """One way to arrange a user's array."""
 
     given: np.ndarray
-    index: np.ndarray  # into the flattened array, (frames, blocks, readings); or MISSING
+    indices: np.ndarray  # into the flattened array, (frames, blocks, readings); or MISSING
     words: str  # for a notice
     is_unusual: bool = False  # whether it needs that notice even if nothing else fits
 
     def arranged(self, array: np.ndarray) -> np.ndarray:
         """Arranges an array that has the shape of the user's. NaN stands for MISSING."""
-        return np.append(array, np.nan)[self.index]
+        return np.append(array, np.nan)[self.indices]
 
     @property
     def y(self) -> np.ndarray:
@@ -195,20 +195,20 @@ def layouts(given: np.ndarray, places: Places, counts: range, group: int) -> lis
     Last come those that are one reading short, which they lack at the end.
     """
     named = list(_by_axes(given, places, group))
-    named.sort(key=lambda layout: (layout.is_unusual, -layout.index.shape[2]))
-    found = [layout for layout in named if layout.index.shape[2] in counts]
+    named.sort(key=lambda layout: (layout.is_unusual, -layout.indices.shape[2]))
+    found = [layout for layout in named if layout.indices.shape[2] in counts]
     if found and group > 1 and not found[0].is_unusual:
-        index = found[0].index
+        index = found[0].indices
         in_runs = index.reshape(*index.shape[:2], group, -1).swapaxes(2, 3).reshape(index.shape)
         words = "the second half of the readings was taken for the complements of the first"
         found.append(
             Layout(given, in_runs, words if group == 2 else "each phase step was a run", True)
         )
     for layout in named:
-        count = layout.index.shape[2]
+        count = layout.indices.shape[2]
         if count not in counts and count + 1 in counts:
-            index = np.pad(layout.index, [(0, 0), (0, 0), (0, 1)], constant_values=MISSING)
-            found.append(layout._replace(index=index))
+            index = np.pad(layout.indices, [(0, 0), (0, 0), (0, 1)], constant_values=MISSING)
+            found.append(layout._replace(indices=index))
     return found
 
 

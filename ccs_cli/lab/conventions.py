@@ -44,6 +44,9 @@ _STEADY_TOTALS = 0.5
 # That needs so many groups. It is judged on all, and on the first, which are least noisy.
 _FEWEST_GROUPS = 16
 _FIRST_GROUPS = 64
+# Under pairs, the second Walsh reading is dark. It lies at least this far below the median, as a
+# share of how far the first lies above.
+_DARK_COMPLEMENT = 0.9
 # So few readings draw a few blocks in any order, and which of those is calmer is luck.
 _FEWEST_TO_CHALLENGE = 32
 
@@ -123,7 +126,8 @@ def named_ways(named: Patterns, scene: Sides, has_ordering: bool, has_phases: bo
 def _are_on_off(y: np.ndarray) -> bool:
     """Whether readings hold the mean light, as under patterns of 0 and 1 but not signed ones."""
     first, others = np.nansum(y[..., 0]), np.nansum(y[..., 1:], (0, 1))
-    is_bright = abs(others.sum()) > _LIT_SHARE * abs(first) * np.count_nonzero(others)
+    taken = np.count_nonzero(~np.isnan(y[..., 1:]).all((0, 1)))
+    is_bright = abs(others.sum()) > _LIT_SHARE * abs(first) * taken
     return bool(is_bright and abs(others.sum()) > _ONE_SIGN * np.abs(others).sum())
 
 
@@ -140,7 +144,7 @@ class Convention:
     @property
     def is_short(self) -> bool:
         """Whether it fits only if one reading was lost."""
-        return bool(self.layout.index[0, 0, -1] == MISSING)
+        return bool(self.layout.indices[0, 0, -1] == MISSING)
 
     @cached_property
     def sample(self) -> Sample:
@@ -174,6 +178,10 @@ class Convention:
             return False
         gain = sample.roughness(y) - sample.roughness(y - offset)
         return bool(gain.mean() * sample.freedom > CHANCE)
+
+
+# A convention, and the readings as it arranges and corrects them.
+Attempt = tuple[Convention, Corrected]
 
 
 def _has_steady_totals(y: np.ndarray, group: int) -> bool:
@@ -230,7 +238,13 @@ def _contest(
     if stated and getattr(stated.way.patterns, "ordering", None) in ("sequency", "natural"):
         favourite = stated
     if favourite and not is_steady:  # then nothing speaks for groups that the user did not state
-        best = [each for each in best if each.way.group == 1 or each.grouping == favourite.grouping]
+        excess = np.nansum(favourite.y - np.nanmedian(favourite.y), (0, 1))
+        singly = favourite.way.group == 1 or -excess[1] < _DARK_COMPLEMENT * excess[0]
+        best = [
+            each
+            for each in best
+            if each.grouping == favourite.grouping or (singly and each.way.group == 1)
+        ]
     return favourite, [each for each in best if each is not favourite]
 
 
@@ -240,14 +254,14 @@ def choose(
     check: bool,
     steady: bool,
     sigmas_of: Callable[[Convention], np.ndarray | float],
-) -> tuple[Convention, Corrected] | None:
+) -> Attempt | None:
     """The convention to take, with its readings corrected if `steady`; None if none will do.
 
     `sigmas_of` gives the stated noise as a convention arranges it. Without `check`, nothing that
     the user did not describe is considered.
     """
 
-    def attempt(convention: Convention) -> tuple[Convention, Corrected]:
+    def attempt(convention: Convention) -> Attempt:
         if not steady:
             return convention, Corrected(convention.y)
         if check and convention.is_ac_coupled():

@@ -5,6 +5,7 @@ patterns come in groups, their totals bear witness too, since they ought to be l
 """
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +28,9 @@ _MOST_NEW_ROUGHNESS = math.log(2) / 2
 # A reading is suspect if its residual is this many sigmas of those within _SPIKE_REACH groups.
 _SPIKE_SIGMAS = 6.0
 _SPIKE_REACH = 15
+# Under Walsh patterns, a texture's strongest coefficients look like bad readings too. Without
+# groups to bear witness, leaving readings out must halve the picture's local energy.
+_LEAST_SPIKE_GAIN = math.log(2) / 2
 # A residual below this share of the largest reading is rounding.
 _ROUNDING = 1e-6
 # In each block, so many suspects are tried, the worst first; or until so many in a row were good.
@@ -110,8 +114,10 @@ def _without_spikes(whole: Sample, y: np.ndarray, sigmas: np.ndarray | float) ->
         return y
     given = y.reshape(-1, 1, y.shape[2])
     sample = Sample(whole.rig, Places(whole.rig.cell, (1, 1), np.arange(1)), given)
+    # A refined prediction would make the picture calmer even in place of a good reading.
+    fill = partial(sample.rig.filled, refined=False)
     cleaned, calmest, innocent = given.copy(), np.zeros(len(given)), np.zeros(len(given))
-    calmest[active] = sample.roughness(given[active])
+    calmest[active] = sample.roughness(fill(given[active]))
     for _ in range(_MOST_SUSPECTS):
         worst, so_far = suspicion[active].argmax(1), cleaned[active]
         suspicion[active, worst] = 0
@@ -119,7 +125,7 @@ def _without_spikes(whole: Sample, y: np.ndarray, sigmas: np.ndarray | float) ->
         for member in range(group):
             trial = so_far.copy()
             trial[np.arange(len(active)), 0, worst * group + member] = np.nan
-            found = sample.roughness(trial)
+            found = sample.roughness(fill(trial))
             # The total of a group has borne witness already, so it needs less evidence.
             wins = (calmest[active] - found) * sample.freedom > CHANCE / group**2
             cleaned[active[wins]], calmest[active[wins]] = trial[wins], found[wins]
@@ -130,8 +136,10 @@ def _without_spikes(whole: Sample, y: np.ndarray, sigmas: np.ndarray | float) ->
     changed = np.flatnonzero((np.isnan(cleaned) != np.isnan(given)).any((1, 2)))
     if group == 1 and sample.rig.starts_flat and len(changed):
         # A grating is a few outstanding readings too, but what it leaves behind is no picture.
-        before, after = sample.structure(given[changed]), sample.structure(cleaned[changed])
-        restored = changed[~after.beats(before._replace(sigma=0 * before.sigma))]
+        before, after = (sample.structure(fill(each[changed])) for each in (given, cleaned))
+        gains = sample.roughness(fill(given[changed])) - calmest[changed]
+        is_real = after.beats(before._replace(sigma=0 * before.sigma)) & (gains > _LEAST_SPIKE_GAIN)
+        restored = changed[~is_real]
         cleaned[restored] = given[restored]
     return cleaned.reshape(y.shape)
 

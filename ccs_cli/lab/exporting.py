@@ -114,7 +114,8 @@ class Listing(NamedTuple):
     def arrays(self, dtype: type) -> Arrays:
         """All `patterns` as one array of that type, and the `stride`."""
         check_array_size(self.shape)
-        patterns, done = np.empty(self.shape, dtype), 0
+        patterns: np.ndarray = np.empty(self.shape, dtype)
+        done = 0
         for batch in self.batches:
             patterns[done : done + len(batch)] = batch
             done += len(batch)

@@ -34,8 +34,8 @@ from ccs_cli.lab.structure import CHANCE, Sample, gradients, roughness, shows_a_
 from ccs_cli.limits import MAX_PIXELS, check_array_size, check_sizes
 from ccs_cli.operators.arrays import Sides, from_cells, to_cells
 from ccs_cli.operators.matrix import Matrix, MatrixChoice, sensing_matrix
-from ccs_cli.operators.ratio import DEFAULT_RATIO, Ratio, parse_ratio
 from ccs_cli.operators.named import named_patterns
+from ccs_cli.operators.ratio import DEFAULT_RATIO, Ratio, parse_ratio
 from ccs_cli.operators.transform import PAIRS, Patterns
 
 # Of several arrays in a file, the readings are the one with such a name.
@@ -132,7 +132,7 @@ def checked_shape(shape: Sequence[int], max_pixels: int = MAX_PIXELS) -> Sides:
 
 def _check_frames(convention: Convention, max_pixels: int) -> None:
     """Raises unless the frames are within the limits, and each has a reading."""
-    frames, _, count = convention.layout.index.shape
+    frames, _, count = convention.layout.indices.shape
     check_sizes([convention.places.shape] * frames, max_pixels)
     check_array_size((frames, count, math.prod(convention.places.cells)))
     is_empty = np.isnan(convention.y).all((1, 2))

@@ -59,7 +59,7 @@ def arranged_noise(sigmas: np.ndarray, layout: Layout) -> np.ndarray:
     given = layout.given
     if sigmas.squeeze().shape == given.squeeze().shape:
         arranged = layout.arranged(sigmas)
-    elif sigmas.size == max(sigmas.shape, default=1) in (1, layout.index.shape[2]):
+    elif sigmas.size == max(sigmas.shape, default=1) in (1, layout.indices.shape[2]):
         arranged = sigmas.ravel()
     else:
         shapes = f"the noise is {spell(sigmas.shape)}, but the readings are {spell(given.shape)}"

@@ -106,14 +106,18 @@ class Rig(ABC):
         """The sum of each group's readings, (..., groups). For a steady sensor all are alike."""
         return y.reshape(*y.shape[:-1], -1, self.group) @ np.ones(self.group)
 
-    def filled(self, y: np.ndarray) -> np.ndarray:
-        """The readings with a prediction in place of each NaN."""
+    def filled(self, y: np.ndarray, refined: bool = True) -> np.ndarray:
+        """The readings with a prediction in place of each NaN.
+
+        That is what its group's total calls for, or else what a flat scene would give. If
+        `refined`, it is what makes the smoothest picture, where that differs.
+        """
         gaps = np.isnan(y)
         if not gaps.any():
             return y
         guess = np.where(gaps, self.brightness(y) * self.sums, y)
         if self.group == 1:
-            return self._refined(guess, gaps)
+            return self._refined(guess, gaps) if refined else guess
         shortfall = np.nan_to_num(quantile(self.totals(y)) - self.totals(guess))
         return guess + gaps * (shortfall / np.maximum(self.totals(gaps), 1)).repeat(self.group, -1)
 
@@ -199,8 +203,8 @@ class ShownRig(Rig):
         return (on_mean - np.einsum("gsk,gk->gs", on_own, as_own)).ravel()
 
     def _pixels(self, detail: np.ndarray) -> np.ndarray:
-        in_groups = detail.reshape(*detail.shape[:-1], -1, self.group, 1)
-        own = sum(in_groups[..., step, :] * self.inverse[:, step] for step in range(self.group))
+        in_groups = detail.reshape(*detail.shape[:-1], -1, self.group)
+        own = np.einsum("...gs,gsk->...gk", in_groups, self.inverse)
         coefficients = np.zeros((*detail.shape[:-1], self.basis.rows), np.float32)
         coefficients[..., 1:] = own.reshape(*detail.shape[:-1], -1)[..., self.has_own.ravel()]
         return self.basis.spread(coefficients)

@@ -42,6 +42,8 @@ _SAMPLE_SIDE = 256
 _BRIGHT_START = 0.8
 # Fewer readings of a block than this may fail to show a real scene, so they are never refused.
 _FEWEST_TO_REFUSE = 100
+# Named patterns cannot be the wrong ones, so refusing their readings is worth less risk.
+_FEWEST_NAMED_TO_REFUSE = 1000
 # Noise reaches this many sigmas less than once in a million draws.
 _BEYOND_NOISE = 5.0
 # A scene of a few bright pixels needs about so many readings for each, and this many are sought.
@@ -140,7 +142,7 @@ class Sample:
         """The structure of each frame, against so many `trials` of random signs."""
         y, group = self.rig.filled(self.levelled(y)), self.rig.group
         shape = trials, 1, y.shape[1], y.shape[2] // group
-        signs = np.random.default_rng(0).choice(np.int8([-1, 1]), shape).repeat(group, 3)
+        signs = np.random.default_rng(0).choice(np.array([-1, 1], np.int8), shape).repeat(group, 3)
         by_chance = np.stack([roughness(gradients(self.pictures(y, each))) for each in signs])
         sigma = np.hypot(by_chance.std(0), _LEAST_SIGMA / self.freedom)
         return Structure(by_chance.mean(0) - self.roughness(y), sigma)
@@ -169,7 +171,8 @@ def _has_points(rows: np.ndarray, y: np.ndarray) -> bool:
 
 def shows_a_scene(sample: Sample, y: np.ndarray, rows: np.ndarray | None) -> bool:
     """False only if the readings look like noise in every way. `rows` are a matrix's patterns."""
-    if np.count_nonzero(~np.isnan(y), 2).max() < _FEWEST_TO_REFUSE * sample.rig.group:
+    fewest = _FEWEST_NAMED_TO_REFUSE if rows is None else _FEWEST_TO_REFUSE
+    if np.count_nonzero(~np.isnan(y), 2).max() < fewest * sample.rig.group:
         return True
     rig, filled = sample.rig, sample.rig.filled(y)
     vectors = filled.reshape(-1, y.shape[2])
@@ -180,9 +183,12 @@ def shows_a_scene(sample: Sample, y: np.ndarray, rows: np.ndarray | None) -> boo
         limit = _BEYOND_NOISE * robust_sigma(varying).item()
         if np.abs(varying).max() >= limit or abs(varying @ sums) > limit * np.linalg.norm(sums):
             return True  # a few patterns stand out, or the readings follow the patterns' brightness
-    if sample.structure(filled).beats(NO_STRUCTURE).any():
-        return True
-    if rows is None:
-        return starts_bright(filled)
+    pixels = sample.pictures(sample.levelled(filled)).ravel()
+    pixels = pixels - quantile(pixels)
+    by_chance = (math.sqrt(2 * math.log(len(pixels))) + 1) * robust_sigma(pixels)
+    if np.nanmax(pixels) > by_chance or sample.structure(filled).beats(NO_STRUCTURE).any():
+        return True  # a star stands out, or the picture has structure
+    if rows is None:  # light that is too faint for the flat pattern to stand out is a scene too
+        return starts_bright(filled) or limit / len(vector) ** 0.5 < abs(vector.mean()) < limit
     in_pairs = len(busiest) == 2 * len(rows)
     return _has_points(rows, busiest[::2] - busiest[1::2] if in_pairs else busiest)

@@ -52,9 +52,9 @@ def assert_left_alone(right):
     assert right.score(found, initial=True) > right.score(ideal, initial=True) - 0.5
 
 
-@pytest.mark.parametrize("number", range(0, 66, 2))
+@pytest.mark.parametrize("number", range(26))
 def test_a_correct_experiment_is_neither_refused_nor_corrected(number):
-    right = simulation.correct(number * 3 + number // 2, seed=2)
+    right = simulation.correct(number, seed=2)
     notices = []
     found = export_measurements(right.imported(notices))["y"].ravel()
     ideal = export_measurements(right.ideally_imported())["y"].ravel()
