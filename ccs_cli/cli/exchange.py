@@ -180,9 +180,9 @@ def export(
         return list_patterns(model, ratio, options.choose_matrix(*sensing), size, pairs, as_images)
 
     if as_images:
-        device = _parse_shape(projector) if projector else None
-        check_sizes([device] if device else [], max_pixels)
-        _write_images(output, patterns().on_device(device) if device else patterns(), quiet)
+        listing = patterns().on_device(_parse_shape(projector)) if projector else patterns()
+        check_sizes([listing.shape[1:]], max_pixels)
+        _write_images(output, listing, quiet)
         return
     suffix = f".{array_format or 'npz'}"
     (job,) = plan([split_name(source)[0]], output, suffix, also_read=[model, matrix])

@@ -162,7 +162,7 @@ class Layout(NamedTuple):
 
     def arranged(self, array: np.ndarray) -> np.ndarray:
         """Arranges an array that has the shape of the user's. NaN stands for MISSING."""
-        return np.append(array, np.nan)[self.indices]
+        return np.append(array, np.nan).take(self.indices)
 
     @property
     def y(self) -> np.ndarray:
