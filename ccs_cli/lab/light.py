@@ -22,7 +22,7 @@ _LEAST_GAIN = 0.02
 # Totals also vary with the pattern, so a fault must lower theirs by more: to half their variance.
 LEAST_GAIN_OF_TOTALS = 0.35
 # The degrees of the Legendre polynomials in time that may describe drift.
-_DRIFT_DEGREES = 0, 2, 4, 8, 16
+_DRIFT_DEGREES = 0, 1, 2, 4, 6, 8, 12, 16
 _GROUPS_PER_DEGREE = 12
 # A fault below this share of the light is ignored, and one of the lamp above that is not believed.
 _LEAST_CHANGE = 1e-3
@@ -31,6 +31,8 @@ _MOST_CHANGE = 0.5
 # more than this share of the light must exceed the scene's range so many times, or it may be real.
 _SMALL_FAULT = 0.04
 _OUT_OF_RANGE = 2.0
+# The greys of phase steps are wrong by up to about this share of the light, if shown in 8 bits.
+_GREY_ERROR = 5e-3
 # A dark level within this many sigmas of 0 is only the noise of the first reading.
 _DARK_SIGMAS = 5.0
 
@@ -174,7 +176,8 @@ def _dark_of_first_group(sample: Sample, y: np.ndarray) -> np.ndarray:
         return np.zeros((len(y), 1))
     intercept = np.linalg.pinv(np.column_stack([np.ones(rig.group), sums]))[0]
     darks, steps = y[..., : rig.group] @ intercept, np.diff(rig.residuals(y))
-    least = _DARK_SIGMAS * robust_sigma(steps)[..., 0] + _LEAST_CHANGE * np.abs(y).max()
+    least = _DARK_SIGMAS * robust_sigma(steps)[..., 0]
+    least += (_LEAST_CHANGE if rig.group == 2 else _GREY_ERROR) * np.abs(y).max()
     is_real = (np.abs(darks) > least) & (np.abs(steps[..., 0]) < least + np.abs(darks) / 2)
     return darks.mean(1, keepdims=True) * (is_real.mean(1, keepdims=True) > 0.5)
 
