@@ -1,6 +1,5 @@
 """One decoder for any operator."""
 
-from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -120,23 +119,10 @@ def test_progress_moves_within_one_picture(small):
     assert shares == sorted(shares) and shares[:5] == pytest.approx([0.2, 0.4, 0.6, 0.8, 1])
 
 
-def test_training_from_nothing_learns_and_its_weights_decode_any_matrix(
-    ccs_here, photo, monkeypatch
-):
+def test_weights_trained_from_nothing_decode_any_matrix(ccs_here, photo, monkeypatch):
+    """tests/training/test_general_scenes.py shows that training learns."""
     monkeypatch.setattr("ccs_cli.training.loop.plot_log", lambda log, target: None)
     image = photo[:64, 200:264, 1]
     Image.fromarray(photo[:200, 150:400]).save("photo.png")
-    encoded, scores = encode(image, Fraction(1, 4), model="global"), []
-    for steps, rate in ((1, 1e-9), (10, 0.004)):
-        ccs_cli.train(
-            ".",
-            f"{steps}.safetensors",
-            model="global",
-            steps=steps,
-            rate=rate,
-            crop=32,
-            device="cpu",
-        )
-        scores.append(psnr(decode(encoded, f"{steps}.safetensors"), image))
-    assert scores[1] > scores[0] + 0.1
-    assert psnr(decode(encode(image, **GAUSSIAN), "10.safetensors"), image) > 24
+    ccs_cli.train(".", "2.safetensors", model="global", steps=2, rate=1e-4, crop=32, device="cpu")
+    assert psnr(decode(encode(image, **GAUSSIAN), "2.safetensors"), image) > 24

@@ -102,6 +102,23 @@ def test_scenes_get_a_few_passes_and_are_replaced_in_place(photo):
     assert (counts[1:4] > 15).all() and counts[4] > 3 and counts[5:].sum() < 12
 
 
+@pytest.mark.parametrize("seed", [0, 1])
+def test_the_decoder_learns_a_batch_that_it_sees_again_and_again(photo, seed):
+    objective = GeneralObjective(build_network(TINY), ObjectiveOptions())
+    adam = torch.optim.Adam(objective.network.decoder.parameters(), 0.01)
+    scores = []
+    for _ in range(15):
+        torch.manual_seed(seed)
+        objective.scenes.clear()
+        adam.zero_grad()
+        with torch.enable_grad():
+            loss, psnr = objective(crops_of(photo[100:], 3, 32))
+            loss.backward()
+        adam.step()
+        scores.append(psnr.item())
+    assert scores[-1] > scores[0] + 0.3
+
+
 def test_a_matrix_is_posed_as_in_decoding(photo):
     matrix = ccs_cli.sensing_matrix("gaussian", "1/4", block=12)
     network = load_network(for_matrix(matrix, find_weights("global")))
