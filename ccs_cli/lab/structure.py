@@ -40,6 +40,8 @@ _SAMPLE_SIDE = 256
 
 # No pattern collects more light than a flat one. Noise may leave the flat one at this share.
 _BRIGHT_START = 0.8
+# That must show in over this share of the frames. The others may be dark.
+_LIT_FRAMES = 0.7
 # Fewer readings of a block than this may fail to show a real scene, so they are never refused.
 _FEWEST_TO_REFUSE = 100
 # Named patterns cannot be the wrong ones, so refusing their readings is worth less risk.
@@ -150,8 +152,11 @@ class Sample:
 
 def starts_bright(y: np.ndarray) -> bool:
     """Whether in most frames the first reading stands out most, as that of a flat pattern must."""
-    sizes = np.nan_to_num(np.abs(y - quantile(y))).sum(1)
-    return bool(np.mean(sizes[:, 0] > _BRIGHT_START * sizes.max(1)) > 0.5)
+    excess = np.nan_to_num(y - quantile(y))
+    firsts = excess[..., 0].sum(1)
+    # Light has one sign in all frames, though the detector may invert it.
+    is_bright = firsts * np.sign(firsts.sum()) > _BRIGHT_START * np.abs(excess).sum(1).max(1)
+    return bool(is_bright.mean() > _LIT_FRAMES)
 
 
 def _has_points(rows: np.ndarray, y: np.ndarray) -> bool:
