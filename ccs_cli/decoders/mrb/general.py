@@ -298,7 +298,7 @@ class GeneralNetwork(Network):
         return bool(max(detail.abs().max(), brightness.max() - brightness.min()) < _FLAT_TOLERANCE)
 
     def chroma_from_luma(
-        self, known: Tensor, rows: int, noise: Tensor, luma: Tensor, low_precision: bool
+        self, known: Tensor, rows: int | Tensor, noise: Tensor, luma: Tensor, low_precision: bool
     ) -> Tensor:
         """Estimates the planes Cb and Cr of each image in turn, (2n, H, W).
 

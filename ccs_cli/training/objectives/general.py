@@ -271,7 +271,8 @@ class GeneralObjective(Objective):
 
     def _validation_problem(self, planes: Tensor) -> tuple[Tensor, Problem, Project]:
         """Senses planes as the encoder does. Returns the sensed part, its problem, and P."""
-        operator = Mixing(*planes.shape[1:], band_shares(_VALIDATION_RATIO, LUMA_STEEPNESS))
+        side = planes.shape[1]
+        operator = Mixing(side, side, band_shares(_VALIDATION_RATIO, LUMA_STEEPNESS))
         back_projection = operator.project(self.network.operator.sense(planes))
         problem = self.network.problem_from_back_projection(back_projection, operator.coverage, 0)
         return planes, problem, operator.project

@@ -35,7 +35,12 @@ _DISC_SHARPNESS = 5, 80  # the slope of its edge, in the same units
 def _text_crops(side: int, device: torch.device) -> Tensor:
     """A view of every square of a sheet of text, (tops, lefts, side, side). Ink is 0, paper 1."""
     sheet = draw_sheet_of_text(side + _SHEET_SLACK, np.random.default_rng(0))
-    return torch.tensor(np.float32(sheet) / 255).to(device).unfold(0, side, 1).unfold(1, side, 1)
+    return (
+        torch.tensor(np.asarray(sheet, np.float32) / 255)
+        .to(device)
+        .unfold(0, side, 1)
+        .unfold(1, side, 1)
+    )
 
 
 def with_text(rgb: Tensor) -> Tensor:

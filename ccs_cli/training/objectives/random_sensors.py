@@ -14,11 +14,11 @@ import torch
 from scipy.linalg import block_diag, hadamard
 from torch import Tensor
 
-from ccs_cli.operators.arrays import rows_first, rows_last
+from ccs_cli.operators.arrays import Array, rows_first, rows_last
 from ccs_cli.operators.dct import dct_matrix
 from ccs_cli.operators.lattice import CELL
 from ccs_cli.operators.mixing import BANDS, CHROMA_STEEPNESS, Mixing, band_shares
-from ccs_cli.training.objectives.base import Interval, between, log_between
+from ccs_cli.training.objectives.base import between, log_between
 
 _ROWS = CELL**2  # of the lattice
 _SORT_KEYS = 2**31  # random keys below this put the members of a group in a random order
@@ -75,7 +75,7 @@ class _MixingConstants(NamedTuple):
     band: Tensor  # (256,): the band of each row
     along_rows: Tensor  # (256, 256): a DCT within each band
     along_cells: Tensor  # a DCT of a run of cells
-    turn: Tensor  # (256, cells), from 0 to 1: a mixed coefficient is kept at any coverage above it
+    turn: Tensor  # (256, cells): the least coverage at which each mixed coefficient is kept
 
 
 @cache
@@ -83,7 +83,7 @@ def _mixing_constants(cells: int, device: torch.device) -> _MixingConstants:
     sizes = [band.stop - band.start for band in BANDS]
     run = max(length for length in range(1, _MOST_MIXED_CELLS + 1) if cells % length == 0)
     rng = np.random.default_rng(0)
-    turns = [rng.permutation(size * cells) / (size * cells) for size in sizes]
+    turns = [(rng.permutation(size * cells) + 1) / (size * cells) for size in sizes]
     floats = (
         block_diag(*map(dct_matrix, sizes)),
         dct_matrix(run),
@@ -121,7 +121,7 @@ class GlobalSensors(NamedTuple):
         by_cell = rows_last(coefficients)
         x = _shuffled(by_cell.reshape(patches, -1), self.order, self.signs)
         x = (x.view(-1, len(along_cells)) @ along_cells.T).view_as(x)
-        x = along_rows.T @ (along_rows @ x * (turn < self.coverage))
+        x = along_rows.T @ (along_rows @ x * (turn <= self.coverage))
         x = (x.reshape(-1, len(along_cells)) @ along_cells).view(x.shape)
         return rows_first(_unshuffled(x, self.order, self.signs).view(by_cell.shape))
 
@@ -159,17 +159,17 @@ class _Design(NamedTuple):
     Once designs are drawn for a batch, each field is a tensor with an entry for each sensor.
     """
 
-    first: np.ndarray  # A, (side, side)
-    second: np.ndarray  # B
-    source: np.ndarray  # (side,): the shuffle takes each group of places in AXAᵀ,
-    target: np.ndarray  # and puts it in a random order at the places of the same group here
-    position: np.ndarray  # places of one position share their random numbers, so blocks are alike
-    frequency: np.ndarray  # of each place in BXBᵀ
-    extent: int  # the side of the square that is sensed, from the top left corner
-    ratios: Interval = (0.03, 0.6)
-    powers: Interval = (0.3, 4)
-    jitters: Interval = _RANDOM
-    passes: int = 4  # that the decoder needs for such a sensor
+    first: Array  # A, (side, side)
+    second: Array  # B
+    source: Array  # (side,): the shuffle takes each group of places in AXAᵀ,
+    target: Array  # and puts it in a random order at the places of the same group here
+    position: Array  # places of one position share their random numbers, so blocks are alike
+    frequency: Array  # of each place in BXBᵀ
+    extent: Array  # the side of the square that is sensed, from the top left corner
+    ratios: Array = (0.03, 0.6)
+    powers: Array = (0.3, 4)
+    jitters: Array = _RANDOM
+    passes: Array = 4  # that the decoder needs for such a sensor
 
 
 def _walsh(size: int) -> np.ndarray:
