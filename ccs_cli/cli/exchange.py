@@ -181,7 +181,7 @@ def export(
 
     if as_images:
         listing = patterns().on_device(_parse_shape(projector)) if projector else patterns()
-        check_sizes([listing.shape[1:]], max_pixels)
+        check_sizes([(listing.shape[1], listing.shape[2])], max_pixels)
         _write_images(output, listing, quiet)
         return
     suffix = f".{array_format or 'npz'}"
