@@ -51,7 +51,10 @@ def ccs(tmp_path, monkeypatch, small):
 
 @pytest.fixture
 def ccs_here(ccs, monkeypatch, capfd):
-    """Like `ccs`, but in this process, which is far quicker. Returns what was printed, as `.out` and `.err`."""
+    """Like `ccs`, but in this process, which is far quicker.
+
+    Returns what was printed, as `.out` and `.err`.
+    """
     from ccs_cli import atomic
     from ccs_cli.cli import app
 

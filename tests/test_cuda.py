@@ -17,7 +17,7 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a C
 
 RATES = [{}, {"ratio": "1/2"}, {"ratio": "1/16", "plain": True}, {"bpp": 0.5}]
 CASES = [rate | {"model": model} for model in ("adaptive", "multirate", "global") for rate in RATES]
-CASES += [{"matrix": name, "ratio": "1/4"} for name in ("gaussian", "walsh")]
+CASES += [{"matrix": name, "ratio": "1/4"} for name in ("gaussian", "walsh", "gsm")]
 
 
 @pytest.mark.parametrize("options", [*CASES, {"model": "mrccsnet", "gray": True}], ids=str)
@@ -43,6 +43,18 @@ def test_an_exact_file_stays_exact_in_a_program_that_allows_tf32(model, precisio
         torch.set_float32_matmul_precision("highest")
 
 
+@pytest.mark.parametrize("options", [{"model": "global"}, {"matrix": "gaussian"}], ids=str)
+def test_best_and_the_estimate_agree_with_the_cpu(small, options):
+    encoded = encode(small[..., 1], "1/4", **options)
+    cpu, cuda, again = (
+        Decoder(device=device, best=True).check(encoded)[0] for device in ("cpu", "cuda", "cuda")
+    )
+    scores = [psnr(each.picture.pixels, small[..., 1]) for each in (cpu, cuda)]
+    assert scores[1] == pytest.approx(scores[0], abs=0.3)
+    assert cuda.estimated_psnr == pytest.approx(cpu.estimated_psnr, abs=0.5)
+    np.testing.assert_array_equal(cuda.picture.pixels, again.picture.pixels)
+
+
 def test_solvers_run_on_cuda(small, tmp_path):
     Image.fromarray(small).save(tmp_path / "a.png")
     cpu, cuda = (
@@ -59,6 +71,7 @@ def test_solvers_run_on_cuda(small, tmp_path):
     "model",
     [
         ModelConfig("adaptive", widths=(32, 64, 96), blocks=2),
+        ModelConfig("global", widths=(32, 64, 96), blocks=2),
         ModelConfig("multirate", blocks=2),
         ModelConfig("csnet", 16),
     ],

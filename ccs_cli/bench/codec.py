@@ -265,5 +265,6 @@ class NetworkMethod:
 # The methods that take any matrix, with no training for it.
 ANY_MATRIX_METHODS: dict[str, Method] = {
     "initial": NetworkMethod(DEFAULT_MODEL, decoding={"initial": True, "device": "cpu"}),
+    "best": NetworkMethod(GENERAL_MODEL, decoding={"best": True}),
     **{name: partial(_on_matrix, method=name) for name in METHODS},
 }

@@ -63,6 +63,9 @@ def decode(
     fast: Annotated[
         bool, Option("--fast", help="Take the early exit: faster, and a little worse.")
     ] = False,
+    best: Annotated[
+        bool, Option("--best", help="Learn from the picture: better, and tens of times slower.")
+    ] = False,
     check: Annotated[
         bool, Option("--check", help="Estimate the error, as is done for imported scenes.")
     ] = False,
@@ -111,8 +114,9 @@ def decode(
     check_quality(quality, wanted or "png")
     writes_to_folder = output is not None and first.target is not None and not first.named
     splits_pages = writes_to_folder and wanted is not None and not FORMATS[wanted].pages
-    map_job = error_map and Job(first.source, error_map, named=True)
-    if map_job:
+    map_job = None
+    if error_map:
+        map_job = Job(first.source, error_map, named=True)
         if len(jobs) > 1 or splits_pages:
             raise OptionError("--error-map goes with one input and one output file")
         format_of(error_map)
@@ -130,6 +134,7 @@ def decode(
         device=device,
         initial=initial,
         fast=fast,
+        best=best,
         noise=noise,
         device_index=device_index,
         matrix=matrix,

@@ -6,7 +6,7 @@ decoders/choice.py makes the choice. Here it gets a part of one page, and is app
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -80,8 +80,8 @@ def choose_settings(
 ) -> Settings:
     """Chooses once for all frames of an imported file, on the one with the most energy.
 
-    `rival` loads a decoder that may replace the `reconstructor`. `is_noise_stated` is true if the user of the decoder
-    gave the noise that the pages hold.
+    `rival` loads a decoder that may replace the `reconstructor`. `is_noise_stated` is true if the
+    pages hold a noise that was given at decoding.
     """
     readings = pages[0].header.readings
     if not (readings and reconstructor.predicts(sensor.operator_of(pages[0].header, 0))):
@@ -94,10 +94,12 @@ def choose_settings(
         return Settings(reconstructor)
 
     from ccs_cli.decoders.choice import choose
+    from ccs_cli.decoders.estimator import Estimator
 
     page = max(pages, key=lambda each: _energy_by_cell(each).sum())
     luma, *_ = sensor.measurements(page, *_busiest_part(page))
-    choice = choose(luma, reconstructor, rival and rival(), knowledge, may_rescale)
+    decoders = cast(tuple[Estimator, Estimator | None], (reconstructor, rival and rival()))
+    choice = choose(luma, *decoders, knowledge, may_rescale)
     is_kept = knowledge is NoiseKnowledge.STATED or choice.noise == luma.noise.item()
     noise = None if is_kept else choice.noise * units_per_level(page.header)
     return Settings(choice.decoder, choice.gain, noise)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -35,7 +35,7 @@ from ccs_cli.images.picture import Picture
 from ccs_cli.images.planes import MID_GREY
 from ccs_cli.images.view import Crop, Scale, block_means, make_view
 from ccs_cli.images.write import check_quality, format_of
-from ccs_cli.operators.matrix import MatrixChoice, offered
+from ccs_cli.operators.matrix import MatrixChoice, as_given_matrix
 from ccs_cli.sensing.sensor import Sensor
 
 # Passes of the general decoder. A limit of our choice, far above the default of 3.
@@ -88,6 +88,7 @@ class Decoder:
         method: "general" or a solver, in place of the model's own decoder.
         initial: Stop at the linear image, which needs no torch.
         fast: Take the network's early exit, which is faster and a little worse.
+        best: Let the general decoder learn from the picture, which is far slower.
         passes: How many passes the general decoder makes.
         consistent: If false, a network's picture may contradict the measurements.
 
@@ -112,6 +113,7 @@ class Decoder:
         device: str = "auto",
         initial: bool = False,
         fast: bool = False,
+        best: bool = False,
         noise: float | None = None,
         tile: int | None = None,
         device_index: int = 0,
@@ -131,6 +133,8 @@ class Decoder:
             raise OptionError(
                 f"--passes is from 1 to {_MAX_PASSES}, and goes with neither --initial nor --fast"
             )
+        if best and (initial or fast or method in SOLVERS):
+            raise OptionError("--best goes with neither --initial, --fast nor a solver")
         if noise is not None and not 0 <= noise <= _MAX_NOISE:
             raise OptionError(f"the noise sigma must be from 0 to {_MAX_NOISE} grey levels")
         if method not in (None, GENERAL_METHOD, *SOLVERS):
@@ -142,11 +146,11 @@ class Decoder:
         self.method = method
         self.initial = initial
         self.consistent = consistent
-        self.matrix = None if matrix is None else offered(matrix)
+        self.matrix = None if matrix is None else as_given_matrix(matrix)
         self.noise = noise
         self.tile = tile
         self.view = make_view(crop, scale)
-        self._options = RunOptions(device, device_index, fast, bfloat16, passes)
+        self._options = RunOptions(device, device_index, fast, bfloat16, passes, best)
         self._settings_by_file: WeakKeyDictionary[Encoded, Settings] = WeakKeyDictionary()
 
     def decode(self, encoded: Encoded | File) -> np.ndarray:
@@ -331,16 +335,6 @@ class Decoder:
         return array if is_colour else array[..., 0]
 
 
-def decode(
-    encoded: Encoded | File,
-    model: ModelChoice | None = None,
-    *,
-    device: str = "auto",
-    matrix: MatrixChoice | None = None,
-    method: str | None = None,
-    crop: Crop | None = None,
-    scale: Scale | None = None,
-) -> np.ndarray:
-    """Short for `Decoder(model, ...).decode(encoded)`."""
-    decoder = Decoder(model, device=device, matrix=matrix, method=method, crop=crop, scale=scale)
-    return decoder.decode(encoded)
+def decode(encoded: Encoded | File, model: ModelChoice | None = None, **options: Any) -> np.ndarray:
+    """Short for `Decoder(model, **options).decode(encoded)`."""
+    return Decoder(model, **options).decode(encoded)

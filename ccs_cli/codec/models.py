@@ -249,7 +249,12 @@ def load_reconstructor(decoder: Weights | str, options: RunOptions) -> Reconstru
     from ccs_cli.decoders.estimator import NetworkEstimator
 
     weights = find_weights(GENERAL_MODEL if decoder == GENERAL_METHOD else decoder)
-    return NetworkEstimator(load_network(weights), options)
+    network = load_network(weights)
+    if not options.best:
+        return NetworkEstimator(network, options)
+    if not network.passes:  # only the general decoder has passes
+        raise ModelError("--best needs the general decoder, as for --model global or a --matrix")
+    return resolve("decoders.best:Best")(network, options)
 
 
 def own_ratio(weights: Weights) -> Fraction | None:

@@ -18,7 +18,7 @@ from ccs_cli.container.hdf5 import SIGNATURE
 from ccs_cli.errors import CcsError, FormatError, OptionError
 from ccs_cli.images.exif import EXIF_PREFIX, exif_for_file
 from ccs_cli.images.formats.pillow import metadata_of
-from ccs_cli.images.metadata import from_info, with_kept
+from ccs_cli.images.metadata import from_info, with_filtered_metadata
 from ccs_cli.images.picture import ORIENTATION_TAG, Picture
 from ccs_cli.images.read import as_pictures
 from ccs_cli.images.view import FACTORS
@@ -173,7 +173,7 @@ def _picture_of(frame: Image.Image, options: dict[str, Any]) -> Picture:
     own = metadata_of(frame)._asdict() if options.get("keep_metadata") else {}
     metadata = from_info(own | options)
     _warn_of_orientation(metadata.exif)
-    return with_kept(picture, metadata)
+    return with_filtered_metadata(picture, metadata)
 
 
 def _warn_of_orientation(data: bytes) -> None:

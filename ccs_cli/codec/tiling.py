@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
 
@@ -21,6 +21,9 @@ from ccs_cli.errors import CcsError
 from ccs_cli.images.planes import MID_GREY, Span, in_cells, to_ycbcr
 from ccs_cli.images.view import Region, View, region_tiles
 from ccs_cli.sensing.sensor import Measurements, Sensor
+
+if TYPE_CHECKING:
+    from ccs_cli.decoders.estimator import Estimator
 
 # Pixels a side. If a device runs out of memory, tiles are halved down to this limit of our
 # choice. Smaller ones would consist mostly of margin.
@@ -133,7 +136,7 @@ class TiledReconstruction:
 
         levels = windows.astype(np.float32)
         decoded = to_ycbcr(levels)[0] if levels.shape[-1] == 3 else levels[..., 0]
-        found = estimate_errors(self.reconstructor, luma, decoded - MID_GREY)
+        found = estimate_errors(cast("Estimator", self.reconstructor), luma, decoded - MID_GREY)
         for tile, squared in zip(batch, found.squared, strict=True):
             assert tile.output.errors
             tile.output.errors.squared[tile.in_output] = squared[tile.in_window]
@@ -157,7 +160,6 @@ class TiledReconstruction:
                 page, pixels, _ = tile.output
                 core = window[tile.in_window]
                 pixels[tile.in_output] = to_samples(core, page.header) if needs_conversion else core
-            tile_progress.set(lambda share: None)
             if batch[0].output.errors:
                 self._estimate_errors(batch, planes[0], windows)
             finished += len(batch)

@@ -131,7 +131,9 @@ class Header:
     @property
     def version(self) -> int:
         """The format version that a file with this page must declare."""
-        has_new_patterns = self.matrix and {self.matrix.kind, self.matrix.ordering} & _SINCE_VERSION_4
+        has_new_patterns = (
+            self.matrix and {self.matrix.kind, self.matrix.ordering} & _SINCE_VERSION_4
+        )
         for_readings = self.readings.version if self.readings else _USUAL_VERSION
         return max(for_readings, 4 if has_new_patterns else _USUAL_VERSION)
 

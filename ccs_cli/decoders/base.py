@@ -1,7 +1,8 @@
 """The contract of a decoder, and the linear decoder. Nothing here imports torch."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from enum import Enum
 from typing import NamedTuple
@@ -21,6 +22,7 @@ class RunOptions(NamedTuple):
     fast: bool = False  # whether a network stops at its early exit
     bfloat16: bool = True  # whether a network may use bfloat16, where the hardware has it
     passes: int | None = None  # of the general decoder; None for its default
+    best: bool = False  # whether the general decoder goes on to learn from the picture
 
 
 class NoiseKnowledge(Enum):
@@ -35,6 +37,16 @@ class NoiseKnowledge(Enum):
 tile_progress: ContextVar[Callable[[float], None]] = ContextVar(
     "tile_progress", default=lambda done: None
 )
+
+
+@contextmanager
+def silent_progress() -> Iterator[None]:
+    """Within it, decoders report no progress. That is for runs that are a step of a longer task."""
+    token = tile_progress.set(lambda done: None)
+    try:
+        yield
+    finally:
+        tile_progress.reset(token)
 
 
 class TooLargeError(Exception):
@@ -59,7 +71,7 @@ class Reconstructor(ABC):
         return True
 
     def predicts(self, operator: Operator) -> bool:
-        """Says whether it can be tried on held-out readings of `operator`, to choose its settings."""
+        """Says whether it can predict held-out readings of `operator`, and so be tried on them."""
         return False
 
     @abstractmethod

@@ -37,7 +37,11 @@ _MEDIAN_OF_NORMAL = 0.6745  # the median size of a standard normal number
 # factors allow for chance: in the bound that the search starts from, and in its result.
 _SEARCH_ALLOWANCE = 1.1
 _RESULT_ALLOWANCE = 1.2
-_RUNGS = 0.0, 0.5, 1.0  # the sigmas that are tried, as shares of the bound
+_RUNGS = 0.0, 0.35, 1.0  # the sigmas that are tried, as shares of the bound
+_SHARES = np.linspace(0, 1, 21)  # those that are judged, with misses interpolated between rungs
+_PRIOR = (_SHARES + 0.1) ** -0.5  # how likely each of them is before any trial
+_EVIDENCE_PER_MISS = 2.0  # the weight of each held-out reading against that prior
+_FAINT_NOISE = 1.0  # grey levels; a result below this is taken as 0, if 0 predicted best
 # Misses count as log(miss² + this × the median miss²), so that a few large ones do not decide.
 _OUTLIER_SCALE = 3.0
 _TINY = 1e-4  # grey levels², which keeps that logarithm finite
@@ -56,6 +60,10 @@ def _robust_sigma(misses: Tensor) -> float:
     return misses.abs().median().item() / _MEDIAN_OF_NORMAL
 
 
+def _is_negligible(misses: Tensor) -> bool:
+    return bool(misses.square().mean() < _NEGLIGIBLE_MISS**2)
+
+
 def _is_clearly_better(misses: Tensor, than: Tensor) -> bool:
     """Whether one trial's misses are smaller than another's by more than chance."""
     lead = than.abs() - misses.abs()
@@ -63,12 +71,14 @@ def _is_clearly_better(misses: Tensor, than: Tensor) -> bool:
     return bool(lead.mean() > _CLEAR_LEAD * standard_error and misses.norm() < than.norm())
 
 
-def _lowest_point(losses: Tensor) -> float:
-    """Where, from 0 to 1, the parabola through the loss at each of the rungs is lowest."""
-    curvature, slope, _ = np.polyfit(_RUNGS, losses.tolist(), 2)
-    if curvature <= 0:
-        return _RUNGS[int(losses.argmin())]
-    return float(np.clip(-slope / (2 * curvature), 0, 1))
+def _weigh_shares(misses: np.ndarray) -> np.ndarray:
+    """The probability of each of the `_SHARES`, from the misses at each rung, (rungs, count)."""
+    interpolation = np.transpose([np.interp(_SHARES, _RUNGS, rung) for rung in np.eye(len(_RUNGS))])
+    squared = np.square(interpolation @ misses)
+    floor = _OUTLIER_SCALE * np.median(squared, 1).min() + _TINY
+    losses = np.log(squared + floor).sum(1)
+    weights = _PRIOR * np.exp(_EVIDENCE_PER_MISS * (losses.min() - losses))
+    return weights / weights.sum()
 
 
 class _Trials:
@@ -91,7 +101,8 @@ class _Trials:
         gain, best = 1.0, first
         for _ in range(_MAX_RANGE_TRIALS):
             peak = best.pictures.abs().max().item()
-            if _LOWEST_PEAK <= peak <= _HIGHEST_PEAK:
+            is_exact = _is_negligible(gain * best.misses)
+            if peak >= _LOWEST_PEAK and (peak <= _HIGHEST_PEAK or is_exact):
                 break
             other_gain = gain * MID_GREY / max(peak, MID_GREY / _MAX_GAIN)
             other = self.run(decoder, other_gain, [noise])
@@ -103,7 +114,7 @@ class _Trials:
     def fit_noise(
         self, decoder: Estimator, gain: float, noise_free: Tensor, measured_noise: float | None
     ) -> tuple[float, Tensor]:
-        """The sigma that predicts best, and the misses of the nearest trial.
+        """The sigma that predicts best, and the smallest misses of any trial.
 
         `noise_free` are the misses with a sigma of 0. `measured_noise` is an upper bound, if any.
         """
@@ -122,10 +133,11 @@ class _Trials:
         misses = torch.cat([noise_free[None], noisy])
         if is_plausible and not any(_is_clearly_better(lower, misses[-1]) for lower in misses):
             return bound, misses[-1]
-        floor = _OUTLIER_SCALE * misses.square().median(1).values.min() + _TINY
-        losses = (misses.square() + floor).log().mean(1)
+        probabilities = _weigh_shares(misses.double().cpu().numpy())
         tighter_bound = _RESULT_ALLOWANCE * min(map(_robust_sigma, misses)) / noise_gain
-        return min(_lowest_point(losses) * bound, tighter_bound), misses[losses.argmin()]
+        noise = min(float(probabilities @ _SHARES) * bound, tighter_bound)
+        is_none = probabilities.argmax() == 0 and gain * noise_gain * noise < _FAINT_NOISE
+        return (0.0 if is_none else noise), min(misses, key=torch.norm)
 
 
 @torch.inference_mode()
@@ -141,7 +153,8 @@ def choose(
     `rival` replaces `decoder` if it is clearly better. Without `may_rescale`, the gain is 1.
     """
     gain, noise = 1.0, measured.noise.item()
-    is_stated = knowledge is NoiseKnowledge.STATED
+    is_measured = knowledge is NoiseKnowledge.MEASURED
+    is_stated = knowledge is NoiseKnowledge.STATED or (is_measured and noise < _NEGLIGIBLE_MISS)
     with exact_float32(decoder.device):
         trials = _Trials(upload(measured, decoder.device))
         if trials.held_out.count < _MIN_HIDDEN:
@@ -151,10 +164,14 @@ def choose(
         if may_rescale:
             gain, best = trials.fit_range(decoder, first_noise, best)
         misses = best.misses[0]
+        bound = noise if is_measured else None
         if not is_stated:
-            bound = noise if knowledge is NoiseKnowledge.MEASURED else None
             noise, misses = trials.fit_noise(decoder, gain, misses, bound)
-        if rival and gain * misses.square().mean().sqrt() > _NEGLIGIBLE_MISS:
-            rival_misses = trials.run(rival, gain, [noise]).misses[0]
-            decoder = rival if _is_clearly_better(rival_misses, misses) else decoder
-    return Choice(decoder, gain, noise)
+        if not rival or _is_negligible(gain * misses):
+            return Choice(decoder, gain, noise)
+        if not _is_clearly_better(trials.run(rival, gain, [noise]).misses[0], misses):
+            return Choice(decoder, gain, noise)
+        if not is_stated:  # the better decoder is also the better judge of the noise
+            noise_free = trials.run(rival, gain, [0.0]).misses[0]
+            noise, _ = trials.fit_noise(rival, gain, noise_free, bound)
+        return Choice(rival, gain, noise)

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ccs_cli.decoders.base import silent_progress
 from ccs_cli.decoders.device import exact_float32
 from ccs_cli.decoders.estimator import Estimator, has_directions, part_of
 from ccs_cli.decoders.held_out import HeldOut, random_scenes, seeded_generator
@@ -92,28 +93,34 @@ def _decoder_misses(held_out: HeldOut, misses: Tensor, measured: Measurements) -
     return torch.maximum(mean_square - variance, _MIN_SHARE_OF_NOISE * variance) + _MIN_SQUARED_MISS
 
 
+def squared_errors(
+    decoder: Estimator, measured: Measurements, pictures: Tensor
+) -> tuple[Tensor, bool]:
+    """The fields of `TileErrors` for the `pictures` that the decoder made of `measured`."""
+    held_out = HeldOut(measured)
+    trial = held_out.trial(decoder, measured)
+
+    some = slice(None, None, -(-len(pictures) // _MAX_STAND_INS))
+    truths = stand_ins(pictures[some])
+    stand_in = sensed_like(part_of(measured, some), truths)
+    (decoded,) = decoder.stand_in_decoder.estimate([stand_in], consistent=True)
+    its_error = (decoded - truths).square().mean((1, 2))
+    its_misses = _decoder_misses(held_out, held_out.trial(decoder, stand_in).misses, stand_in)
+    is_rough = _is_rough(measured.operator, pictures)
+    calibration = _ROUGH_CALIBRATION if is_rough else _CALIBRATION
+    error_per_miss = calibration * (its_error / its_misses).mean()
+    mean_squared = error_per_miss * _decoder_misses(held_out, trial.misses, measured)
+
+    change = (trial.pictures - pictures[:, None]).square().mean(1) + _TINY
+    change = F.avg_pool2d(change, _MAP_WINDOW, 1, _MAP_WINDOW // 2, count_include_pad=False)
+    shape = change**_MAP_EXPONENT
+    return shape * (mean_squared / shape.mean((1, 2)))[:, None, None], is_rough
+
+
 @torch.inference_mode()
 def estimate_errors(decoder: Estimator, luma: Measurements, decoded: np.ndarray) -> TileErrors:
     """The errors of the planes that `decoder` made of `luma`: (n, H, W) in centred grey levels."""
-    with exact_float32(decoder.device):
-        measured = decoder.prepare(luma)
+    with exact_float32(decoder.device), silent_progress():
         pictures = torch.tensor(decoded, device=decoder.device)
-        held_out = HeldOut(measured)
-        trial = held_out.trial(decoder, measured)
-
-        some = slice(None, None, -(-len(pictures) // _MAX_STAND_INS))
-        truths = stand_ins(pictures[some])
-        known = sensed_like(part_of(measured, some), truths)
-        (known_pictures,) = decoder.estimate([known], consistent=True)
-        known_error = (known_pictures - truths).square().mean((1, 2))
-        known_misses = _decoder_misses(held_out, held_out.trial(decoder, known).misses, known)
-        error_per_miss = (known_error / known_misses).mean()
-        is_rough = _is_rough(measured.operator, pictures)
-        error_per_miss *= _ROUGH_CALIBRATION if is_rough else _CALIBRATION
-        mean_squared = error_per_miss * _decoder_misses(held_out, trial.misses, measured)
-
-        change = (trial.pictures - pictures[:, None]).square().mean(1) + _TINY
-        change = F.avg_pool2d(change, _MAP_WINDOW, 1, _MAP_WINDOW // 2, count_include_pad=False)
-        shape = change**_MAP_EXPONENT
-        squared = shape * (mean_squared / shape.mean((1, 2)))[:, None, None]
-        return TileErrors(squared.cpu().numpy(), is_rough)
+        squared, is_rough = squared_errors(decoder, decoder.prepare(luma), pictures)
+    return TileErrors(squared.cpu().numpy(), is_rough)

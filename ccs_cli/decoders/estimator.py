@@ -108,6 +108,11 @@ class Estimator(Reconstructor):
         operator, combine, _ = directions_of(measured, noise=0.0)
         return operator.correction(combine(measured.values), lambda residual: residual * known)
 
+    @property
+    def stand_in_decoder(self) -> "Estimator":
+        """What decodes the stand-in scene, from which error_estimate.py judges this decoder."""
+        return self
+
     def estimate(self, planes: Sequence[Measurements], consistent: bool) -> Sequence[Tensor]:
         """`reconstruct`, and then the guarantee if the result is to be `consistent`."""
         estimates = self.reconstruct(planes)
@@ -120,7 +125,7 @@ class Estimator(Reconstructor):
         try:
             with exact_float32(self.device):
                 estimates = self.estimate([self.prepare(plane) for plane in planes], consistent)
-            channels = to_channels(*estimates)
+            channels = list(to_channels(*estimates))
             if eight_bit:
                 channels = [channel.round_().clamp_(0, 255).byte() for channel in channels]
             levels = torch.stack(channels, 3)

@@ -22,6 +22,7 @@ _TRIAL_PIXELS = 2 * 64 * 64
 # The directions are ranked by what they see of random scenes, with at least this many cells in all.
 _PROBED_CELLS = 256
 _MIN_PROBES = 4  # scenes
+_MIN_SQUARED_LENGTH = 0.05  # of a direction that may be hidden; a usual one has 1
 
 
 class Trial(NamedTuple):
@@ -55,21 +56,26 @@ def repeated(measured: Measurements, times: int) -> Measurements:
 class HeldOut:
     """The folds of hidden directions for a batch of planes that share their operator."""
 
-    def __init__(self, measured: Measurements) -> None:
+    def __init__(self, measured: Measurements, max_folds: int = _FOLDS) -> None:
         """`measured` is on the decoder's device."""
         # Any noise above 0 weighs the directions alike, so that each has about the same noise.
         self.operator, self.combine, self.noise_gain = directions_of(measured, noise=1.0)
         planes = self.operator.adjoint(self.combine(measured.values[:1]))
         spectrum = torch.tensor(usual_spectrum())[:, None, None]
-        variances = self.operator.sense(random_scenes(planes, spectrum)).square().mean(0)
-        is_usable = (variances > 0) & measured.whole[0]
-        is_fine = is_usable & (variances <= variances[is_usable].median())
+        of_photos, of_white = (
+            self.operator.sense(random_scenes(planes, each)).square().mean(0)
+            for each in (spectrum, 1.0)
+        )
+        # A direction that the patterns hardly measure has been shortened, and holds mostly noise.
+        is_usable = (of_white > _MIN_SQUARED_LENGTH) & measured.whole[0]
+        coarseness = of_photos / of_white
+        is_fine = is_usable & (coarseness <= coarseness[is_usable].median())
 
         order = torch.randperm(int(is_fine.sum()), generator=seeded_generator())
-        fold_of = torch.full_like(variances, -1, dtype=torch.long)
+        fold_of = torch.full_like(coarseness, -1, dtype=torch.long)
         fold_of[is_fine] = order.to(planes.device) % _FOLDS
         pixels = len(measured.values) * planes.numel()
-        folds = min(max(_TRIAL_PIXELS // pixels, 1), _FOLDS)
+        folds = min(max(_TRIAL_PIXELS // pixels, 1), max_folds)
         self.hidden = torch.stack([fold_of == fold for fold in range(folds)])  # (folds, rows, h, w)
         self.count = int(self.hidden.sum())
 
@@ -78,10 +84,14 @@ class HeldOut:
         by_fold = self.combine(measured.values)[:, None].expand(-1, *self.hidden.shape)
         return by_fold[:, self.hidden]
 
+    def misses(self, pictures: Tensor, measured: Measurements) -> Tensor:
+        """The `misses` of a trial that gave those `pictures`."""
+        predicted = self.operator.sense(pictures.flatten(0, 1)).unflatten(0, pictures.shape[:2])
+        return predicted[:, self.hidden] - self.values(measured)
+
     def trial(self, decoder: Estimator, measured: Measurements) -> Trial:
         """Decodes the planes of `measured` without each fold, and predicts that fold."""
         count, folds = len(measured.values), len(self.hidden)
         known = ~self.hidden.repeat(count, 1, 1, 1)
         pictures = decoder.trial(repeated(measured, folds), known).unflatten(0, (count, folds))
-        predicted = self.operator.sense(pictures.flatten(0, 1)).unflatten(0, (count, folds))
-        return Trial(pictures, predicted[:, self.hidden] - self.values(measured))
+        return Trial(pictures, self.misses(pictures, measured))

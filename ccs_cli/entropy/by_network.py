@@ -73,7 +73,7 @@ class RoundedPatch(NamedTuple):
     """A patch that is ready to code."""
 
     means: np.ndarray  # row 0 in steps of its own, (planes, ..., h, w)
-    turns: Iterable[RoundedStage]  # in the stream's order; it may be a generator, so read it once
+    stages: Iterable[RoundedStage]  # in the stream's order; it may be a generator, so read it once
     coarseness: int = 0
     quiet_class: int | None = None  # with every row: places below this class are quiet
     levels: np.ndarray | None = None  # the step level of each cell, (..., h, w)
@@ -194,7 +194,7 @@ def encode(patch: RoundedPatch) -> CodedPatch:
     offsets, first_runs = zip(*row_zero_runs(patch.residuals(), planes), strict=True)
     runs, early, late = list(first_runs), list(first_runs), []
     counts = np.zeros((len(groups_of(planes)), len(STAGES)), int)  # see PatchReader.counts
-    for rounded in patch.turns:
+    for rounded in patch.stages:
         count = 1 + len(rounded.escapes) if every_row else len(rounded.coded)
         counts[rounded.group, rounded.stage] = count
         coded, *escapes = stage_runs(rounded)

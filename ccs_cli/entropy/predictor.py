@@ -32,7 +32,7 @@ _PATCH_CELLS = _PATCH_SIDE**2  # the most cells in a patch of any shape
 
 Patch = tuple[slice, slice]  # a rectangle of cells: down, and across
 
-UNITS = 16  # the evidence that a magnitude of one step leaves, at coarseness 0
+EVIDENCE_PER_STEP = 16  # the evidence that a magnitude of one step leaves, at coarseness 0
 _MAX_EVIDENCE = 4095  # keeps the predictor's sums under 2**24
 _MAX_ZERO_EVIDENCE = 4  # the most that a measurement leaves if it was rounded to 0, at coarseness 0
 
@@ -105,7 +105,8 @@ def contrast(means: np.ndarray) -> np.ndarray:
 class Evidence:
     """Coder 2's context model: the evidence left so far in a patch, and predictions from it.
 
-    `means` is row 0 in steps, (planes, h, w). One unit of evidence is 2**coarseness / UNITS steps.
+    `means` is row 0 in steps, (planes, h, w).
+    One unit of evidence is 2**coarseness / EVIDENCE_PER_STEP steps.
     The arrays of a stage are flat, in the order (row, plane, h, w).
     """
 
@@ -117,7 +118,7 @@ class Evidence:
             self.by_group[-1][0] = self._in_units(contrast(means[planes]))
 
     def _in_units(self, steps: np.ndarray) -> np.ndarray:
-        return np.minimum(np.rint(steps * (UNITS / 2**self.coarseness)), _MAX_EVIDENCE)
+        return np.minimum(np.rint(steps * (EVIDENCE_PER_STEP / 2**self.coarseness)), _MAX_EVIDENCE)
 
     def predict(self, stage: int, group: int) -> np.ndarray:
         """The expected magnitude of each measurement of a stage, in units of evidence."""

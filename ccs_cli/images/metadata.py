@@ -90,7 +90,7 @@ def prepare_for_storing(picture: Picture, keep_metadata: bool) -> Picture:
     return picture.with_metadata(Metadata(kept.exif, kept.xmp))
 
 
-def with_kept(picture: Picture, found: Metadata) -> Picture:
+def with_filtered_metadata(picture: Picture, found: Metadata) -> Picture:
     """Gives a picture the part of a file's unfiltered EXIF and XMP that may be kept."""
     return prepare_for_storing(picture.with_metadata(found), keep_metadata=True)
 

@@ -21,7 +21,7 @@ from ccs_cli.lab.importing import checked_shape
 from ccs_cli.lab.storing import Range, check_range
 from ccs_cli.operators.lattice import CELL, Lattice, lattice_matrices
 from ccs_cli.operators.ratio import DEFAULT_RATIO, Ratio, measurements_at, parse_ratio
-from ccs_cli.sensing.adaptive import unrounded_scale
+from ccs_cli.sensing.adaptive import guess_threshold
 from ccs_cli.sensing.scene import Scene
 from ccs_cli.sensing.selection import Choice, WithinBudget, mask_by_policy
 
@@ -88,7 +88,7 @@ def acquire(
         y.flat[places] = levels_per_unit * read(places)
 
     policy = _Measuring(measurements_at(wanted, y.size), measure_stage)
-    mask = mask_by_policy(y, unrounded_scale(y, wanted), policy)
+    mask = mask_by_policy(y, guess_threshold(y, wanted), policy)
     gain = 1.0
     if not value_range:  # the linear image tells the range far better than the means did
         middle = (low + high) / 2

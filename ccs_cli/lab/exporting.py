@@ -140,23 +140,26 @@ def _named_listing(named: Patterns, scene: Sides | None) -> Listing:
         raise OptionError("patterns that cover the whole scene need its --shape; or give a --block")
     shape = named.cell(scene or (0, 0))
     groups = named.groups_at(shape, named.ratio or DEFAULT_RATIO)
-    operator, (on_mean, on_own) = named.operator(shape, groups), named.showing(shape, groups)
-    has_own, is_binary = on_own.any(1), named.shown <= PAIRS
+    operator, (mean_gains, own_gains) = (
+        named.operator(shape, groups),
+        named.modulation(shape, groups),
+    )
+    has_own, is_binary = own_gains.any(1), named.shown <= PAIRS
     own_rows = has_own.cumsum().reshape(has_own.shape)
 
     def batches() -> Iterator[np.ndarray]:
-        for batch in _in_batches(on_mean.size, shape):
-            group, step = np.divmod(batch, on_mean.shape[1])
+        for batch in _in_batches(mean_gains.size, shape):
+            group, step = np.divmod(batch, mean_gains.shape[1])
             coefficients = np.zeros((len(batch), operator.rows), np.float32)
-            coefficients[:, 0] = on_mean[group, step]
+            coefficients[:, 0] = mean_gains[group, step]
             own_places = np.arange(len(batch))[:, None], own_rows[group]
-            np.add.at(coefficients, own_places, on_own[group, step])
+            np.add.at(coefficients, own_places, own_gains[group, step])
             patterns = operator.spread(coefficients).reshape(-1, *shape)
             # Adding 0 turns -0 into 0.
             yield patterns.round() + 0 if is_binary else patterns.clip(0, 1)
 
     dtype = np.int8 if is_binary else np.float32
-    return Listing((on_mean.size, *shape), batches(), named.grid.stride, dtype)
+    return Listing((mean_gains.size, *shape), batches(), named.grid.stride, dtype)
 
 
 def ends_of(patterns: np.ndarray) -> tuple[float, float]:

@@ -19,8 +19,8 @@ from ccs_cli.operators.base import Operator
 from ccs_cli.operators.cells import CellOperator
 from ccs_cli.operators.conjugate_gradient import conjugate_gradient
 from ccs_cli.operators.matrix import Matrix
+from ccs_cli.operators.modulation import Modulation
 from ccs_cli.operators.prior import PHOTO_SPREAD, cosine_powers, cosines, to_cosines
-from ccs_cli.operators.showing import Showing
 from ccs_cli.operators.transform import Patterns
 
 # A pattern counts as lit if its sum is this many times its length. For 0/1 patterns that holds
@@ -183,24 +183,24 @@ class OrthogonalRig(Rig):
 class ShownRig(Rig):
     """An orthonormal `basis` as a projector shows it: as 0 and 1, in pairs, or in phase steps."""
 
-    def __init__(self, basis: CellOperator, showing: Showing) -> None:
-        on_mean, on_own = showing
-        self.basis, self.showing = basis, showing
-        self.group = on_mean.shape[1]
-        self.has_own = showing.has_own
+    def __init__(self, basis: CellOperator, modulation: Modulation) -> None:
+        mean_gains, own_gains = modulation
+        self.basis, self.modulation = basis, modulation
+        self.group = mean_gains.shape[1]
+        self.has_own = modulation.has_own
         self.starts_flat = not self.has_own[0].any()
-        own_power = np.einsum("gsk,gsk->gk", on_own, on_own)
-        # The columns of `on_own` are orthogonal, so this is its pseudo-inverse.
-        self.inverse = on_own / np.where(self.has_own, own_power, 1)[:, None]
-        lengths = np.sqrt(on_mean**2 + np.einsum("gsk,gsk->gs", on_own, on_own))
-        sums = on_mean * math.sqrt(math.prod(basis.shape))
+        own_power = np.einsum("gsk,gsk->gk", own_gains, own_gains)
+        # The columns of `own_gains` are orthogonal, so this is its pseudo-inverse.
+        self.inverse = own_gains / np.where(self.has_own, own_power, 1)[:, None]
+        lengths = np.sqrt(mean_gains**2 + np.einsum("gsk,gsk->gs", own_gains, own_gains))
+        sums = mean_gains * math.sqrt(math.prod(basis.shape))
         super().__init__(sums.ravel(), lengths.ravel(), basis.shape)
 
     @cached_property
     def _mean_weights(self) -> np.ndarray:
-        on_mean, on_own = self.showing
-        as_own = np.einsum("gsk,gs->gk", self.inverse, on_mean)
-        return (on_mean - np.einsum("gsk,gk->gs", on_own, as_own)).ravel()
+        mean_gains, own_gains = self.modulation
+        as_own = np.einsum("gsk,gs->gk", self.inverse, mean_gains)
+        return (mean_gains - np.einsum("gsk,gk->gs", own_gains, as_own)).ravel()
 
     def _pixels(self, detail: np.ndarray) -> np.ndarray:
         in_groups = detail.reshape(*detail.shape[:-1], -1, self.group)
@@ -215,7 +215,7 @@ class TransformRig(ShownRig):
 
     def __init__(self, named: Patterns, scene: Sides, groups: int) -> None:
         """For the first `groups` patterns, pairs or fringes."""
-        super().__init__(named.operator(scene, groups), named.showing(scene, groups))
+        super().__init__(named.operator(scene, groups), named.modulation(scene, groups))
         self.rows = self.basis.rows
 
     def stored(self, y: np.ndarray, weights: np.ndarray) -> Stored:
@@ -224,7 +224,7 @@ class TransformRig(ShownRig):
         if self.leans_on_first and not weights[..., 0].all():
             # Every coefficient needs the mean, and the one reading that gives it is missing.
             mean = self.means(self.filled(y))[..., 0] * root_of_pixels
-        values, precisions = self.showing.solve(np.nan_to_num(y) * weights, weights, mean)
+        values, precisions = self.modulation.solve(np.nan_to_num(y) * weights, weights, mean)
         precisions[~weights.any(-1)] = 0
         return Stored(values, precisions, root_of_pixels * np.eye(1, self.basis.rows)[0])
 
@@ -376,8 +376,11 @@ def matrix_rig(matrix: Matrix) -> Rig:
     """The rig of a user's or a seeded matrix. It is kept, so that it is factorised only once."""
     if not matrix.operator.orthogonal:
         return DenseRig(matrix)
-    basis, showing = matrix.operator.orthogonal
-    if showing is None:
+    basis, modulation = matrix.operator.orthogonal
+    if modulation is None:
         return OrthogonalRig(matrix)
-    lengths = matrix.lengths.reshape(showing.on_mean.shape)
-    return ShownRig(basis, Showing(showing.on_mean * lengths, showing.on_own * lengths[..., None]))
+    lengths = matrix.lengths.reshape(modulation.mean_gains.shape)
+    return ShownRig(
+        basis,
+        Modulation(modulation.mean_gains * lengths, modulation.own_gains * lengths[..., None]),
+    )

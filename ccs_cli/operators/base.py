@@ -34,7 +34,7 @@ class LatticeForm(NamedTuple):
     coverage: np.ndarray  # (256,): the share of each of the lattice's rows that is measured
     regions: list[tuple[slice, slice]]  # cells, down and across, that are sensed apart from others
     coefficients: Callable[[Array], Array]  # those of Φᵀy, for the whole plane, from y
-    projections: list[Callable[[Array], Array]]  # for each region, ΦᵀΦ on its coefficients
+    projections: Sequence[Callable[[Array], Array]]  # for each region, ΦᵀΦ on its coefficients
 
 
 class Orthonormalised(NamedTuple):
@@ -56,6 +56,7 @@ class Operator(ABC):
     on_grid = False  # whether y's last axes are cells, so that a residual has a place in the plane
     senses_cells_apart = False  # whether each measurement sees its own cell and nothing else
     mixes_bands = False  # whether it is a global GSM, which takes a share of every size of detail
+    shape: Sides  # of such a cell, in pixels
     has_low_rows = False  # whether the first rows hold a coarse picture, in cells of 16 pixels
     shares: tuple[int, ...] = ()  # for a file's header: how much of each band is kept, if any
     kernel: Array = None  # the operator as one (rows, 48, 48) kernel at stride 16, if it is one
@@ -90,14 +91,15 @@ class Operator(ABC):
         """
         return None
 
+    def without_noise(self) -> "Operator":
+        """The operator from which `with_noise` made this one."""
+        return self
+
     def with_noise(self, noise: float, weights: np.ndarray | None) -> "Operator":
         """The operator for noisy measurements, if its initial reconstruction can allow for that.
 
         Each measurement is multiplied by its weight, (h, w, rows), and then has the sigma `noise`.
         """
-        return self
-
-    def to(self, device: Any) -> "Operator":
         return self
 
     def orthonormalised(self, noise: float, weighted: bool = False) -> Orthonormalised:

@@ -28,6 +28,8 @@ _SQUARE_SIDE = 16  # pixels; a scene with a side of 16 has squares of 8
 # The first code of every band comes at a finite turn, and so does the last, as if the share of
 # codes that are taken ran from 1/32 below 0 to 1/32 above 1.
 _OVERSHOOT_DIVISOR = 32
+# Pixels. A scene up to this size has few calm parts, so its fine functions wait longer.
+_SMALL_SCENE = 64 * 64
 
 
 class _Layout(NamedTuple):
@@ -83,10 +85,13 @@ def _layout(shape: Sides) -> _Layout:
     signs = np.where(for_functions & 1, np.float32(-1), np.float32(1))
     codes = for_codes.argsort(1, kind="stable")
 
-    # The odds of the share of a channel's codes that are taken, times its rarity, give its turn.
+    # The odds of the share of a channel's codes that are taken, times its delay, give its turn.
     share = _OVERSHOOT_DIVISOR * np.arange(squares) + _OVERSHOOT_DIVISOR // 2
     odds = (share + squares) / (_OVERSHOOT_DIVISOR * squares - share + squares)
-    turns = np.sqrt(rarity_of_channel)[:, None] * odds
+    delays = np.sqrt(rarity_of_channel)
+    if height * width <= _SMALL_SCENE:
+        delays *= np.sqrt(np.sqrt(delays))
+    turns = delays[:, None] * odds
     # Channel 0 holds the squares' means. It is not scrambled, and comes first, coarse to fine.
     signs[0] = 1
     codes[0] = walsh_order(grid, "zigzag")

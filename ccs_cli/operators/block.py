@@ -17,8 +17,8 @@ from ccs_cli.operators.arrays import (
     rows_last,
 )
 from ccs_cli.operators.cells import LEAST_LENGTH, USUAL_ERROR, CellOperator, Decomposition, grid_of
+from ccs_cli.operators.modulation import Modulation, is_orthonormal, recognise
 from ccs_cli.operators.prior import PHOTO_SLOPE, PHOTO_SPREAD, cosine_powers, filtered
-from ccs_cli.operators.showing import Showing, is_orthonormal, recognise
 
 # Up to this many rows are factorised in a moment. More are first searched for a short cut.
 FEW_ROWS = 1024
@@ -91,7 +91,7 @@ class BlockOperator(CellOperator):
         return matmul(y.reshape(-1, self.rows), like(self.matrix, y)).reshape(*y.shape[:-1], -1)
 
     @cached_property
-    def orthogonal(self) -> "tuple[BlockOperator, Showing | None] | None":
+    def orthogonal(self) -> "tuple[BlockOperator, Modulation | None] | None":
         """The short cut for many rows that come from an orthonormal basis; else None.
 
         It is that basis, and how the rows follow from it. The latter is None if they are the basis.
@@ -113,9 +113,9 @@ class BlockOperator(CellOperator):
 
     def decomposed(self, weights: np.ndarray | None = None) -> Decomposition:
         if self.orthogonal:
-            basis, showing = self.orthogonal
-            if showing:
-                return _decompose_shown(basis, showing, weights)
+            basis, modulation = self.orthogonal
+            if modulation:
+                return _decompose_shown(basis, modulation, weights)
             return super().decomposed(weights)
         if weights is not None:
             return self._decomposed_with(weights.astype(np.float32).tobytes(), weights.shape)
@@ -177,12 +177,12 @@ class BlockOperator(CellOperator):
 
 
 def _decompose_shown(
-    basis: BlockOperator, showing: Showing, weights: np.ndarray | None
+    basis: BlockOperator, modulation: Modulation, weights: np.ndarray | None
 ) -> Decomposition:
     """The decomposition of rows that are a projector's way to show an orthonormal `basis`."""
-    each = np.ones(showing.on_mean.size) if weights is None else weights
-    _, lengths = showing.solve(each, each)
-    return Decomposition(basis, lengths, lambda y: like(showing.solve(as_numpy(y), each)[0], y))
+    each = np.ones(modulation.mean_gains.size) if weights is None else weights
+    _, lengths = modulation.solve(each, each)
+    return Decomposition(basis, lengths, lambda y: like(modulation.solve(as_numpy(y), each)[0], y))
 
 
 class _Rotated(CellOperator):

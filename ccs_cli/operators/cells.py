@@ -185,6 +185,9 @@ class Weighted(CellOperator):
         self.weights = weights
         self.noise = noise
 
+    def without_noise(self) -> CellOperator:
+        return self.inner
+
     def _weigh(self, y: Array) -> Array:
         return y if self.weights is None else y * like(self.weights, y)
 

@@ -327,7 +327,7 @@ def matrix_for(header: Header, given: Matrix | str | None) -> Matrix | Patterns:
     raise ModelError(f"the given {given} is not {needed}")
 
 
-def offered(choice: MatrixChoice | None) -> Matrix | str | None:
+def as_given_matrix(choice: MatrixChoice | None) -> Matrix | str | None:
     """A user's choice as `matrix_for` takes it. The file will tell the shape of the patterns."""
     if choice is None or isinstance(choice, Matrix):
         return choice

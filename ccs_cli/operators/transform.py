@@ -18,8 +18,8 @@ from ccs_cli.limits import spell
 from ccs_cli.operators.arrays import Array, Sides, gather, scatter
 from ccs_cli.operators.cells import WHOLE_SCENE, CellOperator, grid_of
 from ccs_cli.operators.family import Family, Kept, header_mismatch
+from ccs_cli.operators.modulation import Modulation
 from ccs_cli.operators.ratio import DEFAULT_RATIO, measurements_at
-from ccs_cli.operators.showing import Showing
 
 # The least side of a block, and the longest side of a pattern, in pixels: limits that we picked.
 SMALLEST_BLOCK = 2
@@ -147,16 +147,18 @@ class Patterns(Family):
         """The operator that gives the coefficients of the first groups."""
         return _cached_transform(self, self.cell(scene), groups)
 
-    def showing(self, scene: Sides, groups: int) -> Showing:
+    def modulation(self, scene: Sides, groups: int) -> Modulation:
         """How readings follow from coefficients, for patterns from 0 to 1, or SIGNED ones."""
         shape = self.cell(scene)
-        on_own = self._amplitudes(shape, groups)
-        on_mean = np.full(on_own.shape[:2], 0.0 if self.shown == SIGNED else 0.5)
+        own_gains = self._amplitudes(shape, groups)
+        mean_gains = np.full(own_gains.shape[:2], 0.0 if self.shown == SIGNED else 0.5)
         # The first pattern is flat, so its own coefficient is the mean's.
-        on_mean[0] += on_own[0, :, 0]
-        on_own[0] = 0
+        mean_gains[0] += own_gains[0, :, 0]
+        own_gains[0] = 0
         length = math.sqrt(math.prod(shape))
-        return Showing(length * on_mean.round(12), length * on_own)  # so that cos(π/2) is 0
+        return Modulation(
+            length * mean_gains.round(12), length * own_gains
+        )  # so that cos(π/2) is 0
 
     def operators(self, ratio: Fraction | None, shape: Sides, planes: int) -> list[Transform]:
         groups = self.groups_at(shape, ratio or self.ratio or DEFAULT_RATIO)
@@ -179,9 +181,9 @@ class Patterns(Family):
     ) -> tuple[list[np.ndarray], np.ndarray]:
         """A page's coefficients, (rows, cells), as readings of the patterns; and each one's sum."""
         shape = self.operator_of(header, 0).shape
-        showing = self.showing(shape, self.groups_within(shape, header.rows[0]))
-        sums = showing.on_mean.ravel() * math.sqrt(math.prod(shape))
-        return [showing.readings(plane.T).T for plane in planes], sums
+        modulation = self.modulation(shape, self.groups_within(shape, header.rows[0]))
+        sums = modulation.mean_gains.ravel() * math.sqrt(math.prod(shape))
+        return [modulation.readings(plane.T).T for plane in planes], sums
 
     def note(self, with_scales: bool = True) -> MatrixNote:
         return MatrixNote(self.kind, ordering=self.ordering, shown=self.shown)

@@ -128,7 +128,7 @@ def at_ratio(scene: Scene, ratio: Fraction, step: float | None, finest: float) -
     return _by_policies(scene, policies, step or default_step, threshold, dead_zone=not step)
 
 
-def unrounded_scale(y: np.ndarray, ratio: Fraction) -> float:
+def guess_threshold(y: np.ndarray, ratio: Fraction) -> float:
     """A guess at the threshold that spends `ratio`, which reads only luma's row 0 of `y`."""
     relative_contrast = float(contrast(y[0, 0]).mean()) / _UNIT_CONTRAST
     threshold = relative_contrast * ratio**_THRESHOLD_POWER * (1 - ratio / 2) ** 3
@@ -140,7 +140,7 @@ def unrounded(scene: Scene, ratio: Fraction) -> Page:
     header = scene.page.header
     y = scene.sense((slice(0, header.cells[0]), slice(0, header.cells[1])))
     policy = WithinBudget(measurements_at(ratio, header.places))
-    mask = mask_by_policy(y, unrounded_scale(y, ratio), policy)
+    mask = mask_by_policy(y, guess_threshold(y, ratio), policy)
     return scene.plain(y, mask, policy.threshold)
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ccs_cli.container.header import MOST_ROWS_PER_PIXEL, NOT_TAKEN, Header, MatrixNote
+from ccs_cli.container.header import MOST_ROWS_PER_PIXEL, NOT_TAKEN, Header
 from ccs_cli.container.page import Page
 from ccs_cli.errors import ModelError, OptionError
 from ccs_cli.images.planes import MID_GREY, Planes, Span
@@ -22,9 +22,8 @@ from ccs_cli.operators.base import Operator
 from ccs_cli.operators.family import Family, RateRules
 from ccs_cli.operators.lapped import LappedOperator
 from ccs_cli.operators.mixing import GlobalGSM
-from ccs_cli.operators.ratio import LEAST_RATIO
-from ccs_cli.operators.ratio import share_rows as share_rows
 from ccs_cli.operators.named import patterns_of
+from ccs_cli.operators.ratio import LEAST_RATIO
 from ccs_cli.sensing.rate import FINEST_FROM_PLAIN, Rate, as_stored
 from ccs_cli.sensing.rounding import WIDEST_DEAD_ZONE, filled, fit_measurements, round_nearest
 from ccs_cli.sensing.sensor import ROUND_UP_FROM, Measurements, Sensor, Source, window_cells
@@ -133,9 +132,6 @@ class FixedSensor(Sensor):
 
     def patterns(self, ratio: Fraction | None) -> np.ndarray:
         return self.family.cell_patterns(ratio)
-
-    def note(self) -> MatrixNote | None:
-        return self.family.note()
 
     def measurements(self, page: Page, down: Span, across: Span) -> list[Measurements]:
         """Those of a noisy page come with an operator that knows their noise."""

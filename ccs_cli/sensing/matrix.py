@@ -7,7 +7,7 @@ import numpy as np
 
 from ccs_cli.container.header import NOT_TAKEN, Header
 from ccs_cli.images.planes import MID_GREY
-from ccs_cli.operators.matrix import Matrix, MatrixChoice, matrix_for, offered, read_matrix
+from ccs_cli.operators.matrix import Matrix, MatrixChoice, as_given_matrix, matrix_for, read_matrix
 from ccs_cli.operators.transform import Patterns
 from ccs_cli.sensing.fixed import FixedSensor, noise_map_of
 
@@ -40,7 +40,7 @@ def in_own_units(
         planes = [plane * np.array(note.lengths)[:, None] for plane in planes]
         row_sums = np.array(note.sums)
     else:
-        planes, row_sums = matrix_for(header, offered(matrix)).as_readings(planes, header)
+        planes, row_sums = matrix_for(header, as_given_matrix(matrix)).as_readings(planes, header)
     low, high = header.value_range
     per_level = (high - low) / 255
     luma, *chroma = (plane * per_level for plane in planes)

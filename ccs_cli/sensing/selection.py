@@ -26,7 +26,7 @@ from ccs_cli.sensing.steps import Scaled
 
 # The threshold of each stage, relative to the page's. It rises as a power of the row, and is 1 at
 # row 40. If it were level, strong edges would take the budget and faint texture would be smeared.
-TILT = [(rows.stop / 40) ** 0.3 for rows in STAGES]
+STAGE_THRESHOLDS = [(rows.stop / 40) ** 0.3 for rows in STAGES]
 GROUP_THRESHOLDS = (1.0, 1.5)  # of luma and of chroma, relative to the page's
 COARSEST = 1020.0  # the largest step or threshold, in grey levels: half of a white cell's row 0
 
@@ -62,7 +62,7 @@ def _reaching(
     context: Context, predicted: np.ndarray, threshold: float, stage: int, group: int
 ) -> np.ndarray:
     """The places whose prediction reaches a page's `threshold`, in steps. At 0, that is all."""
-    least = context.root(threshold * TILT[stage] * GROUP_THRESHOLDS[group])
+    least = context.root(threshold * STAGE_THRESHOLDS[stage] * GROUP_THRESHOLDS[group])
     return (predicted >= np.float32(least if threshold else -np.inf)).nonzero()[0]
 
 
@@ -119,11 +119,11 @@ def _forecast(first_stage: int) -> np.ndarray:
         weights = np.tensordot(np.array([1, 2, 2], np.float32), places, 1)
         for stage, rows in enumerate(STAGES[first_stage:], first_stage):
             forecast[planes, rows] = weights[rows, : rows.start] @ forecast[planes, : rows.start]
-            forecast[planes, rows, :1] += bias[rows] / predictor.UNITS
+            forecast[planes, rows, :1] += bias[rows] / predictor.EVIDENCE_PER_STEP
             if group:
                 guiding = guide_rows(stage)
                 forecast[planes, rows] += guide[rows, guiding] @ forecast[0, guiding]
-    by_row = np.repeat([1, *TILT], np.diff(EDGES, prepend=0)).astype(np.float32)
+    by_row = np.repeat([1, *STAGE_THRESHOLDS], np.diff(EDGES, prepend=0)).astype(np.float32)
     by_plane = np.array(GROUP_THRESHOLDS, np.float32)[[0, 1, 1]]
     forecast /= np.outer(by_plane, by_row)[..., None]
     count = min(ROWS - known, _PLANNED_ROWS)

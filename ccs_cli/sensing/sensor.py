@@ -15,9 +15,8 @@ from ccs_cli.container.page import Page
 from ccs_cli.images.planes import Planes, Span, in_cells
 from ccs_cli.operators.arrays import Array, Sides, library, rows_first, rows_last
 from ccs_cli.operators.base import Operator
-from ccs_cli.operators.family import header_mismatch as misfit  # noqa: F401
 from ccs_cli.sensing.rate import Rate
-from ccs_cli.sensing.size import Sensed, fit_file, is_large, overhead  # noqa: F401
+from ccs_cli.sensing.size import Sensed
 
 # The squared error, in steps², that encoders accept to save one bit.
 BIT_PRICE = 0.12

@@ -20,7 +20,7 @@ from ccs_cli.entropy.predictor import EDGES, ROWS, STAGES, Patch
 from ccs_cli.images.planes import MID_GREY, Planes, to_eight_bit
 from ccs_cli.operators.lattice import CELL, Lattice
 from ccs_cli.sensing.rate import search_step
-from ccs_cli.sensing.selection import COARSEST, GROUP_THRESHOLDS, TILT, round_every_row
+from ccs_cli.sensing.selection import COARSEST, GROUP_THRESHOLDS, STAGE_THRESHOLDS, round_every_row
 from ccs_cli.sensing.steps import Scaled, Tuning, scaled
 
 # A survey consists of *parts*: squares of a picture, or strips across a stored patch. Larger or
@@ -95,7 +95,7 @@ class Survey(NamedTuple):
         This assumes that a cell's stage is taken whole if its mean magnitude reaches the threshold.
         """
         magnitudes, weights = self._quick_magnitudes()
-        stages = zip(STAGES, TILT, strict=True)
+        stages = zip(STAGES, STAGE_THRESHOLDS, strict=True)
         thresholds = np.array([magnitudes[rows].mean(0) / tilt for rows, tilt in stages])
         thresholds[:, 1:] /= GROUP_THRESHOLDS[1]
         counts = np.broadcast_to(np.diff(EDGES)[:, None, None] * weights, thresholds.shape)
@@ -109,7 +109,7 @@ class Survey(NamedTuple):
             # A part's first cell has no neighbour to predict it, so another's residual stands in.
             residuals[..., 0, 0] = residuals[..., -1, -1]
         runs = [run for _, run in row_zero_runs(residuals, len(patch.means))]
-        runs += [run for rounded in patch.turns for run in stage_runs(rounded)]
+        runs += [run for rounded in patch.stages for run in stage_runs(rounded)]
         costs = bit_costs()
         if len(self.weights) == 1:
             return _PATCH_HEAD_BITS + weights[0] * sum(costs.take(run.codes).sum() for run in runs)

@@ -146,7 +146,7 @@ selection.Context = Recorded
 def new_example(rng: np.random.Generator) -> Example:
     """Runs the encoder on a random picture."""
     patch, sizes, least = random_encode(rng)
-    list(patch.turns)  # rounding is lazy, and fills the context as it goes
+    list(patch.stages)  # rounding is lazy, and fills the context as it goes
     shape, context = sizes.shape[2:], Recorded.last
     inputs = [torch.tensor(each / ROOT_UNIT).view(-1, *shape).bfloat16() for each in context.inputs]
     logs = np.log(np.maximum(sizes[1:], least / 8))
@@ -298,7 +298,7 @@ def prior() -> np.ndarray:
 def runs_of(patch: RoundedPatch) -> Iterator[by_network.Run]:
     """All that a patch would give to rANS."""
     yield from (run for _, run in by_network.row_zero_runs(patch.residuals(), len(patch.means)))
-    yield from (run for rounded in patch.turns for run in by_network.stage_runs(rounded))
+    yield from (run for rounded in patch.stages for run in by_network.stage_runs(rounded))
 
 
 def count(images: int, rng: np.random.Generator) -> np.ndarray:

@@ -13,7 +13,7 @@ from safetensors.numpy import save_file
 from torch import Tensor
 
 from ccs_cli.decoders.mrb.adaptive import FloatPredictor, Stages, with_neighbours
-from ccs_cli.entropy.predictor import ROWS, STAGES, UNITS, guide_rows
+from ccs_cli.entropy.predictor import EVIDENCE_PER_STEP, ROWS, STAGES, guide_rows
 from ccs_cli.operators.arrays import rows_last
 from ccs_cli.operators.lattice import Lattice, lattice_matrices
 from ccs_cli.sensing.selection import GROUP_THRESHOLDS
@@ -100,7 +100,7 @@ def as_integers(predictor: FloatPredictor, guided: bool) -> dict[str, np.ndarray
         return np.diff(np.rint((matrix * gain).cumsum(1)), prepend=0).astype(np.uint8)
 
     own, vertical, horizontal = (rounded(weight[..., place]) for place in range(3))
-    bias = np.maximum(np.rint(UNITS * bias * gain[:, 0]), 1).astype(np.int32)
+    bias = np.maximum(np.rint(EVIDENCE_PER_STEP * bias * gain[:, 0]), 1).astype(np.int32)
     matrices = {"own": own, "vertical": vertical, "horizontal": horizontal, "guide": rounded(guide)}
     return matrices | {"bias": bias, "shift": shift.astype(np.uint8)}
 

@@ -1,6 +1,5 @@
 """One decoder for any operator."""
 
-
 import numpy as np
 import pytest
 from conftest import psnr

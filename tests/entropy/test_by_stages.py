@@ -78,7 +78,7 @@ def test_any_patch_returns_as_it_was_rounded(seed, shape, share, step):
         draft = round_every_row(scaled(y, tuning), step)
     else:
         draft = round_by_policy(y, step, 5.0, WithinBudget(int(share * y.size)), seed % 2)
-    stages, expected = list(draft.turns), np.full(y.shape, 0 if share is None else np.nan)
+    stages, expected = list(draft.stages), np.full(y.shape, 0 if share is None else np.nan)
     for each in stages:
         flat = expected[predictor.STAGES[each.stage], predictor.GROUPS[each.group]].flat
         flat[each.coded], flat[each.places], flat[each.escapes] = 0, each.values, each.escape_values

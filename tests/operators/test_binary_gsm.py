@@ -19,7 +19,7 @@ def walsh(size):
     return sorted(hadamard(size), key=lambda row: np.count_nonzero(np.diff(row)))
 
 
-def specified_patterns(height, width):
+def specified_patterns(height, width, count):
     """Step by step as formats/matrices.md says."""
     side = 8 if 16 in (height, width) else 16
     down, across = height // side, width // side
@@ -42,7 +42,8 @@ def specified_patterns(height, width):
     inside, of_lines, of_columns = walsh(side), walsh(down), walsh(across)
     turns, patterns = [], []
     for band in bands:
-        band_rarity = rarity(*functions[(band.start + band.stop) // 2])
+        delay = math.sqrt(rarity(*functions[(band.start + band.stop) // 2]))
+        delay *= math.sqrt(math.sqrt(delay)) if height * width <= 4096 else 1
         for index, channel in enumerate(band):
             shown = []
             for square in range(squares):
@@ -53,19 +54,20 @@ def specified_patterns(height, width):
             codes = sorted(range(squares), key=g[channel].item if channel else zigzag)
             for j, code in enumerate(codes):
                 signs = np.outer(of_lines[code // across], of_columns[code % across])
-                patterns.append((plane * signs[:, None, :, None]).reshape(height, width))
+                patterns.append((plane, signs[:, None, :, None]))
                 t = 32 * j + 16
-                turn = math.sqrt(band_rarity) * ((t + squares) / (33 * squares - t))
+                turn = delay * ((t + squares) / (33 * squares - t))
                 turns.append(turn if channel else 0)
-    return np.array(patterns)[np.argsort(turns, kind="stable")]
+    first = np.argsort(turns, kind="stable")[:count]
+    return np.array([np.multiply(*patterns[index]).reshape(height, width) for index in first])
 
 
-@pytest.mark.parametrize("shape", [(16, 16), (16, 64), (64, 32)])
-def test_the_patterns_are_those_of_the_specification(shape):
-    patterns = ccs_cli.export_patterns(matrix="gsm", ratio=1, shape=shape)["patterns"]
-    assert np.array_equal(patterns, specified_patterns(*shape))
+@pytest.mark.parametrize(("shape", "ratio"), [((16, 16), 1), ((16, 64), 1), ((128, 64), 0.1)])
+def test_the_patterns_are_those_of_the_specification(shape, ratio):
+    patterns = ccs_cli.export_patterns(matrix="gsm", ratio=ratio, shape=shape)["patterns"]
+    assert np.array_equal(patterns, specified_patterns(*shape, len(patterns)))
     rows = patterns.reshape(len(patterns), -1).astype(np.float32)
-    assert np.array_equal(rows @ rows.T, len(rows) * np.eye(len(rows)))
+    assert np.array_equal(rows @ rows.T, math.prod(shape) * np.eye(len(rows)))
 
 
 @pytest.fixture

@@ -42,7 +42,7 @@ def test_what_was_not_taken_changes_nothing(small, monkeypatch, rounded):
     y, taken = seen[0], np.zeros(seen[0].shape, bool)
 
     def rounded_stages(y):
-        return list(round_by_policy(y, 4.0, 8.0, WithinBudget(y.size // 10), True).turns)
+        return list(round_by_policy(y, 4.0, 8.0, WithinBudget(y.size // 10), True).stages)
 
     if rounded:
         taken[0] = True

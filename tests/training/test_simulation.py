@@ -30,7 +30,7 @@ def test_adaptive_sensing_takes_and_rounds_about_the_same(plane, threshold, step
         if threshold
         else round_every_row(Scaled(patch), step)
     )
-    for turn in rounded.turns:
+    for turn in rounded.stages:
         values, rows = real[STAGES[turn.stage]].reshape(-1), taken[STAGES[turn.stage]].reshape(-1)
         values[turn.places], values[turn.escapes] = turn.values * step, turn.escape_values * step
         rows[turn.coded] = True

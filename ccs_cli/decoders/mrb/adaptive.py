@@ -16,7 +16,14 @@ from ccs_cli.decoders.mrb.colour import ChromaNetwork, ColourNetwork
 from ccs_cli.decoders.mrb.driver import Conditioning, ErrorMap, MRBStack
 from ccs_cli.decoders.mrb.layers import CONDITION, switch_to_eight_bits, zeroed
 from ccs_cli.decoders.weights import ModelConfig
-from ccs_cli.entropy.predictor import GROUPS, ROWS, STAGES, UNITS, guide_rows, predictor_of
+from ccs_cli.entropy.predictor import (
+    EVIDENCE_PER_STEP,
+    GROUPS,
+    ROWS,
+    STAGES,
+    guide_rows,
+    predictor_of,
+)
 from ccs_cli.operators.arrays import rows_first, rows_last
 from ccs_cli.operators.base import MOST_NOISE
 from ccs_cli.operators.lattice import Lattice, lattice_matrices
@@ -251,7 +258,7 @@ class _FixedParts(nn.Module):
         for group in range(len(GROUPS)):
             places, guide, bias = map(torch.tensor, predictor_of(group))
             weight = places.permute(1, 2, 0).contiguous()
-            predictor = FloatPredictor(weight, guide, bias[:, 0] / UNITS)
+            predictor = FloatPredictor(weight, guide, bias[:, 0] / EVIDENCE_PER_STEP)
             for name, tensor in predictor._asdict().items():
                 self.register_buffer(f"{name}{group}", tensor, persistent=False)
 

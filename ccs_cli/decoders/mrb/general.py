@@ -203,7 +203,7 @@ class GeneralNetwork(Network):
 
         `mask` is false where a measurement is missing. All planes miss about as many.
         """
-        mask = y.new_ones(1, 1, 1, 1) if mask is None else mask
+        mask = y.new_ones(1) if mask is None else mask
         as_plane = operator.adjoint(y * mask)
         height, width = as_plane.shape[1:]
 
@@ -241,7 +241,7 @@ class GeneralNetwork(Network):
         # still fits after that, but a mask of single measurements does not.
         mask = measured.taken & measured.whole
         if not (operator.orthonormal or (orthogonal.on_grid and mask.shape[1] == 1)):
-            mask = mask.new_ones(1, 1, 1, 1)
+            mask = mask.new_ones(1)
         mask = mask if known is None else mask & known
         return self.problem_from_measurements(y, orthogonal, noise, mask)
 
@@ -372,16 +372,20 @@ class GeneralNetwork(Network):
             by_batch[0] if len(by_batch) == 1 else list(map(torch.cat, zip(*by_batch, strict=True)))
         )
 
+    def planes_from(
+        self, measured: Measurements, known: Tensor | None, passes: int, low_precision: bool
+    ) -> Tensor:
+        """Estimates one batch of grey planes, perhaps from only their `known` directions."""
+        problem, _, (height, width) = self._solve(measured, passes, low_precision, known=known)
+        return self.operator.adjoint(problem.estimate)[:, :height, :width]
+
     def trial(self, measured: Measurements, known: Tensor, low_precision: bool) -> Tensor:
         is_large = _pixels(measured) > _BATCH_PIXELS
         passes = min(1 if is_large else _TRIAL_PASSES, self.passes)
-        planes = []
-        for batch in _batches(measured):
-            some = part_of(measured, batch)
-            problem, _, (height, width) = self._solve(
-                some, passes, low_precision, known=known[batch]
-            )
-            planes.append(self.operator.adjoint(problem.estimate)[:, :height, :width])
+        planes = [
+            self.planes_from(part_of(measured, batch), known[batch], passes, low_precision)
+            for batch in _batches(measured)
+        ]
         return torch.cat(planes)
 
     def rehearse(self, rows: int, side: int) -> int:

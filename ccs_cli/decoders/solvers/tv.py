@@ -27,7 +27,10 @@ _RELAXATION = 1.9  # how many of its own lengths each step is taken; it must be 
 _TOLERANCE = 0.001  # grey levels: it stops when the RMS step is smaller
 # Photos need 100 to 300. Areas that were not measured never settle, so they reach this limit.
 _MAX_ITERATIONS = 1000
-_TRIAL_ITERATIONS = 100  # on held-out readings
+# A trial on held-out readings stops sooner. With few measurements, more iterations cost little.
+_TRIAL_ITERATIONS = 100
+_SMALL_TRIAL_ITERATIONS = 400
+_FEW_MEASUREMENTS = 512
 
 
 def _primal_step(plane: Tensor, dual: Tensor) -> Tensor:
@@ -89,7 +92,9 @@ class TotalVariation(Solver):
 
     def trial(self, measured: Measurements, known: Tensor) -> Tensor:
         rows = in_orthonormal_rows(measured, weighted=False)
-        return solve_tv(*rows, known=known, iterations=_TRIAL_ITERATIONS)
+        is_small = known[0].numel() <= _FEW_MEASUREMENTS
+        iterations = _SMALL_TRIAL_ITERATIONS if is_small else _TRIAL_ITERATIONS
+        return solve_tv(*rows, known=known, iterations=iterations)
 
     def reconstruct(self, planes: Sequence[Measurements]) -> Sequence[Tensor]:
         return [solve_tv(*in_orthonormal_rows(plane, weighted=False)) for plane in planes]

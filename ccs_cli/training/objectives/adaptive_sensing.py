@@ -23,7 +23,7 @@ from ccs_cli.entropy.network import (
     layers_of,
 )
 from ccs_cli.entropy.predictor import ROWS, STAGES
-from ccs_cli.sensing.selection import TILT, WIDEST_DEAD_ZONE
+from ccs_cli.sensing.selection import STAGE_THRESHOLDS, WIDEST_DEAD_ZONE
 from ccs_cli.sensing.sensor import ROUND_UP_FROM
 from ccs_cli.training.objectives.base import Interval, between, log_between
 
@@ -163,7 +163,7 @@ def simulate(
         if context:
             predicted = torch.where(draw.threshold > 0, context.predict(stage), predicted)
         lateness = 2 * stage / len(STAGES) - 1
-        threshold = draw.threshold * TILT[stage] * torch.exp(draw.drift * lateness)
+        threshold = draw.threshold * STAGE_THRESHOLDS[stage] * torch.exp(draw.drift * lateness)
         taken = (predicted >= threshold) & allowed[..., rows]
         halvings = (_BUSY_SIZE * step[..., rows] / (predicted + _TINY)).log2().clamp(min=0)
         widening = draw.dead_zone * _DEAD_ZONE_GROWTH * halvings

@@ -292,7 +292,7 @@ def _orthogonal_rows(matrix: Matrix, device: torch.device) -> tuple[Operator, Te
     Under noise, decoding shortens the rows that the matrix measures badly. The gains do the same.
     """
     found = {sigma: matrix.operator.orthonormalised(sigma, True) for sigma in set(_MATRIX_SIGMAS)}
-    operators = {sigma: each.operator.to(device) for sigma, each in found.items()}
+    operators = {sigma: each.operator for sigma, each in found.items()}
     ones = torch.ones(operators[0].rows, 1, 1, device=device)
     # The rows are orthogonal, so ΦΦᵀ is diagonal, and holds their squared lengths.
     squares = {sigma: each.sense(each.adjoint(ones)) for sigma, each in operators.items()}

@@ -16,28 +16,28 @@ _UNSEEN = 1e-4
 _TOLERANCE = 1e-4
 
 
-class Showing(NamedTuple):
+class Modulation(NamedTuple):
     """How readings follow from orthonormal coefficients, of which the first is the mean's.
 
     Readings come in groups. Each group sees the first coefficient, and one or two of its own,
     which no other group sees.
     """
 
-    on_mean: np.ndarray  # (groups, readings): each reading's gain on the first coefficient
-    on_own: np.ndarray  # (groups, readings, 1 or 2): its gains on the group's own coefficients
+    mean_gains: np.ndarray  # (groups, readings): each reading's gain on the first coefficient
+    own_gains: np.ndarray  # (groups, readings, 1 or 2): its gains on the group's own coefficients
 
     @property
     def has_own(self) -> np.ndarray:
         """(groups, 1 or 2): which own coefficients exist. One that does not has gains of 0."""
-        return np.asarray(self.on_own.any(1))
+        return np.asarray(self.own_gains.any(1))
 
     def readings(self, coefficients: np.ndarray) -> np.ndarray:
         """What the detector reads: (..., coefficients) to (..., readings)."""
         batch = coefficients.shape[:-1]
         own = np.zeros((*batch, *self.has_own.shape))
         own[..., self.has_own] = coefficients[..., 1:]
-        from_own = np.einsum("gsk,...gk->...gs", self.on_own, own)
-        return (from_own + self.on_mean * coefficients[..., :1, None]).reshape(*batch, -1)
+        from_own = np.einsum("gsk,...gk->...gs", self.own_gains, own)
+        return (from_own + self.mean_gains * coefficients[..., :1, None]).reshape(*batch, -1)
 
     def solve(
         self, y: np.ndarray, weights: np.ndarray, mean: np.ndarray | None = None
@@ -48,26 +48,28 @@ class Showing(NamedTuple):
         `y` is (..., readings), already multiplied by `weights`. `mean`, (...), is the first
         coefficient if that is known.
         """
-        y, weights = (each.reshape(*each.shape[:-1], *self.on_mean.shape) for each in (y, weights))
-        on_own = weights[..., None] * self.on_own
-        on_mean = weights * self.on_mean
-        largest_gain = np.abs(self.on_own).max()
-        ridge = _RIDGE * largest_gain**2 * np.eye(on_own.shape[-1])
-        covariance = np.linalg.inv(np.einsum("...si,...sj->...ij", on_own, on_own) + ridge)
+        y, weights = (
+            each.reshape(*each.shape[:-1], *self.mean_gains.shape) for each in (y, weights)
+        )
+        own_gains = weights[..., None] * self.own_gains
+        mean_gains = weights * self.mean_gains
+        largest_gain = np.abs(self.own_gains).max()
+        ridge = _RIDGE * largest_gain**2 * np.eye(own_gains.shape[-1])
+        covariance = np.linalg.inv(np.einsum("...si,...sj->...ij", own_gains, own_gains) + ridge)
 
         def fit_own(readings: np.ndarray) -> np.ndarray:
-            back_projected = np.einsum("...sk,...s->...k", on_own, readings)
+            back_projected = np.einsum("...sk,...s->...k", own_gains, readings)
             return np.einsum("...ij,...j->...i", covariance, back_projected)
 
         # The mean shows only in the part of its gains that the own coefficients cannot imitate.
-        only_mean = on_mean - np.einsum("...sk,...k->...s", on_own, fit_own(on_mean))
+        only_mean = mean_gains - np.einsum("...sk,...k->...s", own_gains, fit_own(mean_gains))
         mean_power = np.square(only_mean).sum((-2, -1))
         if mean is None:
             is_seen = mean_power > (_UNSEEN * largest_gain) ** 2
             mean = (only_mean * y).sum((-2, -1)) / np.where(is_seen, mean_power, np.inf)
         else:
             mean_power = np.maximum(mean_power, largest_gain**2)
-        own = fit_own(y - on_mean * mean[..., None, None])[..., self.has_own]
+        own = fit_own(y - mean_gains * mean[..., None, None])[..., self.has_own]
         own_lengths = np.einsum("...ii->...i", covariance)[..., self.has_own] ** -0.5
         lengths = np.concatenate([np.sqrt(mean_power)[..., None], own_lengths], -1)
         lengths[lengths < _UNSEEN * largest_gain] = 0
@@ -80,32 +82,32 @@ def is_orthonormal(rows: np.ndarray) -> bool:
     return bool(np.linalg.norm(rows @ (probe @ rows) - probe) < _TOLERANCE * np.linalg.norm(probe))
 
 
-def recognise(rows: np.ndarray) -> tuple[np.ndarray, Showing] | None:
+def recognise(rows: np.ndarray) -> tuple[np.ndarray, Modulation] | None:
     """The orthonormal basis behind rows of length 1, and how they show it; None if there is none.
 
     Hadamard patterns of 0 and 1 have one, alone or each followed by its complement.
     """
     flat_length = rows.shape[1] ** 0.5
-    on_mean = rows.sum(1, np.float64) / flat_length
-    own_power = np.einsum("ij,ij->i", rows, rows, dtype=np.float64) - on_mean**2
-    on_own = np.sqrt(np.where(own_power > _TOLERANCE, own_power, 0))
+    mean_gains = rows.sum(1, np.float64) / flat_length
+    own_power = np.einsum("ij,ij->i", rows, rows, dtype=np.float64) - mean_gains**2
+    own_gains = np.sqrt(np.where(own_power > _TOLERANCE, own_power, 0))
 
     # The two rows of a pair see opposite things in a random scene whose mean is 0.
     probe = np.random.default_rng(0).standard_normal(rows.shape[1:], np.float32)
-    seen = rows @ (probe - probe.mean()) / np.where(on_own, on_own, np.inf)
+    seen = rows @ (probe - probe.mean()) / np.where(own_gains, own_gains, np.inf)
     are_pairs = len(rows) % 2 == 0 and np.allclose(seen[::2], -seen[1::2], atol=10 * _TOLERANCE)
     signs = np.array([1, -1] if are_pairs else [1])
-    own_gains = on_own.reshape(-1, len(signs)) * signs
-    showing = Showing(on_mean.reshape(own_gains.shape), own_gains[..., None])
+    own_gains = own_gains.reshape(-1, len(signs)) * signs
+    modulation = Modulation(mean_gains.reshape(own_gains.shape), own_gains[..., None])
 
     # The basis is the flat pattern, and the first row of each group without its mean.
-    firsts = np.flatnonzero(showing.has_own) * len(signs)
+    firsts = np.flatnonzero(modulation.has_own) * len(signs)
     basis = rows[np.append(0, firsts)]
     basis[0] = 1 / flat_length
-    basis[1:] -= (on_mean[firsts, None] / flat_length).astype(np.float32)
-    basis[1:] /= on_own[firsts, None].astype(np.float32)
-    if not (on_own.any() and is_orthonormal(basis)):
+    basis[1:] -= (mean_gains[firsts, None] / flat_length).astype(np.float32)
+    basis[1:] /= own_gains[firsts, None].astype(np.float32)
+    if not (own_gains.any() and is_orthonormal(basis)):
         return None
-    _, lengths = showing.solve(on_mean, np.ones(len(rows)))
-    ignores_mean = np.abs(on_mean).max() < _TOLERANCE
-    return (basis, showing) if lengths[0] or ignores_mean else None
+    _, lengths = modulation.solve(mean_gains, np.ones(len(rows)))
+    ignores_mean = np.abs(mean_gains).max() < _TOLERANCE
+    return (basis, modulation) if lengths[0] or ignores_mean else None

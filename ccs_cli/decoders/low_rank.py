@@ -1,0 +1,166 @@
+"""Self-similarity: a group of like patches from one picture is a matrix of low rank.
+
+Patches are matched across the picture, and each group loses its small singular values. Alternating
+that with the measurements (ADMM) restores a letter, a window or a weave from its other copies.
+Planes are (H, W) in grey levels. The constants were chosen on training photos.
+"""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ccs_cli.images.planes import Span, tiles
+
+PATCH = 8  # pixels a side
+_STRIDE = 6  # pixels between the reference patches, each of which gets a group
+_GROUP = 32  # patches
+_REACH = 24  # pixels: how far from its reference a patch is sought, at least
+_REFERENCES_ACROSS = 8  # a square of so many reference patches a side is matched in one product
+_MEAN_IGNORED = 0.9  # the share of a patch's mean that does not count in matching
+_SHARPENINGS = 3  # smoothsteps that turn a Wiener filter into nearly a projection
+_ITERATIONS = 3  # of ADMM, for each set of groups
+_AVERAGED = 3  # the results with the last so many sets of groups are averaged
+_TILE = 320  # pixels: the longest side of a part that is filtered at one time, which bounds memory
+
+
+def _patches(plane: Tensor) -> Tensor:
+    """The patch at every position, flattened: (lines, columns, PATCH²)."""
+    return plane.unfold(0, PATCH, 1).unfold(1, PATCH, 1).flatten(2)
+
+
+def _references(span: Span, offset: int, positions: int) -> Sequence[Tensor]:
+    """Where the reference patches that cover a tile's core start in its window, in short runs."""
+    core = span.core_in_window
+    regular = torch.arange(core.start + offset, max(core.stop, core.start + offset), _STRIDE)
+    starts = torch.cat([regular, torch.tensor([core.start, core.stop])])
+    return starts.clamp(max=positions - 1).unique().split(_REFERENCES_ACROSS)
+
+
+def _match(window: Tensor, tile: tuple[Span, Span], offsets: tuple[int, int]) -> Tensor:
+    """For each reference patch, the numbers of the patches that are most like it, and its own."""
+    patches = _patches(window)
+    patches = patches - _MEAN_IGNORED * patches.mean(2, keepdim=True)
+    energies = patches.square().sum(2)
+    numbers = torch.arange(energies.numel(), device=window.device).view_as(energies)
+    size = min(_GROUP, len(numbers[:_REACH, :_REACH].flatten()))
+    runs_down, runs_across = map(_references, tile, offsets, energies.shape)
+    groups = []
+    for lines in runs_down:
+        for columns in runs_across:
+            near = tuple(
+                slice(max(int(run[0]) - _REACH, 0), int(run[-1]) + _REACH + 1)
+                for run in (lines, columns)
+            )
+            references = patches[lines[:, None], columns].flatten(0, 1)
+            candidates = patches[near].flatten(0, 1)
+            # The squared distance, less the reference's own energy, which all candidates share.
+            distances = torch.addmm(energies[near].flatten(), references, candidates.T, alpha=-2)
+            nearest = distances.topk(size, largest=False, sorted=False).indices
+            members = numbers[near].flatten()[nearest]
+            # In a flat area, many patches tie with the reference, and may crowd it out.
+            own = numbers[lines[:, None], columns].flatten()
+            members[:, 0] = torch.where((members == own[:, None]).any(1), members[:, 0], own)
+            groups.append(members)
+    return torch.cat(groups).int()
+
+
+class _TileFilter:
+    """The groups of one tile, each with the projection onto its large singular values."""
+
+    def __init__(
+        self, plane: Tensor, tile: tuple[Span, Span], threshold: float, offsets: tuple[int, int]
+    ) -> None:
+        self.window = tuple(span.window for span in tile)
+        self.shape = plane[self.window].shape
+        self.members = _match(plane[self.window], tile, offsets)
+        groups, _ = self._groups(plane)
+        size = self.members.shape[1]
+        # The largest singular value of a group that holds only noise, with the threshold as sigma.
+        of_noise = threshold * (PATCH + size**0.5)
+        gram = groups @ groups.mT / of_noise**2
+        # The Wiener filter, sharpened, is nearly the projection, and needs no eigenvectors.
+        identity = torch.eye(size, device=plane.device)
+        projection = identity - torch.linalg.inv(gram + identity)
+        for _ in range(_SHARPENINGS):
+            square = projection @ projection
+            projection = torch.baddbmm(square, square, projection, beta=3, alpha=-2)
+        self.projection = projection.half()  # these are most of the memory of a large picture
+
+    def _groups(self, plane: Tensor) -> tuple[Tensor, Tensor]:
+        """The patches of each group less their means, (groups, size, PATCH²); and those means."""
+        patches = _patches(plane[self.window]).flatten(0, 1)
+        groups = patches.index_select(0, self.members.flatten()).unflatten(0, self.members.shape)
+        means = groups.mean(2, keepdim=True)
+        return groups - means, means
+
+    def _overlaid(self, patches: Tensor) -> Tensor:
+        """Adds up a patch for each member, (members, PATCH²), each in its place in the window."""
+        height, width = self.shape
+        positions = (height - PATCH + 1) * (width - PATCH + 1)
+        total = patches.new_zeros(positions, PATCH**2).index_add_(
+            0, self.members.flatten(), patches
+        )
+        return F.fold(total.T, (height, width), PATCH)[0]
+
+    def counts(self) -> Tensor:
+        """How many members cover each pixel of the window."""
+        lines, columns = (side - PATCH + 1 for side in self.shape)
+        starts = self.members.flatten().bincount(minlength=lines * columns).view(1, lines, columns)
+        padded = F.pad(starts.float(), (PATCH - 1,) * 4)
+        return F.avg_pool2d(padded, PATCH, 1, divisor_override=1)[0]
+
+    def total(self, plane: Tensor) -> Tensor:
+        """The sum of all filtered members over the window."""
+        groups, means = self._groups(plane)
+        filtered = torch.baddbmm(means, self.projection.float(), groups)
+        return self._overlaid(filtered.flatten(0, 1))
+
+
+def low_rank_filter(plane: Tensor, threshold: float, seed: int) -> Callable[[Tensor], Tensor]:
+    """The linear filter that makes the groups of `plane` of low rank.
+
+    It drops what noise could explain whose sigma is `threshold`. Each `seed` puts the reference
+    patches elsewhere.
+    """
+    offsets = (3 * seed + 1) % _STRIDE, (seed + seed // _STRIDE) % _STRIDE
+    parts = tiles(len(plane), plane.shape[1], 1, _TILE, _REACH + PATCH)
+    filters = [_TileFilter(plane, tile, threshold, offsets) for tile in parts]
+    counts = torch.zeros_like(plane)
+    for each in filters:
+        counts[each.window] += each.counts()
+
+    def filtered(noisy: Tensor) -> Tensor:
+        total = torch.zeros_like(noisy)
+        for each in filters:
+            total[each.window] += each.total(noisy)
+        return total / counts
+
+    return filtered
+
+
+def self_similar(
+    plane: Tensor, correction: Callable[[Tensor], Tensor], noise: float, thresholds: np.ndarray
+) -> Tensor:
+    """Runs ADMM from `plane`, with new groups for each threshold in turn.
+
+    `correction` gives Φᵀ(y − Φx) for a plane x, where the rows of Φ are orthonormal and y has that
+    `noise`. Grouping anew matters more than iterating.
+    """
+    dual = torch.zeros_like(plane)
+    results: deque[Tensor] = deque(maxlen=_AVERAGED)
+    for seed, threshold in enumerate(thresholds.tolist()):
+        low_rank = low_rank_filter(plane + dual, threshold, seed)
+        trust = threshold**2 / (threshold**2 + noise**2)
+        for _ in range(_ITERATIONS):
+            filtered = low_rank(plane + dual)
+            dual += plane - filtered
+            plane = filtered - dual
+            plane += trust * correction(plane)
+        results.append(filtered)
+        del low_rank  # so that two filters are never in memory
+    mean = torch.stack(list(results)).mean(0)
+    return mean if noise else mean + correction(mean)

@@ -1,0 +1,109 @@
+"""Teaching a copy of the general decoder on one picture, so that it knows what comes again there.
+
+The picture is the best estimate so far. Crops of it are sensed as the scene was, and the copy
+learns to bring them back. The constants were chosen on training photos.
+"""
+
+import copy
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ccs_cli.decoders.held_out import seeded_generator
+from ccs_cli.decoders.mrb.general import GeneralNetwork
+from ccs_cli.operators.arrays import Sides
+from ccs_cli.operators.lattice import CELL
+from ccs_cli.operators.mixing import WHOLE, Mixing
+from ccs_cli.sensing.sensor import Measurements
+
+_CROP = 128  # pixels: about the side of a crop. The time of a lesson does not grow with the picture
+_MARGIN = 8  # pixels by which a crop may pass the picture's edge, so that even a small one shifts
+CROPS_PER_LESSON = 14
+_LEARNING_RATE = 4e-4  # Adam's, at its peak
+_WARM_UP_CROPS = 2
+_FIRST_BLOCK = 2  # the MRBs before this one do not learn, which saves a fifth of the time
+
+
+def _crop_sensing(
+    network: GeneralNetwork, measured: Measurements, shape: Sides
+) -> tuple[Measurements, Sides]:
+    """How crops of a plane of that `shape` are sensed, and their own shape. The values are void.
+
+    If the plane's cells are no larger than a crop, that is its own operator. Otherwise it is a
+    small global GSM, which measures as much of each band.
+    """
+    operator, noise = measured.operator.without_noise(), measured.sigma
+    if operator.senses_cells_apart and max(operator.shape) <= _CROP:
+        cell_shape = operator.shape
+        whole_cells = [round(_CROP / side) * side for side in cell_shape]
+        height, width = map(min, shape, whole_cells)
+    else:
+        problem = network.plane_problem(measured).problem
+        _, *details = network.decoder.band_means @ problem.coverage.flatten()
+        height, width = (min(side + -side % CELL, _CROP) for side in shape)
+        operator = Mixing(height, width, [WHOLE, *(int(WHOLE * share) for share in details)])
+        noise = problem.noise
+    everywhere = torch.ones_like(noise, dtype=torch.bool)
+    zero = torch.zeros_like(noise)
+    sensing = Measurements(operator, zero, everywhere, zero, noise, zero, zero, everywhere)
+    return sensing, (height, width)
+
+
+class Pupil:
+    """A copy of the network that learns. The original and torch's random state stay as they are."""
+
+    def __init__(
+        self, network: GeneralNetwork, measured: Measurements, shape: Sides, low_precision: bool
+    ) -> None:
+        """It will learn a plane of that `shape`, whose measurements are `measured`."""
+        self.sensing, self.crop_shape = _crop_sensing(network, measured, shape)
+        self.low_precision = low_precision
+        self.random = seeded_generator()
+        with torch.inference_mode(False):
+            self.network = copy.deepcopy(network)
+            taught = self.network.decoder.blocks[_FIRST_BLOCK:]
+            self.optimiser = torch.optim.Adam(taught.requires_grad_().parameters(), fused=True)
+
+    def _crop(self, framed: Tensor) -> Tensor:
+        """A random crop, (1, height, width)."""
+        top, left = (
+            int(torch.randint(side - size + 1, (), generator=self.random))
+            for side, size in zip(framed.shape[1:], self.crop_shape, strict=True)
+        )
+        height, width = self.crop_shape
+        return framed[:, top : top + height, left : left + width].clone()
+
+    def _learn(self, truth: Tensor) -> None:
+        """Senses a crop, and takes a step of the optimiser after each pass on it."""
+        y = self.sensing.operator.sense(truth)
+        y = y + self.sensing.noise * torch.randn(y.shape, generator=self.random).to(y)
+        measured = replace(self.sensing, values=y)
+        problem, ((_, project),), (height, width) = self.network.plane_problem(measured)
+        lattice = self.network.operator
+        for _ in range(self.network.passes):
+            with torch.enable_grad():
+                problem = self.network.decoder(problem, project, lattice, self.low_precision)
+                error = lattice.adjoint(problem.estimate)[:, :height, :width] - truth
+                self.optimiser.zero_grad()
+                error.square().mean().log1p().backward()
+            self.optimiser.step()
+            problem = problem._replace(
+                estimate=problem.estimate.detach(), memory=problem.memory.detach()
+            )
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def take_lesson(self, picture: Tensor, after_crop: Callable[[], None]) -> None:
+        """Learns from crops of `picture`, (1, H, W)."""
+        below, beside = np.subtract(self.crop_shape, picture.shape[1:]).clip(0).tolist()
+        framed = F.pad(picture, (0, beside, 0, below), "replicate")
+        framed = F.pad(framed, (_MARGIN,) * 4, "reflect")
+        for number in range(CROPS_PER_LESSON):
+            share = min((number + 1) / _WARM_UP_CROPS, 1) * (1 - number / CROPS_PER_LESSON)
+            self.optimiser.param_groups[0]["lr"] = share * _LEARNING_RATE
+            self._learn(self._crop(framed))
+            after_crop()
