@@ -261,7 +261,7 @@ def sensing_matrix(
     "gaussian", "binary" and "hadamard" are made from `ratio`, `block` and `seed`.
 
     "gsm" takes `pairs`, "walsh" also an `ordering`, and "fourier" 3 or 4 `phases`. With no `block`,
-    their patterns cover the scene.
+    their patterns cover the scene. They remember its `shape`, so other calls need not be told it.
 
     Of your own matrix, a lower `ratio` takes the first rows. They are square patterns, unless they
     have as many pixels as `shape`. `order` is "F" if they act on blocks that are flattened column
@@ -271,14 +271,14 @@ def sensing_matrix(
     if is_seeded(source) and order != "C":
         raise OptionError("--order is for a matrix in a file")
     if isinstance(source, str) and source in named.KINDS:
-        return named_patterns(source, wanted, block, ordering, pairs, phases)
+        return replace(named_patterns(source, wanted, block, ordering, pairs, phases), scene=shape)
     if ordering or pairs or phases:
         raise OptionError(
             "--pairs goes with --matrix gsm or walsh, --ordering with walsh, "
             "and --phases with fourier"
         )
     if isinstance(source, Patterns):
-        return replace(source, ratio=wanted or source.ratio)
+        return replace(source, ratio=wanted or source.ratio, scene=shape or source.scene)
     if is_seeded(source):
         block = DEFAULT_BLOCK if block is None else block
         rows = max(measurements_at(wanted or DEFAULT_RATIO, block**2), 1)
@@ -289,6 +289,11 @@ def sensing_matrix(
     rows = max(measurements_at(wanted, math.prod(matrix.shape)), 1) if wanted else matrix.rows
     # Papers round up as often as down: their 10% of 33 × 33 is 109 rows.
     return matrix if rows + 1 >= matrix.rows else matrix.first(rows)
+
+
+def scene_of(choice: object) -> Sides | None:
+    """The scene's shape, if `choice` is named patterns that `sensing_matrix` made for one."""
+    return choice.scene if isinstance(choice, Patterns) else None
 
 
 def _candidates(header: Header, given: Matrix | str | None) -> Iterator[Matrix | Patterns]:

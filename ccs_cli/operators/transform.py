@@ -5,7 +5,7 @@ A new kind is a subclass of `Patterns` that makes its `Transform`, and an entry 
 
 import math
 from abc import abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cached_property, lru_cache
 from hashlib import sha256
@@ -78,7 +78,8 @@ class Patterns(Family):
     patterns are of ±1, the first is flat, and each group gives one coefficient.
 
     `ratio` counts coefficients, however many readings each takes. None leaves it to the number of
-    readings, or to the default.
+    readings, or to the default. `scene` is the height and width that the user gave, if any. It only
+    saves giving them again: the patterns still sense an image of any other size.
     """
 
     kind: str
@@ -86,6 +87,7 @@ class Patterns(Family):
     shown: int
     block: int | None = None
     ratio: Fraction | None = None
+    scene: Sides | None = field(default=None, compare=False)
     values = None  # unlike a Matrix, they are never held as an array
 
     @classmethod
