@@ -9,14 +9,16 @@ import re
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 from io import TextIOWrapper
-from itertools import chain, islice, pairwise, zip_longest
+from itertools import chain, islice, pairwise, repeat, zip_longest
 from typing import IO
 
 import numpy as np
 
 from ccs_cli.errors import FormatError
 from ccs_cli.exchange.cells import (
+    BLANK,
     QUOTED_LENGTH,
     SAMPLE_LINES,
     VOTING_LINES,
@@ -39,13 +41,11 @@ _SUMMARY_LABEL = re.compile(r"(total|sum|mean|average):?", re.IGNORECASE)
 # The units that a meter writes beside its readings, with the prefixes of its ranges.
 _UNIT = re.compile(r"[pnuµμmk]?[VAW]")
 
-_BLANK = (Kind.EMPTY, Kind.ABSENT)
-
 
 def _labview_table(lines: Iterator[Line]) -> Iterator[Line]:
     """The headings and the data of a LabVIEW file, with its time columns emptied.
 
-    Each segment of such a file has its own settings. Only they and the headings start with a word.
+    Each segment of such a file repeats settings and headings. Those lines start with a word.
     """
     headings: list[str] = []
     for line in lines:
@@ -61,12 +61,12 @@ def _labview_table(lines: Iterator[Line]) -> Iterator[Line]:
 def _fits(kinds: Sequence[Kind], usual: Sequence[Kind]) -> bool:
     """Whether a line is laid out as a `usual` line of the table, apart from blank cells."""
     pairs = zip(kinds, usual, strict=False)
-    is_alike = all(kind == other or kind in _BLANK or other in _BLANK for kind, other in pairs)
+    is_alike = all(kind == other or kind in BLANK or other in BLANK for kind, other in pairs)
     return is_alike and len(kinds) == len(usual)
 
 
 def _is_heading(line: Line, usual: Sequence[Kind]) -> bool:
-    """Whether a line is a title or names the columns, in a table whose lines are like `usual`."""
+    """Whether a line is a title or names the columns. `usual` is the kinds of a line of data."""
     kinds = line.kinds
     # pandas numbers the columns 0, 1, 2…, after an empty cell if it numbers the lines too.
     names = line.cells[0 if line.cells[0] else 1 : line.width]
@@ -74,12 +74,12 @@ def _is_heading(line: Line, usual: Sequence[Kind]) -> bool:
     if is_counting and line.cells != ["0", "1"]:  # those two could be a pattern
         return True
     if Kind.NUMBER not in kinds:
-        is_bad_number = kinds == [Kind.GARBLED] or set(kinds) <= set(_BLANK)
+        is_bad_number = kinds == [Kind.GARBLED] or set(kinds) <= set(BLANK)
         return not (is_bad_number or (Kind.NUMBER in usual and _fits(kinds, usual)))
     # A spectrometer heads its columns with their wavelengths, as in "pattern,400,401,402".
     if kinds[0] != Kind.WORD or usual[0] == Kind.WORD or set(kinds[1:]) != {Kind.NUMBER}:
         return False
-    numbers = list(NumberReader().read(line, range(1, len(kinds))))
+    numbers = NumberReader().read(line, range(1, len(kinds)))
     return len(numbers) >= _MIN_NUMERIC_HEADINGS and all(a < b for a, b in pairwise(numbers))
 
 
@@ -88,35 +88,39 @@ def _table_start(sample: Sequence[Line]) -> int:
 
     Settings such as "Gain,3" belong to the preamble only if a heading follows them.
     """
-    of_numbers = (line.kinds for line in reversed(sample) if not line.is_comment)
-    usual = next((kinds for kinds in of_numbers if Kind.NUMBER in kinds), [Kind.WORD])
+    last_first = (line.kinds for line in reversed(sample) if not line.is_comment)
+    usual = next((kinds for kinds in last_first if Kind.NUMBER in kinds), [Kind.WORD])
     start = 0
     for index, line in enumerate(sample):
         if line.is_comment:
-            start += start == index
+            start = index + 1 if start == index else start
         elif _is_heading(line, usual):
             start = index + 1
         elif Kind.NUMBER in line.kinds and (line.kinds[0] != Kind.WORD or line.kinds == usual):
-            break
+            break  # this is data, and no setting
     return start
+
+
+def _holds_numbers(kinds: tuple[Kind, ...], heading: str) -> bool:
+    """Whether a column holds numbers, judging by its heading and the `kinds` of its first cells."""
+    numbers = kinds.count(Kind.NUMBER) + kinds.count(Kind.GARBLED)
+    labels = kinds.count(Kind.WORD) + kinds.count(Kind.TIME)
+    is_unused = not numbers and kind_of(heading) == Kind.WORD  # such as "Comment"
+    return numbers >= labels and not is_unused
 
 
 def _numeric_columns(preamble: Sequence[Line], table: Sequence[Line]) -> list[int]:
     """The columns that hold numbers, and not words, times or the labels of lines."""
-    written = [line for line in preamble if not line.is_comment]
-    headings = written[-1] if written else None
-    votes = list(zip_longest(*(line.kinds for line in table[:VOTING_LINES]), fillvalue=Kind.EMPTY))
-    filled = [column for column, vote in enumerate(votes) if vote.count(Kind.EMPTY) < len(vote)]
-    columns = []
-    for column in range(min(filled, default=0), max(filled, default=0) + 1):
-        numbers = votes[column].count(Kind.NUMBER) + votes[column].count(Kind.GARBLED)
-        labels = votes[column].count(Kind.WORD) + votes[column].count(Kind.TIME)
-        name = headings.cell(column) if headings else None
-        labels_lines = name == "" and column == 0  # as pandas and R write them
-        is_unused = not numbers and name and kind_of(name) == Kind.WORD  # such as "Comment"
-        if numbers >= labels and not (labels_lines or is_unused):
-            columns.append(column)
-    return columns
+    headings = next((line.cells for line in reversed(preamble) if not line.is_comment), [])
+    voters = table[:VOTING_LINES]
+    by_column = list(zip_longest(*(line.kinds for line in voters), fillvalue=Kind.EMPTY))
+    start = next((at for at, kinds in enumerate(by_column) if set(kinds) != {Kind.EMPTY}), 0)
+    if headings[:1] == [""]:  # pandas and R give the labels of lines an empty heading
+        start = max(start, 1)
+    stop = max(1, *(line.width for line in voters))
+    # A wide table has many columns, but few that differ in their kinds.
+    is_numeric = list(map(cache(_holds_numbers), by_column, chain(headings, repeat(""))))
+    return [column for column in range(start, stop) if is_numeric[column]]
 
 
 def _named_column(asked: str, preamble: Sequence[Line], table: Sequence[Line]) -> int:
@@ -149,7 +153,10 @@ def _check_for_split_decimals(table: Sequence[Line]) -> None:
 
 
 def _check_units(line: Line, columns: Sequence[int], units: dict[int, str]) -> None:
-    """Refuses a unit that changes beside a column, as from V to mV. `units` records them."""
+    """Refuses a unit that changes beside a column, as from V to mV.
+
+    `units` holds the first unit that was seen after each column, and is added to.
+    """
     for column in columns:
         unit = line.cell(column + 1)
         if _UNIT.fullmatch(unit) and units.setdefault(column, unit) != unit:
@@ -159,7 +166,10 @@ def _check_units(line: Line, columns: Sequence[int], units: dict[int, str]) -> N
 
 
 def _check_layout(line: Line, columns: Sequence[int], takes_all: bool) -> None:
-    """Refuses a line that lacks one of the `columns`, has a number beyond them, or is a total."""
+    """Refuses a total, and a line that lacks one of the `columns`.
+
+    If the caller `takes_all` columns of numbers, a number beyond them is refused too.
+    """
     if _SUMMARY_LABEL.fullmatch(line.cells[0]):
         raise FormatError(f"line {line.number} is a {line.cells[0]} of the others; delete it")
     beyond = line.cells[columns[-1] + 1 :] if takes_all else []
@@ -192,13 +202,13 @@ def _read_lines(lines: Iterator[Line], column: str | None) -> np.ndarray:
     _check_for_split_decimals(table)
 
     reader = NumberReader()
-    before_gaps = sorted(set(columns) - {each - 1 for each in columns})  # a unit may follow these
+    may_have_units = [this for this, following in pairwise([*columns, -1]) if following != this + 1]
     units: dict[int, str] = {}
     values = array("d")
     for line in chain(table, lines):
         if not line.is_comment:
             _check_layout(line, columns, takes_all=not column)
-            _check_units(line, before_gaps, units)
+            _check_units(line, may_have_units, units)
             values.extend(reader.read(line, columns))
             check_array_size((len(values) // len(columns), len(columns)))
     reader.check_commas()
