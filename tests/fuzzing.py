@@ -11,6 +11,7 @@ from collections import Counter
 from functools import cache
 from io import BytesIO
 from itertools import count, takewhile
+from pathlib import Path
 
 import h5py
 import imagecodecs
@@ -21,22 +22,19 @@ from PIL import Image
 
 import ccs_cli
 from ccs_cli.codec.table import DEFAULT_MODEL
+from ccs_cli.container.samples import picture_in
 from ccs_cli.images.formats.png import chunk, walk
 from ccs_cli.images.picture import Appearance
 from ccs_cli.images.write import write_pictures
 
-ATTRIBUTES = "ccs size operator rows step noise grid sample range taken brief".split()
-ATTRIBUTES += "matrix row_scales shares channel".split()
-ATTRIBUTES += (
-    "dpi white min_is_white extra_channel no_data stack patterns readings noise_map".split()
-)
-NUMBERS = [
-    *(0, 1, 2, 3, 8, 16, 17, 32, 64, 128, 129, 255, 4095, 65535, 2**32 - 1),
-    *(-1, 0.5, 1e-30, 1e38, 1e300),
-]
-NUMBERS += [np.nan, np.inf]
+ATTRIBUTES = "ccs size operator rows step noise grid sample range taken brief channel".split()
+ATTRIBUTES += "matrix row_scales shares patterns readings noise_map notices view_range".split()
+ATTRIBUTES += "dpi white min_is_white extra_channel no_data stack series".split()
+NUMBERS = [0, 1, 2, 3, 8, 16, 17, 32, 64, 128, 129, 255, 4095, 65535, 2**32 - 1]
+NUMBERS += [-1, 0.5, 1e-30, 1e38, 1e300, np.nan, np.inf]
 LETTERS = list(b'0123456789-.e"[]{},:CTZ')
 MAX_PIXELS = 1_000_000
+SAMPLES = Path(__file__).parent.parent / "formats/samples"
 
 COLOUR = np.random.default_rng(0).integers(0, 256, (20, 35, 3), np.uint8)
 DEEP = np.random.default_rng(0).integers(300, 4000, (17, 17), np.uint16)
@@ -50,6 +48,14 @@ HYPERSTACK = {
     "resolution": (4, 4),
     "metadata": {"axes": "ZCYX", "unit": "um", "spacing": 2.5},
 }
+
+
+def two_series():
+    """An OME TIFF with two stacks, which a .ccs file describes by the attribute `series`."""
+    with tifffile.TiffWriter(stream := BytesIO(), ome=True) as writer:
+        writer.write(np.stack([DEEP] * 2), metadata={"axes": "TYX", "PhysicalSizeX": 0.5})
+        writer.write(DEEP[:9], metadata={"axes": "YX"})
+    return stream.getvalue()
 
 
 @cache
@@ -73,14 +79,13 @@ def ccs_files():
     cases = [(image, options | sensor) for image, options in cases for sensor in sensors]
     cases.append((HEIGHTS, {"matrix": np.random.default_rng(0).normal(size=(16, 64))}))
     cases += [(COLOUR[:16, :32], {"matrix": name}) for name in ("walsh", "fourier")]
+    cases.append((two_series(), {}))
     readings = np.append(np.random.default_rng(0).normal(size=63), np.nan)
     imported = ccs_cli.import_measurements(
         readings, "walsh", (16, 16), noise=np.linspace(1, 9, 64), check=False
     )
-    return [
-        *(ccs_cli.encode(image, **options).to_bytes() for image, options in cases),
-        imported.to_bytes(),
-    ]
+    files = [ccs_cli.encode(image, **options).to_bytes() for image, options in cases]
+    return [*files, imported.to_bytes(), (SAMPLES / "imported-stack.ccs").read_bytes()]
 
 
 @cache
@@ -150,9 +155,8 @@ def mutate_payload(data, rng):
 
 def mutate_numbers(values, rng):
     if values.ndim == 1 and values.size > 8 and values.dtype == np.uint8:  # text, or packed numbers
-        values[rng.integers(values.size)] = (
-            rng.choice(LETTERS) if rng.random() < 0.5 else rng.integers(256)
-        )
+        byte = rng.choice(LETTERS) if rng.random() < 0.5 else rng.integers(256)
+        values[rng.integers(values.size)] = byte
         return values
     with np.errstate(all="ignore"):
         values = values.astype(rng.choice([values.dtype, float]))
@@ -163,9 +167,8 @@ def mutate_numbers(values, rng):
 def mutate_packed(file, rng):
     page = file["page0"]
     attributes, body = dict(page.attrs), bytearray(page[:-4].tobytes())
-    body = (
-        mutate_payload(body, rng) if rng.random() < 0.7 else mutate_payload(body[::-1], rng)[::-1]
-    )
+    direction = 1 if rng.random() < 0.7 else -1  # mutations crowd at the start, or at the end
+    body = mutate_payload(body[::direction], rng)[::direction]
     del file["page0"]
     file["page0"] = np.frombuffer(body + zlib.crc32(body).to_bytes(4, "little"), np.uint8)
     file["page0"].attrs.update(attributes)
@@ -188,9 +191,8 @@ def mutate_ccs(original, rng):
         else:
             names = ATTRIBUTES if rng.random() < 0.5 else list(page.attrs)
             for name in rng.choice(names, rng.integers(1, 3), replace=False):
-                values = mutate_numbers(
-                    np.array(page.attrs.pop(name, rng.choice(NUMBERS, 2)), ndmin=1), rng
-                )
+                before = page.attrs.pop(name, rng.choice(NUMBERS, 2))
+                values = mutate_numbers(np.array(before, ndmin=1), rng)
                 if (kind := rng.integers(10)) < 9:
                     page.attrs[name] = {0: "text", 1: values[1:]}.get(kind, values)
     return stream.getvalue()
@@ -207,9 +209,8 @@ def mutate_image(original, rng):
         return original[: rng.integers(len(original))]
     if kind < 3:
         return bytes(mutate_payload(data, rng))
-    for _ in range(
-        rng.integers(1, 4)
-    ):  # in place, and mostly in the headers, so that offsets still hold
+    # In place, so that offsets still hold, and mostly in the headers.
+    for _ in range(rng.integers(1, 4)):
         at = int(len(data) * rng.random() ** 3)
         data[at] = rng.choice(
             [0, 1, 2, 4, 16, 127, 255, rng.choice(LETTERS), data[at] ^ 1 << rng.integers(8)]
@@ -224,6 +225,9 @@ def decode_whole(data):
     assert pixels.shape[:2] == (header.height, header.width)
     assert encoded.pages[0].aside is not None or np.isfinite(pixels).all()
     assert write_pictures(pictures, encoded.image_format(None))
+    if header.unbounded:  # an imported scene also has a view in 8 bits
+        assert picture_in("png", encoded.pages[0], pictures[0]).pixels.dtype == np.uint8
+    assert all(line.isprintable() for line in header.describe())
 
 
 def take_through(data, page):
@@ -248,18 +252,15 @@ def outcome(action, *arguments):
 
 def ccs_case(number):
     files = ccs_files()
-    return outcome(
-        decode_whole, mutate_ccs(files[number % len(files)], np.random.default_rng(number))
-    )
+    mutated = mutate_ccs(files[number % len(files)], np.random.default_rng(number))
+    return outcome(decode_whole, mutated)
 
 
 def image_case(number):
     files, rng = image_files(), np.random.default_rng(number)
-    return outcome(
-        take_through,
-        mutate_image(files[number % len(files)], rng),
-        [None, None, 1, 2][rng.integers(4)],
-    )
+    mutated = mutate_image(files[number % len(files)], rng)
+    page = [None, None, 1, 2][rng.integers(4)]
+    return outcome(take_through, mutated, page)
 
 
 def fuzz(numbers, cases=(ccs_case,)):

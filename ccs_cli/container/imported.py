@@ -10,8 +10,10 @@ import numpy as np
 
 from ccs_cli.container import hdf5
 
-# The length of all the notices of a page together, in bytes of UTF-8: a limit that we picked.
-_MOST_NOTICE_BYTES = 4096
+# The length of all the notices of a page together, in bytes of UTF-8: the format's limit.
+_MAX_NOTICE_BYTES = 4096
+# Where the sigma of the readings comes from, by its number in a file.
+_SOURCES_OF_SIGMA = _STATED, _GUESSED, _MEASURED = 0, 1, 2
 
 
 class Origin(IntEnum):
@@ -33,10 +35,10 @@ class Readings(NamedTuple):
     is_estimate: bool = False  # whether ccs estimated that sigma; otherwise the user stated it
     drift: float = 0.0  # the lamp's largest relative change from its mean; it was divided out
     dark: float = 0.0  # the dark level that was subtracted
-    is_points: bool = False  # whether ccs 0.3.0 took the scene for a few bright pixels
-    is_measured: bool = (
-        False  # whether an estimate comes from redundant readings, and so is a bound
-    )
+    is_points: bool = False  # whether the scene is a few bright pixels; only ccs 0.3.0 sets it
+    # Whether that estimate comes from redundant readings, such as the totals of pairs. If not, it
+    # is a guess from the last patterns, which see detail too, so it tends to be too high.
+    is_measured: bool = False
     notices: tuple[str, ...] = ()  # what `import` chose or removed, in words
     view_range: tuple[float, float] | None = None  # black and white for all frames of a stack
 
@@ -47,7 +49,8 @@ class Readings(NamedTuple):
 
     def describe(self) -> str:
         """The record in words, for `ccs info`. Notices, if any, tell of drift and dark level."""
-        amount = f"noise of sigma {self.noise:.3g}" if self.noise else "no noise"
+        bound = "up to " if self.is_estimate and not self.is_measured else ""
+        amount = f"noise of sigma {bound}{self.noise:.3g}" if self.noise else "no noise"
         parts = [f"{amount} ({'estimated' if self.is_estimate else 'stated'})"]
         if not self.notices:
             parts += [f"a drift of {self.drift:.2%} removed"] if self.drift else []
@@ -59,16 +62,18 @@ class Readings(NamedTuple):
 def write_readings(node: hdf5.Node, readings: Readings) -> None:
     """Stores the record in the attributes of a page."""
     origin, noise, is_estimate, drift, dark, is_points, is_measured, notices, view_range = readings
-    numbers = origin, noise, is_estimate + is_measured, drift, dark, is_points
+    source = _MEASURED if is_measured else _GUESSED if is_estimate else _STATED
+    numbers = origin, noise, source, drift, dark, is_points
     node.attrs["readings"] = np.array(numbers, "<f8")
     if notices:
-        node.attrs["notices"] = np.frombuffer("\n".join(notices).encode(), "u1")
+        node.attrs["notices"] = np.frombuffer("\n".join(notices).encode()[:_MAX_NOTICE_BYTES], "u1")
     if view_range:
         node.attrs["view_range"] = np.array(view_range, "<f8")
 
 
 def _read_notices(node: hdf5.Node) -> tuple[str, ...]:
-    codes = hdf5.numbers(node, "notices", range(_MOST_NOTICE_BYTES + 1), [])
+    """The lines of the attribute `notices`. None of them can steer a terminal."""
+    codes = hdf5.numbers(node, "notices", range(_MAX_NOTICE_BYTES + 1), [])
     if not set(codes) <= set(range(256)):
         raise hdf5.impossible("notices")
     notices = bytes(map(int, codes)).decode(errors="replace").splitlines()
@@ -83,16 +88,18 @@ def read_readings(node: hdf5.Node) -> Readings | None:
         return None
     origin, noise, source, drift, dark, is_points = hdf5.numbers(node, "readings", (6,))
     is_imported = origin in (Origin.IMPORTED_WITH_RANGE, Origin.IMPORTED)
-    if (
-        not is_imported
-        or source not in (0, 1, 2)
-        or is_points not in (0, 1)
-        or min(noise, drift) < 0
-    ):
+    are_choices_known = is_imported and source in _SOURCES_OF_SIGMA and is_points in (0, 1)
+    if not are_choices_known or min(noise, drift) < 0:
         raise hdf5.impossible("readings")
-    readings = Readings(Origin(int(origin)), noise, source > 0, drift, dark, bool(is_points))
     low, high = hdf5.numbers(node, "view_range", (2,), [0, 0])
-    view_range = (low, high) if low < high else None
-    return readings._replace(
-        is_measured=source == 2, notices=_read_notices(node), view_range=view_range
+    return Readings(
+        Origin(int(origin)),
+        noise,
+        is_estimate=source != _STATED,
+        drift=drift,
+        dark=dark,
+        is_points=bool(is_points),
+        is_measured=source == _MEASURED,
+        notices=_read_notices(node),
+        view_range=(low, high) if low < high else None,
     )

@@ -1,5 +1,6 @@
 import json
 import zlib
+from dataclasses import replace
 from hashlib import sha256
 from io import BytesIO
 
@@ -13,9 +14,10 @@ from PIL import Image
 from reference_reader import read_planes
 
 import ccs_cli
-from ccs_cli.container.file import stored_version
+from ccs_cli.container.file import serialise, stored_version
+from ccs_cli.container.samples import picture_in
 from ccs_cli.errors import FormatError, LimitError, ModelError
-from ccs_cli.limits import MAX_PROFILE
+from ccs_cli.limits import MAX_PAGES, MAX_PROFILE
 
 SAMPLES = ROOT / "formats/samples"
 EXPECTED = json.loads((SAMPLES / "expected.json").read_text())
@@ -33,23 +35,16 @@ def test_frozen_samples_open_whole(name, photo):
     encoded, expected = ccs_cli.load(SAMPLES / name), EXPECTED[name]
     pages = range(1, len(encoded.pages) + 1)
     arrays = [array for page in pages for array in encoded.measurements(page) + encoded.taken(page)]
-    assert (
-        sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()
-        == expected["measurements_sha256"]
-    )
+    digest = sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()
+    assert digest == expected["measurements_sha256"]
+    files = {key: SAMPLES / expected[key] for key in ("matrix", "model") if key in expected}
 
     def decoded(**options):
-        files = {
-            option: SAMPLES / expected[option]
-            for option in ("matrix", "model")
-            if option in expected
-        }
         pictures = ccs_cli.Decoder(**options, **files).batch([encoded])[0]
         assert [[*p.with_alpha().shape, p.pixels.dtype.name] for p in pictures] == expected["pages"]
         top, left = expected.get("at", (0, 0))
-        return np.atleast_3d(pictures[0].pixels)[top : top + 48, left : left + 70] / expected.get(
-            "scale", 1
-        )
+        part = np.atleast_3d(pictures[0].pixels)[top : top + 48, left : left + 70]
+        return part / expected.get("scale", 1)
 
     linear = np.atleast_3d(Image.open(SAMPLES / "pictures" / name.replace(".ccs", ".png")))
     assert np.abs(decoded(initial=True).clip(0, 255) - linear).max() <= 1
@@ -62,6 +57,33 @@ def test_frozen_samples_open_whole(name, photo):
         truth = photo[60:108, 200:270, 1]
         green = linear.shape[2] // 2
         assert psnr(linear[..., green], truth) < floor < psnr(decoded()[..., green], truth)
+
+
+def test_the_frozen_stack_keeps_what_version_4_adds(photo):
+    """It is a scene and the same at half the light, in pairs, with noise of 3 and a drift of 2%."""
+    data = (SAMPLES / "imported-stack.ccs").read_bytes()
+    encoded = ccs_cli.load(data)
+    assert stored_version(BytesIO(data)) == 4
+    for header in encoded.headers:
+        assert header.matrix.ordering == "diagonal"
+        assert header.readings.is_estimate and header.readings.is_measured
+        assert header.readings.noise == pytest.approx(3.04, abs=0.01)
+        assert header.readings.notices == ("a drift of 2.02% in the light was removed",)
+        assert header.readings.view_range == pytest.approx((8.0758, 29.4043), abs=1e-4)
+    assert ccs_cli.load(serialise(encoded.pages)).headers == encoded.headers
+
+    (pictures,) = ccs_cli.Decoder(initial=True).batch([encoded])
+    for page, picture, light in zip(encoded.pages, pictures, (1 / 8, 1 / 16), strict=True):
+        scene = photo[60:92, 200:232, 1] * light
+        in_shared_range = (scene - 8.0758) / (29.4043 - 8.0758) * 255
+        assert psnr(picture_in("png", page, picture).pixels, in_shared_range) > 40
+
+
+def test_notices_that_are_too_long_are_cut_so_that_the_file_opens():
+    page = ccs_cli.load(SAMPLES / "imported-stack.ccs").pages[0]
+    readings = page.header.readings._replace(notices=("first", "µ" * 3000))
+    data = serialise([replace(page, header=replace(page.header, readings=readings))])
+    assert ccs_cli.load(data).headers[0].readings.notices == ("first", "µ" * 2045)
 
 
 @pytest.mark.parametrize("options", [{}, {"step": 0.02}, {"bpp": 3}, {"model": "mrccsnet"}])
@@ -154,7 +176,7 @@ def put_nan(file):
     [
         (set_attribute("ccs", [9, 1]), FormatError, "newer"),
         (set_attribute("ccs", [1, 2]), FormatError, "2 pages"),
-        (set_attribute("ccs", [1, 50000]), LimitError, "pages"),
+        (set_attribute("ccs", [1, 3 * (MAX_PAGES + 1)]), LimitError, "pages"),
         (set_attribute("size", [100000, 100000]), LimitError, "--max-pixels"),
         (set_attribute("size", [75, 200]), FormatError, "shape"),
         (set_attribute("rows", "16"), FormatError, "numbers"),
