@@ -29,7 +29,7 @@ class OccupiedError(CcsError):
 
 @dataclass
 class _Claim:
-    """The rules for one output of a long run, such as training, that writes it again and again."""
+    """What a long run, such as training, may replace when it writes one output again and again."""
 
     stamp: _Stamp | None  # of the one file that may be replaced; None if there was none
     force: bool  # whether any other file may be replaced too

@@ -26,7 +26,7 @@ _THREAD_SETTINGS = (
 )
 # Python's ProcessPoolExecutor refuses more workers than this on Windows.
 _MAX_WINDOWS_WORKERS = 61
-# Is held while the matrix library's number of threads is read and changed.
+# This lock is held while the matrix library's number of threads is read and changed.
 _blas_lock = Lock()
 
 # The parameters of `mallopt`, from glibc's malloc.h.
@@ -83,7 +83,7 @@ def map_on_cores(work: Callable[[_Job], _Value], jobs: Sequence[_Job]) -> list[_
 
 
 def one_ahead(work: Callable[[_Job], _Value], jobs: Sequence[_Job]) -> Iterator[_Value]:
-    """Like `map`, but a thread makes the next value while the caller uses this one."""
+    """Like `map`, but a thread computes the next value while the caller uses this one."""
     if len(jobs) < 2:
         yield from map(work, jobs)
         return

@@ -2,8 +2,8 @@
 
 import re
 
-# Control characters, Unicode's line breaks and marks of direction, and the lone surrogates by which
-# Python stands in for the bytes of a file name that are no UTF-8.
+# Control characters, Unicode's line breaks and marks of direction, and the lone surrogates that
+# Python puts in place of a file name's bytes if they are not UTF-8.
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 

@@ -80,7 +80,8 @@ def check_sizes(sizes: Sequence[tuple[int, int]], max_pixels: int) -> None:
     if max(map(max, sizes)) > MAX_SIDE:
         raise LimitError(f"a side is over the limit of {MAX_SIDE:,} pixels")
     padded = sum(max(height, _USUAL_BLOCK) * max(width, _USUAL_BLOCK) for height, width in sizes)
-    if padded > max_pixels + _USUAL_BLOCK * MAX_SIDE:  # the sum allows for one longest, thin page
+    # The allowance is the padding of one page that is as long and as thin as a page can be.
+    if padded > max_pixels + _USUAL_BLOCK * MAX_SIDE:
         raise LimitError(
             f"padded to whole blocks, the pages are over the limit of {max_pixels:,} pixels"
         )
@@ -123,7 +124,7 @@ def pick_page(count: int, page: int | None) -> range:
 
 
 def inflate(data: bytes, limit: int) -> bytes:
-    """Decompresses zlib data, but stops at `limit` + 1 bytes, which tells the caller of excess."""
+    """Decompresses zlib data. It stops at `limit` + 1 bytes, so the caller can see an excess."""
     inflater = zlib.decompressobj()
     try:
         result = inflater.decompress(data, limit + 1)

@@ -37,7 +37,7 @@ _KINDS = None, "gaussian", "binary", "hadamard", "walsh", "fourier", "gsm"
 # The kinds of sample, by their number in a file, which is also TIFF's.
 _SAMPLE_KINDS = {1: "uint", 2: "int", 3: "float"}
 # The attribute `brief`: height, width, digest, rows of luma and of chroma, step, measurements taken
-# and threshold. It stands for five attributes, which spares a small file 270 bytes.
+# and threshold. On a packed adaptive page it stands for five attributes, which saves 270 bytes.
 _BRIEF = struct.Struct("<II8sHHfQf")
 _DIGEST_BYTES = 8
 # How many numbers an attribute may hold.
@@ -48,6 +48,7 @@ _PLANE_COUNTS = 1, 3
 
 
 def _as_brief(header: Header) -> np.ndarray:
+    """The bytes of the attribute `brief`."""
     luma_rows, chroma_rows = (*header.rows, 0)[:2]
     digest = bytes.fromhex(header.operator)
     sensing = luma_rows, chroma_rows, header.steps[0], header.taken, header.threshold
@@ -67,6 +68,7 @@ def _write_in_full(node: Node, header: Header) -> None:
 
 
 def _write_matrix_note(node: Node, note: MatrixNote) -> None:
+    """Writes the attributes `matrix`, `row_scales` and `patterns`."""
     node.attrs["matrix"] = np.array([_KINDS.index(note.kind), note.seed, note.origin], "<u8")
     if note.lengths:
         node.attrs["row_scales"] = np.array([note.lengths, note.sums], "<f4")
@@ -107,7 +109,7 @@ def write_header(node: Node, header: Header, coder: int, page_count: int, versio
 def _integers(
     node: Node, name: str, lengths: Sequence[int], least: int = 0, most: float = math.inf
 ) -> list[int]:
-    """An attribute that must hold whole numbers from `least` to `most`."""
+    """An attribute that must hold whole numbers from `least` to `most`, one of `lengths` many."""
     values = numbers(node, name, lengths)
     if any(value % 1 or not least <= value <= most for value in values):
         raise impossible(name)
@@ -146,14 +148,15 @@ def read_coder(node: Node, header: Header) -> int:
 
 
 def _read_grid(node: Node) -> Grid:
+    """The page's grid. Without the attribute, it is that of the lattice."""
     is_matrix = "matrix" in node.attrs
     if "grid" not in node.attrs and not is_matrix:
         return Grid()
     block, stride = _integers(node, "grid", (2,), most=LARGEST_BLOCK)
     grid = Grid(block, stride, ordered=False)
     # A matrix senses whole blocks. A network may have several cells in a block.
-    fits = grid.covers_scene or (block == stride > 1 if is_matrix else block % stride == 0)
-    if not (block and fits):
+    divides_block = stride > 0 and (block == stride > 1 if is_matrix else block % stride == 0)
+    if not block or not (grid.covers_scene or divides_block):
         raise impossible("grid")
     return grid
 
@@ -188,6 +191,7 @@ def _read_matrix_note(node: Node, rows: int) -> MatrixNote | None:
 
 
 def _read_noise_map(node: Node, header: Header) -> bytes:
+    """The attribute `noise_map`, which must have a byte for each measurement."""
     stored = node.attrs.get_id("noise_map")
     is_grey_matrix = header.matrix and len(header.rows) == 1
     if not is_grey_matrix or stored.shape != (header.taken,) or stored.dtype != np.uint8:
@@ -206,6 +210,7 @@ def _with_selection(header: Header, taken: float, threshold: float) -> Header:
 
 
 def _read_brief(node: Node) -> Header:
+    """The header of a page that has the attribute `brief`."""
     brief = bytes(_integers(node, "brief", (_BRIEF.size,), most=255))
     height, width, digest, luma_rows, chroma_rows, step, taken, threshold = _BRIEF.unpack(brief)
     rows = (luma_rows, chroma_rows, chroma_rows) if chroma_rows else (luma_rows,)
@@ -217,22 +222,23 @@ def _read_brief(node: Node) -> Header:
     return _with_selection(header, taken, threshold)
 
 
-def _most_rows(node: Node, grid: Grid, height: int, width: int) -> int:
+def _row_limit(node: Node, grid: Grid, height: int, width: int) -> int:
     """The most rows that a page may declare. Only a matrix may have more than a cell has pixels."""
     area = grid.cell_area(height, width)
     if "matrix" not in node.attrs:
         return area
     # On a plain page, only the sizes of the matrix and of its measurements set a limit.
     numbers_per_row = max(area, math.prod(grid.cells(height, width)))
-    if_plain = 0 if "step" in node.attrs else MAX_NUMBERS // numbers_per_row
-    return max(MOST_ROWS_PER_PIXEL * area, if_plain)
+    plain_limit = 0 if "step" in node.attrs else MAX_NUMBERS // numbers_per_row
+    return max(MOST_ROWS_PER_PIXEL * area, plain_limit)
 
 
 def _read_in_full(node: Node) -> Header:
+    """The header of a page that has no attribute `brief`."""
     height, width = _integers(node, "size", (2,), least=1)
     digest = bytes(_integers(node, "operator", (_DIGEST_BYTES,), most=255))
     grid = _read_grid(node)
-    rows = tuple(_integers(node, "rows", _PLANE_COUNTS, 1, _most_rows(node, grid, height, width)))
+    rows = tuple(_integers(node, "rows", _PLANE_COUNTS, 1, _row_limit(node, grid, height, width)))
     steps = _grey_levels(node, "step", len(rows))
     noise = _grey_levels(node, "noise", len(rows))
     header = Header(height, width, digest.hex(), rows, steps, noise, grid, *_read_samples(node))

@@ -20,6 +20,7 @@ from ccs_cli.images.formats.png import check_colour_chunks
 from ccs_cli.images.picture import (
     COLOUR_TABLE_TAG,
     MAX_DPI,
+    WHITES,
     Appearance,
     Metadata,
     Tags,
@@ -35,7 +36,6 @@ _LONGEST_TEXT = 4096  # characters in an attribute; the format's limit
 _TAG_RECORD = struct.Struct("<HHI")
 _METADATA_TAGS = EXIF_TAG, XMP_TAG
 _RUN_COUNT = np.dtype("<u8")  # the type of a run's gap and of its length
-_WHITES = range(256, 65535)  # of 16-bit samples that use more than 8 bits, but not all 16
 
 
 def _sample_count(header: Header) -> int:
@@ -44,7 +44,7 @@ def _sample_count(header: Header) -> int:
 
 
 def checked_aside(aside: Aside, header: Header) -> Aside:
-    """Runs of samples from a file in their usual types. Raises unless they lie within the page."""
+    """The runs that a file holds, in the types of `Aside`. They must lie within the page."""
     gaps, lengths, values = aside
     counts = np.concatenate([gaps, lengths], dtype=np.float64)
     if not (len(values) and counts.min() >= 0 and counts.sum() <= _sample_count(header)):
@@ -77,6 +77,7 @@ def _write_text(node: hdf5.Node, name: str, text: str) -> None:
 
 
 def _read_text(node: hdf5.Node, name: str) -> str:
+    """The text that `_write_text` stored, which is empty if there is no such attribute."""
     codes = hdf5.numbers(node, name, range(_LONGEST_TEXT + 1), [])
     if any(code not in range(128) for code in codes):
         raise FormatError(f"the attribute '{name}' is not ASCII")
@@ -84,7 +85,7 @@ def _read_text(node: hdf5.Node, name: str) -> str:
 
 
 def write_appearance(node: hdf5.Node, appearance: Appearance) -> None:
-    """Stores a page's appearance, but for its profile and colour chunks, which its layout holds."""
+    """Stores the parts of a page's appearance that are attributes."""
     if appearance.dpi:
         node.attrs["dpi"] = np.array(appearance.dpi, "<f4")
     if appearance.white:
@@ -108,7 +109,7 @@ def read_appearance(
     no_data = _read_text(node, "no_data")
     if clean_marker_text(no_data) != no_data:
         raise FormatError("the attribute 'no_data' is not a number")
-    is_white = white in _WHITES and header.dtype == "uint16" and white >= header.value_range[1]
+    is_white = white in WHITES and header.dtype == "uint16" and white >= header.value_range[1]
     return replace(
         page.appearance,
         dpi=(across, down) if 0 < min(across, down) <= max(across, down) < MAX_DPI else None,
@@ -123,7 +124,7 @@ def read_appearance(
 
 
 def write_stacks(file: hdf5.Node, pages: Sequence[Page]) -> None:
-    """Describes each stack of pictures on its first page."""
+    """Describes each stack on its first page: as `stack`, or if there are several as `series`."""
     firsts = [index for index, page in enumerate(pages) if page.header.begins_picture]
     series = find_series([pages[index].appearance.stack for index in firsts])
     name = "stack" if len(series) == 1 else "series"
@@ -133,6 +134,7 @@ def write_stacks(file: hdf5.Node, pages: Sequence[Page]) -> None:
 
 
 def _parse_stack(node: hdf5.Node, name: str) -> Stack:
+    """The stack that an attribute describes in JSON. Its values are not checked yet."""
     try:
         record = json.loads(_read_text(node, name))
         scale = tuple(sorted(record["scale"].items()))

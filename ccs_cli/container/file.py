@@ -33,7 +33,7 @@ def serialise(pages: Sequence[Page]) -> bytes:
 def _open_pages(file: hdf5.Node, max_pixels: int) -> list[tuple[hdf5.Node, Header]]:
     """The node and the header of every page, checked against the limits."""
     count = attributes.read_page_count(hdf5.child(file, "page0"))
-    check_page_count(count // 3)  # a picture may be three pages; check_sizes is exact
+    check_page_count(count // 3)  # the limit counts pictures, and one may be three pages
     nodes = [hdf5.child(file, f"page{index}") for index in range(count)]
     if any(node is None for node in nodes) or f"page{count}" in file:
         raise FormatError(f"the file does not hold the {count} pages that it declares")
@@ -48,6 +48,7 @@ def _open_pages(file: hdf5.Node, max_pixels: int) -> list[tuple[hdf5.Node, Heade
 def _read_page(
     node: hdf5.Node, header: Header, stack: Stack | None, tags: Tags, metadata: Metadata
 ) -> Page:
+    """Reads a packed or a plain page, and adds what the file stores for all pages together."""
     page = (plain if hdf5.is_group(node) else packed).read(node, header)
     return replace(page, appearance=extras.read_appearance(node, page, stack, tags, metadata))
 

@@ -18,8 +18,9 @@ Node = Any  # an h5py group or dataset; h5py has no type annotations
 DAMAGE = OSError, KeyError, RuntimeError, ValueError, TypeError, OverflowError
 _NOT_PADDING = re.compile(rb"[^\0\s]")  # only zeros and white space may follow a file
 _SHORTEST_SUPERBLOCK = 48  # bytes, in HDF5's specification
-# HDF5 moves an object's attributes to a heap of 2 kB once it has more than this. Its default is 8.
-_MOST_COMPACT_ATTRIBUTES = 16
+# Once an object has more attributes than this, HDF5 moves them to a heap, which adds 2 kB to the
+# file. Its default is 8.
+_MAX_COMPACT_ATTRIBUTES = 16
 
 
 def _check_end(stream: IO[bytes]) -> None:
@@ -66,7 +67,7 @@ def writing(stream: IO[bytes]) -> Node:
 def create_array(parent: Node, name: str, array: np.ndarray) -> Node:
     """Adds a dataset. It has no time stamp, so that equal contents give equal bytes."""
     properties = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
-    properties.set_attr_phase_change(_MOST_COMPACT_ATTRIBUTES, _MOST_COMPACT_ATTRIBUTES)
+    properties.set_attr_phase_change(_MAX_COMPACT_ATTRIBUTES, _MAX_COMPACT_ATTRIBUTES)
     return parent.create_dataset(name, data=array, dcpl=properties, track_times=False)
 
 
@@ -93,7 +94,8 @@ def numbers(
 ) -> list[float]:
     """The finite numbers in an attribute, whose count must be one of `lengths`.
 
-    The attribute's type is checked before it is read, because reading a damaged string can hang.
+    If it is absent, the result is `default`, or without one an error. The attribute's type is
+    checked before it is read, because reading a damaged string can hang.
     """
     if name not in node.attrs:
         if default is None:

@@ -30,10 +30,8 @@ ORDERINGS = "zigzag", "sequency", "cake-cutting", "natural", "diagonal"
 _SINCE_VERSION_4 = {"natural", "diagonal", "gsm"}
 # How a projector showed named patterns. A file names a way by its index here.
 _WAYS_SHOWN = "of -1 and 1", "of 0 and 1", "in pairs", "in 3 phase steps", "in 4 phase steps"
-# The kinds of matrix that are transforms, and the ways in which each can be shown.
+# The kinds of named patterns, each with the indices of the ways in which it can be shown.
 WAYS_TO_SHOW = {"gsm": (0, 1, 2), "walsh": (0, 1, 2), "fourier": (3, 4)}
-# Pages are written as this format version unless they use something newer.
-_USUAL_VERSION = 3
 
 Sensing = Literal["fixed", "adaptive", "every row"]
 
@@ -79,11 +77,11 @@ class MatrixNote:
 
     kind: str | None = None  # None for a user's own matrix, which the file does not hold
     seed: int = 0  # with `kind`, it makes a seeded matrix again
-    origin: Origin = Origin.IMAGE
+    origin: Origin = Origin.IMAGE  # as format version 2 has it; `Header.origin` is the one to use
     lengths: tuple[float, ...] = field(default=(), repr=False)  # the L2 norm of each row, if known
     sums: tuple[float, ...] = field(default=(), repr=False)  # the sum of each row, if known
     ordering: str | None = None  # of Walsh patterns: one of ORDERINGS
-    shown: int = 0  # of named patterns: one of WAYS_TO_SHOW
+    shown: int = 0  # how named patterns were shown: an index that WAYS_TO_SHOW allows
 
     def describe(self, grid: Grid) -> str:
         """The matrix in words, for `ccs info`."""
@@ -112,30 +110,29 @@ class Header:
     height: int
     width: int
     operator: str  # its digest, in hexadecimal
-    rows: tuple[int, ...]
+    rows: tuple[int, ...]  # how many of the operator's rows are used
     steps: tuple[float, ...]  # grey levels; all 0 on a plain page
-    noise: tuple[float, ...]  # grey levels
+    noise: tuple[float, ...]  # the sigma of a measurement before rounding, in grey levels
     grid: Grid = field(default_factory=Grid)
     dtype: str = "uint8"  # of the image's samples
     value_range: tuple[float, float] = EIGHT_BIT  # the samples that grey levels 0 and 255 stand for
-    selection: Selection | None = None  # None if every cell has the same rows
+    selection: Selection | None = None  # None for fixed sensing
     matrix: MatrixNote | None = field(default=None, kw_only=True)  # if a matrix sensed the page
-    # If the global GSM sensed the page: how much it kept of each band of each plane.
+    # If the model `global` sensed the page: the share of each band that it measured, by plane.
     shares: tuple[int, ...] = field(default=(), kw_only=True)
     readings: Readings | None = field(default=None, kw_only=True)  # if the page was imported
-    # If measurements differ in noise, a byte for each: half octaves above `noise`, or NOT_TAKEN.
+    # If measurements differ in noise, a byte b for each: its sigma is `noise` × √2 to the power b,
+    # unless b is NOT_TAKEN.
     noise_map: bytes = field(default=b"", kw_only=True, repr=False)
     # 1, 2 or 3 if the page is only the red, the green or the blue of a picture.
     channel: int = field(default=0, kw_only=True)
 
     @property
     def version(self) -> int:
-        """The format version that a file with this page must declare."""
-        has_new_patterns = (
-            self.matrix and {self.matrix.kind, self.matrix.ordering} & _SINCE_VERSION_4
-        )
-        for_readings = self.readings.version if self.readings else _USUAL_VERSION
-        return max(for_readings, 4 if has_new_patterns else _USUAL_VERSION)
+        """The format version that a file with this page declares: 3, unless the page needs 4."""
+        if self.matrix and {self.matrix.kind, self.matrix.ordering} & _SINCE_VERSION_4:
+            return 4
+        return self.readings.version if self.readings else 3
 
     @property
     def begins_picture(self) -> bool:

@@ -22,7 +22,7 @@ def _crc(body: bytes) -> bytes:
 
 
 def _pack_alpha(alpha: np.ndarray) -> bytes:
-    """Deflates each byte's difference from the byte above it; or one sample, if all are equal."""
+    """Deflates each byte's difference from the byte above; or one sample, if all are equal."""
     lines = np.ascontiguousarray(alpha, alpha.dtype.newbyteorder("<")).view(np.uint8)
     if (alpha == alpha[0, 0]).all():
         return zlib.compress(lines[0, : alpha.itemsize].tobytes())

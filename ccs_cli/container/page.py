@@ -29,7 +29,7 @@ def _within(header: Header, down: slice, across: slice) -> list[slice]:
     return [slice(*down.indices(height)), slice(*across.indices(width))]
 
 
-def _shape(header: Header, down: slice, across: slice) -> list[int]:
+def _cell_counts(header: Header, down: slice, across: slice) -> list[int]:
     """The number of the page's cells in each span."""
     return [span.stop - span.start for span in _within(header, down, across)]
 
@@ -55,8 +55,11 @@ class Values(ABC):
     def step_factors(
         self, header: Header, down: slice, across: slice
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The factors of the page's step: by row and plane, (256, 3), and by cell, (h, w)."""
-        return by_network.row_factors(b""), np.ones(_shape(header, down, across), np.float32)
+        """What the page's step is multiplied by: by row and plane, (256, 3), and by cell, (h, w).
+
+        Both are 1 unless a coder says otherwise.
+        """
+        return by_network.row_factors(b""), np.ones(_cell_counts(header, down, across), np.float32)
 
     def first_rows(self, count: int) -> "Values":
         """Values that may lack the rows from `count` on, if the coder can skip those."""
@@ -82,7 +85,7 @@ class Plain(Values):
 
 
 class ByRows(Values):
-    """Fixed sensing, cell by cell: an int32 array (rows, h, w) for each plane, in steps."""
+    """Fixed sensing of many cells: an int32 array (rows, h, w) for each plane, in steps."""
 
     coder = 1
 
@@ -140,7 +143,10 @@ def _overlap(first: slice, second: slice) -> tuple[slice, slice] | None:
 
 
 class ByStages(Values):
-    """Adaptive sensing: patches that are coded apart, each with the measurements chosen in it."""
+    """Adaptive sensing: patches that are coded apart, each with the measurements chosen in it.
+
+    With `most_rows`, only the stages that end within so many rows are decoded.
+    """
 
     coder = 2
 
@@ -170,6 +176,7 @@ class ByStages(Values):
     def _decode_patch(
         self, data: bytes, header: Header, cells: tuple[int, int]
     ) -> by_stages.DecodedPatch:
+        """Decodes one patch, which has so many `cells` down and across."""
         return by_stages.decode(data, len(header.rows), cells, header.every_row, self._most_rows)
 
     def _decode(self, header: Header, places: Sequence[Patch], missing: Sequence[int]) -> None:
@@ -185,13 +192,10 @@ class ByStages(Values):
         decoded = (self._patches | fresh).values()
         can_count = len(decoded) == len(places) and not header.every_row
         miscounted = can_count and sum(patch.taken for patch in decoded) != header.taken
-        most_rows = header.rows[0], min(header.rows[-2:])  # of luma and of chroma
-        overfull = any(
-            len(group) >= most
-            for patch in decoded
-            for group, most in zip(patch.values, most_rows, strict=False)
-        )
-        if overfull or miscounted:
+        # A patch has the values of luma, and perhaps of chroma, from row 1 on.
+        declared = header.rows[0], min(header.rows[-2:])
+        pairs = (pair for patch in decoded for pair in zip(patch.values, declared, strict=False))
+        if miscounted or any(1 + len(values) > rows for values, rows in pairs):
             raise FormatError("damaged: the coded measurements do not fit the header")
         self._patches.update(fresh)
 
@@ -202,7 +206,7 @@ class ByStages(Values):
     def _parts(
         self, header: Header, down: slice, across: slice
     ) -> Iterator[tuple[by_stages.DecodedPatch, Any, Any]]:
-        """Each patch that overlaps a window, with the overlap's index in the window and in it."""
+        """Each patch that overlaps a window, with the overlap's index in the window and patch."""
         down, across = _within(header, down, across)
         for (patch_down, patch_across), patch in self.decoded(header, down, across):
             lines, columns = _overlap(down, patch_down), _overlap(across, patch_across)
@@ -210,7 +214,8 @@ class ByStages(Values):
             yield patch, np.s_[..., lines[0], columns[0]], np.s_[..., lines[1], columns[1]]
 
     def window(self, header: Header, down: slice, across: slice) -> Window:
-        ys = [np.zeros((rows, *_shape(header, down, across)), np.float32) for rows in header.rows]
+        cells = _cell_counts(header, down, across)
+        ys = [np.zeros((rows, *cells), np.float32) for rows in header.rows]
         masks = [_ALL_TAKEN if header.every_row else np.zeros(y.shape, bool) for y in ys]
         by_row, by_cell = self.step_factors(header, down, across)
         steps = np.float32(header.steps[0]) * by_row.T
@@ -227,7 +232,7 @@ class ByStages(Values):
                     mask[rows][in_window] = values != np.iinfo(values.dtype).min
                     values = values * mask[rows][in_window]
                 np.multiply(values, step[rows, None, None], out=y[rows][in_window])
-                if patch.levels is not None:
+                if patch.levels is not None:  # each cell has a step of its own
                     y[rows][in_window] *= by_cell[in_window]
         return list(zip(ys, masks, strict=True))
 
@@ -239,7 +244,7 @@ class ByNetwork(ByStages):
 
     @cached_property
     def tilt(self) -> bytes:
-        """The first section, which gives each row's factor of the step. Empty if all are 1."""
+        """The bytes that code each row's factor of the step. They are empty if all are 1."""
         assert self.coded is not None
         return sections.split(self.coded, 1, rest=True)[0]
 
@@ -315,7 +320,7 @@ class Page:
 
     @property
     def density(self) -> np.ndarray:
-        """The sampling ratio of each cell, (h, w). With every row, non-zero measurements count."""
+        """The sampling ratio of each cell, (h, w). If every row was taken, zeros do not count."""
         header = self.header
         counted = (y != 0 if header.every_row else taken for y, taken in self.window())
         shapes = ((rows, *header.cells) for rows in header.rows)

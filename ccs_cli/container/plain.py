@@ -60,7 +60,7 @@ def _array(group: hdf5.Node, name: str, shape: tuple[int, ...] | None) -> np.nda
 
 
 def _array_per_plane(group: hdf5.Node, prefix: str, header: Header) -> list[np.ndarray]:
-    """The arrays `prefix`0, `prefix`1 and so on, each (rows, h, w). None may be missing."""
+    """The arrays `prefix`0, `prefix`1 and so on, each (rows, h, w). All must be there."""
     arrays = []
     for index, rows in enumerate(header.rows):
         array = _array(group, f"{prefix}{index}", (rows, *header.cells))

@@ -17,9 +17,9 @@ from ccs_cli.images.write import FORMATS
 # Limits that we picked for guessing the range of an imported scene.
 _USUAL_WHITES = 1.0, 255.0  # the ranges that are tried go from 0 to one of these
 _BULK_PERCENTILES = 0.5, 99.5  # the samples between these must fit the range
-_OVERSHOOT = 0.25  # they may pass it by this share, since reconstructions ring
-_DIMMEST_PEAK = 1 / 8  # the brightest sample must be above this share of white,
-_BRIGHTEST_PEAK = 2  # and below this multiple of it
+_OVERSHOOT = 0.25  # those samples may pass it by this share, since reconstructions ring
+_DIMMEST_PEAK = 1 / 8  # the brightest sample must be above this share of white
+_BRIGHTEST_PEAK = 2  # the brightest sample must be below this multiple of white
 
 
 def to_samples(levels: np.ndarray, header: Header) -> np.ndarray:
@@ -33,7 +33,7 @@ def to_samples(levels: np.ndarray, header: Header) -> np.ndarray:
 
 
 def join_channels(arrays: list[np.ndarray], pages: Sequence[Page]) -> list[np.ndarray]:
-    """Turns an array for each page into one for each picture, by stacking pages of one channel."""
+    """Turns an array for each page into one for each picture, by joining red, green and blue."""
     pictures = (arrays[its_pages] for its_pages in by_picture([page.header for page in pages]))
     return [np.dstack(channels) if len(channels) > 1 else channels[0] for channels in pictures]
 
@@ -90,7 +90,11 @@ def outline_in(image_format: str | None, page: Page, view: View) -> Outline:
 
 
 def picture_in(image_format: str, page: Page, picture: Picture) -> Picture:
-    """The page's decoded picture as that format holds it."""
+    """The page's decoded picture as that format holds it.
+
+    An imported scene becomes 8-bit if it must. Its black and white are the user's range, or else
+    that of its stack, or else a guess. Other pictures stay as they are.
+    """
     if not _becomes_eight_bit(page, image_format):
         return picture
     scene = picture.pixels.astype(np.float64)

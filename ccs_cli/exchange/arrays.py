@@ -25,7 +25,7 @@ ArraySource = np.ndarray | str | os.PathLike[str]
 # The kinds of file that `write_arrays` makes.
 ARRAY_SUFFIXES = (".npz", ".mat")
 # A pipe is copied into memory before it is read, so we limit it to 1 GiB.
-MOST_PIPED_BYTES = 1 << 30
+_MAX_PIPED_BYTES = 1 << 30
 _HDF5_SIGNATURE = b"\x89HDF"
 # numpy's letters for bool, signed, unsigned, floating and complex types.
 _NUMERIC_KINDS = "biufc"
@@ -43,9 +43,9 @@ def split_name(source: str | os.PathLike[str]) -> tuple[str, str | None]:
 
 
 def _choose(asked: str | None, usual: Sequence[str], shapes: Mapping[str, Shape]) -> str:
-    """Picks one of a file's arrays, and checks its size against the limit.
+    """The name of the array to read from a file, once its size is known to be within the limit.
 
-    It is the one `asked` for; else the only one that is no scalar; else the only `usual` one.
+    It is the one `asked` for; else the only one that is not a scalar; else the only `usual` one.
     """
     if asked and asked not in shapes:
         raise FormatError(
@@ -55,8 +55,8 @@ def _choose(asked: str | None, usual: Sequence[str], shapes: Mapping[str, Shape]
         raise FormatError(
             "the file holds no array of numbers; those inside a struct or cell are not read"
         )
-    no_scalars = [name for name, shape in shapes.items() if math.prod(shape) > 1]
-    names = [asked] if asked else no_scalars or list(shapes)
+    not_scalars = [name for name, shape in shapes.items() if math.prod(shape) > 1]
+    names = [asked] if asked else not_scalars or list(shapes)
     likely = names if len(names) == 1 else [name for name in names if name.lower() in usual]
     if len(likely) != 1:
         raise FormatError(
@@ -102,7 +102,7 @@ def _read_npz(stream: IO[bytes], choose: matlab.Chooser) -> np.ndarray:
 def _read_stream(
     stream: IO[bytes], is_named_mat: bool, asked: str | None, usual: Sequence[str]
 ) -> np.ndarray:
-    """Tells the kind of a file from its first bytes, and reads it or says what it is."""
+    """Reads an array file of any kind, which its first bytes tell. Other files are refused."""
     if is_tensor_file(stream):
         raise FormatError(
             "a torch checkpoint or other file of tensors, not an array file; "
@@ -137,9 +137,9 @@ def _read_file(source: str | os.PathLike[str], usual: Sequence[str]) -> np.ndarr
     if not is_stdin and os.path.isdir(source):
         return read_folder(Path(source))
     with open(sys.stdin.fileno() if is_stdin else path, "rb", closefd=not is_stdin) as file:
-        stream = file if file.seekable() else BytesIO(file.read(MOST_PIPED_BYTES + 1))
-        if isinstance(stream, BytesIO) and stream.getbuffer().nbytes > MOST_PIPED_BYTES:
-            raise LimitError(f"a pipe may bring {MOST_PIPED_BYTES:,} bytes at most; give a file")
+        stream = file if file.seekable() else BytesIO(file.read(_MAX_PIPED_BYTES + 1))
+        if isinstance(stream, BytesIO) and stream.getbuffer().nbytes > _MAX_PIPED_BYTES:
+            raise LimitError(f"a pipe may bring {_MAX_PIPED_BYTES:,} bytes at most; give a file")
         try:
             return _read_stream(stream, path.lower().endswith(".mat"), asked, usual)
         except (CcsError, MemoryError, ImportError):
@@ -149,7 +149,7 @@ def _read_file(source: str | os.PathLike[str], usual: Sequence[str]) -> np.ndarr
 
 
 def _as_real(values: Any, with_gaps: bool) -> np.ndarray:
-    """The values as an array, once they are known to be real and finite, or NaN `with_gaps`."""
+    """The values as an array. They must be real and finite, but `with_gaps` allows NaN."""
     try:
         array = np.asarray(values)
     except (ValueError, TypeError, RuntimeError) as error:

@@ -22,8 +22,8 @@ _WIDEST_NUMBER = 16
 # grow may lie in one large chunk.
 _SPARE_CHUNK = 1 << 22
 
-# Is given the shapes of a file's arrays by name. Returns the name of the one to read, after
-# checking its size against the limit.
+# A function that takes the shapes of a file's arrays by name. It returns the name of the one to
+# read, after checking its size against the limit.
 Chooser = Callable[[Mapping[str, Shape]], str]
 
 
@@ -54,7 +54,7 @@ def read_classic(stream: IO[bytes], choose: Chooser) -> np.ndarray:
 
 
 def _members(group: Any) -> dict[str, Any]:
-    """The members of an HDF5 group by name, without links. None may read from another file."""
+    """The members of an HDF5 group by name, without links. Data in other files is refused."""
     links = {name: group.get(name, getlink=True) for name in group}
     nodes = {name: group[name] for name, link in links.items() if isinstance(link, h5py.HardLink)}
     datasets = (node for node in nodes.values() if isinstance(node, h5py.Dataset))
@@ -82,12 +82,12 @@ def _shape(node: Any) -> Shape | None:
     return int(node.attrs["MATLAB_sparse"]), len(_members(node)["jc"]) - 1
 
 
-def _values(dataset: Any, most: int) -> np.ndarray:
-    """Reads a dataset, unless that would take more memory than `most` numbers."""
-    if not _holds_numbers(dataset) or dataset.size > most:
+def _values(dataset: Any, limit: int) -> np.ndarray:
+    """Reads a dataset, unless that would take more memory than `limit` numbers."""
+    if not _holds_numbers(dataset) or dataset.size > limit:
         raise FormatError("damaged: a part of the array does not fit its shape")
     # HDF5 unpacks a whole chunk, however little of it is used.
-    if dataset.chunks and math.prod(dataset.chunks) > most + _SPARE_CHUNK:
+    if dataset.chunks and math.prod(dataset.chunks) > limit + _SPARE_CHUNK:
         raise FormatError(
             "the array is stored in chunks far larger than itself; save it again with smaller ones"
         )

@@ -26,6 +26,7 @@ ZIP_SIGNATURE = b"PK\x03\x04"
 # any protocol.
 _MAGIC_NUMBER = 0x1950A86A20F9469CFC6C
 _OLDER_SIGNATURES = tuple(pickle.dumps(_MAGIC_NUMBER, protocol) for protocol in range(6))
+_SIGNATURE_BYTES = max(map(len, _OLDER_SIGNATURES))
 # Bytes of the count before each storage in that format, and before the header of safetensors.
 _COUNT_BYTES = 8
 # numpy has no bfloat16. It is the upper half of a float32, and is read as 16 plain bits.
@@ -74,7 +75,7 @@ class _Inert:
 
 
 def _inert_class() -> type:
-    """A new subclass of `_Inert`. None is shared, since a pickle can change a class."""
+    """A subclass of `_Inert`. It is new every time, since a pickle can change a class."""
     return type("Inert", (_Inert,), {})
 
 
@@ -109,8 +110,8 @@ class _Unpickler(pickle.Unpickler):
 def _unpickle(stream: BytesIO) -> tuple[Any, dict[str, np.dtype]]:
     """The next pickled object in the stream, and the element types of its storages."""
     start = stream.tell()
-    # The unpickler would allocate as much as a damaged length or memo index asks for. This scan
-    # fails on such a length, and finds such an index.
+    # The unpickler allocates as much as a damaged length asks for, or a damaged index into its
+    # table of objects (the memo). This scan fails on such a length, and finds such an index.
     opcodes = pickletools.genops(stream)
     indices: list[Any] = [value for code, value, _ in opcodes if code.name.endswith("PUT")]
     if max(indices, default=0) > len(indices):
@@ -143,7 +144,10 @@ def _read_archive(stream: BytesIO) -> _Contents:
 
 def _read_older_format(stream: BytesIO) -> _Contents:
     """Reads torch's format of before 1.6: five pickles, and then each storage after its length."""
-    _magic, _version, _platform, (saved, types), (keys, _) = (_unpickle(stream) for _ in range(5))
+    for _skipped in ("magic number", "version", "platform"):
+        _unpickle(stream)
+    saved, types = _unpickle(stream)
+    keys, _ = _unpickle(stream)
     storages = {}
     for key in keys:
         count = int.from_bytes(stream.read(_COUNT_BYTES), "little")
@@ -169,7 +173,7 @@ def _read_safetensors(stream: BytesIO) -> _Contents:
 def _reader(path: Path) -> Callable[[BytesIO], _Contents]:
     """The function that reads the file's format."""
     with path.open("rb") as file:
-        start = file.read(max(map(len, _OLDER_SIGNATURES)))
+        start = file.read(_SIGNATURE_BYTES)
     if start.startswith(ZIP_SIGNATURE):
         return _read_archive
     return _read_older_format if start.startswith(_OLDER_SIGNATURES) else _read_safetensors
@@ -177,7 +181,7 @@ def _reader(path: Path) -> Callable[[BytesIO], _Contents]:
 
 def is_tensor_file(stream: IO[bytes]) -> bool:
     """Whether `torch.save` or safetensors wrote the file. It moves the stream's position."""
-    start = stream.read(max(map(len, _OLDER_SIGNATURES)))
+    start = stream.read(_SIGNATURE_BYTES)
     if start.startswith(ZIP_SIGNATURE):
         return any(name.endswith("/data.pkl") for name in ZipFile(stream).namelist())
     # safetensors starts with the length of its JSON header, whose highest byte is 0.
@@ -206,9 +210,8 @@ def _find_state_dict(path: Path, saved: Any) -> dict[Any, _View]:
     """The state dict in what was saved. Often it lies in a dict, beside the optimiser's state."""
     if _is_state_dict(saved):
         return saved
-    names = (
-        [name for name in saved if _is_state_dict(saved[name])] if isinstance(saved, dict) else []
-    )
+    entries = saved if isinstance(saved, dict) else {}
+    names = [name for name, entry in entries.items() if _is_state_dict(entry)]
     if not names:
         raise ModelError(
             f"{path} holds no state dict, or one with more than plain tensors; "

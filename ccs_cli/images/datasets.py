@@ -38,7 +38,7 @@ def _cache_folder(name: str) -> Path:
     return Path(pooch.os_cache("ccs"), name)
 
 
-def _patient_session() -> "Session":
+def _retrying_session() -> "Session":
     """Makes a session that waits for a busy server, but gives up at once on an unreachable one."""
     from requests import Session
     from requests.adapters import HTTPAdapter, Retry
@@ -104,7 +104,7 @@ def download(
         return _DIGESTS[kind](data) == checksums[file]
 
     paths = [(local or folder) / file for file in urls]
-    with _patient_session() as session:
+    with _retrying_session() as session:
         for number, path in enumerate(paths, 1):
             if path.is_file() and is_right(path.name, path.read_bytes()):
                 continue

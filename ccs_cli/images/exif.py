@@ -98,6 +98,7 @@ class Layout(NamedTuple):
 
 
 def _value_bytes(kind: int) -> int:
+    """Returns the size of one value of a type."""
     return _NUMBER_BYTES[kind] * (2 if kind in (_RATIONAL, _SIGNED_RATIONAL) else 1)
 
 
@@ -112,6 +113,7 @@ class Reader:
         self.dropped: list[str] = []  # the names of the tags that are not kept
 
     def _read(self, start: int, length: int) -> bytes:
+        """Reads bytes that must lie in the file, and counts them towards the limit on metadata."""
         if length and not (start >= _HEADER_BYTES and self._read_at(start + length - 1, 1)):
             raise struct.error("the values lie outside the file")
         self._bytes_read += length
@@ -119,12 +121,14 @@ class Reader:
         return self._read_at(start, length)
 
     def _value(self, kind: int, count: int, field: bytes) -> Value:
+        """Reads a tag's values from its entry's `field`, or from the offset that this holds."""
         length = count * _value_bytes(kind)
         if length > len(field):
             field = self._read(self._layout.offset.unpack(field)[0], length)
         return Value(kind, self._layout.swapped(kind, field[:length]))
 
     def _entries(self, start: int) -> list[tuple[int, int, int, bytes]]:
+        """Reads the code, type, count and field of each tag in the directory at `start`."""
         count_format, entry_format = self._layout.entry_count, self._layout.entry
         try:
             (count,) = count_format.unpack(self._read(start, count_format.size))
@@ -157,12 +161,12 @@ class Reader:
 
 
 class Exif(NamedTuple):
-    """The result of `unpack`."""
+    """A block of EXIF, once it is read and filtered."""
 
     tags: Directory
     order: str = "<"  # the byte order, which must stay because a comment in UTF-16 depends on it
-    damaged: bool = False
-    dropped: tuple[str, ...] = ()
+    damaged: bool = False  # whether an unreadable part was passed over
+    dropped: tuple[str, ...] = ()  # the names of the parts that are not kept
 
 
 def unpack(data: bytes) -> Exif:
@@ -248,6 +252,7 @@ def extend_directory(
 
 
 def _rational(number: float) -> Value:
+    """Spells a positive number as TIFF's fraction of two 32-bit integers."""
     fraction = Fraction(number).limit_denominator(int(_LARGEST_LONG / (number + 1)))
     return Value(_RATIONAL, struct.pack("<II", fraction.numerator, fraction.denominator))
 

@@ -1,7 +1,7 @@
 """Filling the holes of an image smoothly, so that they cause no ringing and cost few bytes.
 
 The method is push-pull interpolation: a hole takes its value from a copy of the image at half the
-resolution, which is filled in the same way. To bound the memory, the coarse levels are computed
+resolution, which is filled in the same way. To bound the memory, the coarse copies are computed
 for the whole image, and the fine ones tile by tile.
 """
 
@@ -10,13 +10,15 @@ from PIL import Image
 
 from ccs_cli.images.planes import Range, channels_of, from_levels, in_cells, tiles, to_levels
 
-_COARSE = 16  # pixels a side of one sample of the finest level that covers the whole image
+# We picked these sizes to bound the memory.
+_COARSE = 16  # the copy of the whole image is smaller by this factor; finer copies are of one tile
 _TILE_SIDE = 512  # pixels
 _TILE_MARGIN = 2 * _COARSE  # pixels
-_STRIP_LINES = 4 * _COARSE  # are shrunk at one time
+_STRIP_LINES = 4 * _COARSE  # so many lines are shrunk at one time
 
 
 def _shrink(plane: np.ndarray, factor: int) -> np.ndarray:
+    """Averages squares of `factor` pixels a side."""
     return np.asarray(Image.fromarray(plane).reduce(factor))
 
 
@@ -32,7 +34,7 @@ def _push_pull(
 ) -> np.ndarray:
     """Returns `weighted / weights`, interpolated wherever a weight is 0. All are float32 (H, W).
 
-    `coarse` is a level that is filled already, at which the recursion stops.
+    `coarse` is a smaller copy that is filled already. The recursion stops at its size.
     """
     if coarse is not None and coarse.shape == weights.shape:
         return coarse

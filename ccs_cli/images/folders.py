@@ -49,6 +49,7 @@ def is_visible_file(path: Path) -> bool:
 
 
 def _is_image(path: Path) -> bool:
+    """Whether a file has an image's suffix, or else starts like an image."""
     if _IMAGE_SUFFIXES.fullmatch(path.suffix.lower()):
         return True
     if _TIFF_LIKE.fullmatch(path.suffix.lower()) or not os.access(path, os.R_OK):

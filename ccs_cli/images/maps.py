@@ -30,10 +30,12 @@ _STATISTICS = re.compile(rb'<Item name="STATISTICS_[^<]*</Item>\s*')
 
 
 def _gdal_items(metadata: bytes) -> list[bytes]:
+    """Splits GDAL's XML into its `Item` elements."""
     return [part.strip() for part in _ITEM_START.split(metadata) if part.startswith(b"<Item")]
 
 
 def _gdal_metadata(items: Iterable[bytes]) -> bytes:
+    """Joins items into GDAL's XML, which is empty if there are none."""
     text = b"".join(items)
     return text and b"<GDALMetadata>%s</GDALMetadata>\0" % text
 

@@ -40,6 +40,7 @@ def from_info(info: Mapping[Any, Any]) -> Metadata:
 
 @lru_cache(maxsize=1)  # the pages of a stack often repeat their metadata
 def _filter_exif_and_xmp(found: Metadata) -> Metadata:
+    """Rebuilds EXIF and XMP from the parts that may be kept, and names the others."""
     check_metadata_size(len(found.exif) + len(found.xmp))
     tags, order, is_damaged, dropped = exif.unpack(found.exif)
     kept = Metadata()
@@ -65,6 +66,7 @@ def filter_metadata(appearance: Appearance, keep_metadata: bool) -> Appearance:
 
 
 def _list_in_words(names: Sequence[str]) -> str:
+    """Lists the first few distinct names, and counts the rest."""
     distinct = list(dict.fromkeys(names))
     shown = ", ".join(printable(name[:_LONGEST_NAME]) for name in distinct[:_NAMES_IN_NOTICE])
     others = len(distinct) - _NAMES_IN_NOTICE
@@ -83,7 +85,7 @@ def losses_in_words(metadata: Metadata) -> list[str]:
 
 
 def prepare_for_storing(picture: Picture, keep_metadata: bool) -> Picture:
-    """Filters a picture's metadata, and moves what is said of the losses into its notice."""
+    """Filters a picture's metadata, and says in the picture's notice what was left out."""
     appearance = filter_metadata(picture.appearance, keep_metadata)
     kept = appearance.metadata
     picture = replace(picture, appearance=appearance).with_notice(*losses_in_words(kept))

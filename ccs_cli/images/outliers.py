@@ -15,17 +15,17 @@ import numpy as np
 from ccs_cli.images.planes import Range
 
 _DRAWN_SAMPLES = 1 << 14  # this many random samples stand for a channel
-_CANDIDATES = 48  # of each of three kinds, for an end of the range
+_CANDIDATES = 48  # an end of the range is tried at so many gaps, low ranks and high ranks
 # What halving the error is worth, in bits for each sample. It is about the share of measurements
 # that are not rounded to 0.
 _BITS_PER_HALVING = 1 / 8
-_FLAT_WEIGHT = 1 / 32  # a sample that repeats a neighbour has little to resolve, and counts this
-_JUMP_BITS = 1.5  # what sensing the jump to an outlier would cost, and storing it aside saves
+_FLAT_WEIGHT = 1 / 32  # the weight of a sample that equals a neighbour, and so has little detail
+_JUMP_BITS = 1.5  # the cost of sensing the jump to an outlier, which is saved if it is stored aside
 _MIN_BITS = 0.5  # the least that it costs to store a sample aside
 _GAP = 1 / 8  # of the range's width; an outlier lies at least this far outside the range
-_MIN_INTEGER_WIDTH = 16  # a range of fewer integers is resolved no better
+_MIN_INTEGER_WIDTH = 16  # narrowing a range to fewer integers than this gains nothing
 _BLANK_SHARE = 0.9  # the share of a channel that one value must fill to be a range by itself
-_ONE_FLOAT_WIDTH = 2.0**-12  # the width of a range of one float, as a share of the full width
+_ONE_FLOAT_WIDTH = 2.0**-12  # a range of a single float counts as this share of the full width
 
 
 def _draw_samples(channel: np.ndarray, valid: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -38,7 +38,8 @@ def _draw_samples(channel: np.ndarray, valid: np.ndarray) -> tuple[np.ndarray, .
     drawn = np.random.default_rng(0).choice(channel.size, count, replace=False)
     drawn = drawn[valid.flat[drawn]]
     values = channel.flat[drawn]
-    # Add all samples beyond the drawn ones, so no hot pixel is missed and no tail has a false gap.
+    # Add every sample that is darker or brighter than all the drawn ones. Otherwise hot pixels
+    # would be missed, and the histogram's tails would have false gaps.
     beyond = (channel < values.min()) | (channel > values.max()) if len(values) else True
     places = np.append(drawn, np.flatnonzero(beyond & valid))
     is_drawn = np.arange(len(places)) < len(drawn)
@@ -61,7 +62,7 @@ def _candidate_ends(values: np.ndarray) -> np.ndarray:
 @np.errstate(all="ignore")  # floats reach 1e308, and half of all pairs of ends are in wrong order
 def best_range(channel: np.ndarray, valid: np.ndarray) -> Range:
     """Returns the range with the greatest profit for the `valid` samples of an (H, W) channel."""
-    samples, weights, novelty = _draw_samples(channel, valid)
+    samples, weights, differing = _draw_samples(channel, valid)
     distinct, value_index = np.unique(samples, return_inverse=True)
     values = distinct.astype(np.float64)
 
@@ -70,9 +71,9 @@ def best_range(channel: np.ndarray, valid: np.ndarray) -> Range:
     # value costs only along its edge.
     shares = np.bincount(value_index, weights) / weights.sum()
     bits = np.maximum(-np.log2(shares) - _JUMP_BITS, _MIN_BITS)
-    cost = np.append(0, np.cumsum(bits * np.bincount(value_index, weights * novelty)))
-    gain_weights = weights * np.where(novelty < 1, _FLAT_WEIGHT, 1)
-    gainers = np.append(0, np.cumsum(np.bincount(value_index, gain_weights)))
+    cost = np.append(0, np.cumsum(bits * np.bincount(value_index, weights * differing)))
+    gain_weights = weights * np.where(differing < 1, _FLAT_WEIGHT, 1)
+    gain = np.append(0, np.cumsum(np.bincount(value_index, gain_weights)))
 
     # From here on, arrays are tables with an entry for each candidate range, values[start:stop].
     ends = _candidate_ends(values)
@@ -89,7 +90,7 @@ def best_range(channel: np.ndarray, valid: np.ndarray) -> Range:
     cuts_low, cuts_high = gaps[start] <= _GAP * width, gaps[stop] <= _GAP * width
     halvings = np.log2(full_width) - np.log2(width) - cuts_low - cuts_high
     cost_outside = cost[start] + cost[-1] - cost[stop]
-    profit = _BITS_PER_HALVING * halvings * (gainers[stop] - gainers[start]) - cost_outside
+    profit = _BITS_PER_HALVING * halvings * (gain[stop] - gain[start]) - cost_outside
 
     fewest_values = np.where(shares[start] < _BLANK_SHARE, 2, 1)
     profit = np.where((stop - start >= fewest_values) & (profit > 0), profit, 0)

@@ -11,6 +11,7 @@ from ccs_cli.limits import check_profile_size
 SAMPLE_TYPES = [f"{kind}{bits}" for kind in ("uint", "int", "float") for bits in (8, 16, 32, 64)]
 SAMPLE_TYPES.remove("float8")
 MAX_DPI = 1e8  # dots per inch; a larger value is taken for damage
+WHITES = range(256, 65535)  # what `Appearance.white` can be, apart from 0
 
 # Codes of TIFF tags.
 ORIENTATION_TAG = 274
@@ -54,7 +55,7 @@ def is_tag(code: int, values: bytes) -> bool:
 
 
 class Metadata(NamedTuple):
-    """What a camera or an editor says of a picture. It can be private, so is kept on request."""
+    """What a camera or an editor says of a picture. It can be private, so users must ask for it."""
 
     exif: bytes = b""  # TIFF directories, from their byte order mark on
     xmp: bytes = b""
@@ -64,10 +65,10 @@ class Metadata(NamedTuple):
 
 @dataclass(frozen=True)
 class Appearance:
-    """All that a page holds beside its samples: how they look, print and are to be measured."""
+    """All that a page holds beside its samples: colours, scale, tags and other metadata."""
 
     icc: bytes = field(default=b"", repr=False)  # the colour profile
-    # Whole PNG chunks: gAMA, cHRM, sRGB and cICP. The last also holds the tags of AVIF and HEIC.
+    # Whole PNG chunks: gAMA, cHRM, sRGB and cICP. cICP also holds AVIF's and HEIC's colour tags.
     png_colour: bytes = b""
     dpi: tuple[float, float] | None = None  # across and down
     white: int = 0  # for uint16 samples of fewer than 16 bits, their top value, as 4095; else 0
@@ -101,6 +102,7 @@ class Picture:
         return self.pixels if self.alpha is None else np.dstack([self.pixels, self.alpha])
 
     def with_metadata(self, metadata: Metadata) -> "Picture":
+        """Returns a copy with this EXIF and XMP."""
         return replace(self, appearance=replace(self.appearance, metadata=metadata))
 
     def with_notice(self, *notices: str) -> "Picture":

@@ -25,9 +25,9 @@ _GREEN_WEIGHT = 1 - _RED_WEIGHT - _BLUE_WEIGHT
 _CB_GAIN = 2 * (1 - _BLUE_WEIGHT)
 _CR_GAIN = 2 * (1 - _RED_WEIGHT)
 
-# The strips that stand for a large image. More pixels give better statistics, and cost time.
-_PIXELS_IN_STRIPS = 600_000
-_STRIP_LINES = 64
+# An encoder takes its statistics of a large image from strips. More pixels are better, but slower.
+_PIXELS_IN_STRIPS = 600_000  # in all of them together
+_STRIP_LINES = 64  # in each
 _MIN_STRIPS = 6
 
 
@@ -61,7 +61,7 @@ def _integer_ends(value_range: Range, dtype: np.dtype) -> list[int]:
 def add_offsets(
     start: np.ndarray | np.generic, offsets: np.ndarray, limit: np.ndarray | np.generic
 ) -> np.ndarray:
-    """Adds float `offsets`, from 0 to the uint64 `limit`, to 64-bit integers, which stay exact."""
+    """Adds floats to 64-bit integers exactly, once they are rounded and clipped to 0…`limit`."""
     whole_offsets = np.rint(offsets).clip(0, _LARGEST_OFFSET).astype(np.uint64)
     return np.minimum(whole_offsets, limit).view(start.dtype) + start
 
@@ -190,9 +190,10 @@ def in_cells(pixels: slice, stride: int, first: int = 0) -> slice:
 
 
 def spans(part: slice, blocks: int, block: int, longest: int, margin: int) -> list[Span]:
-    """Divides `part`, a slice of an axis's `blocks` blocks, into spans of even size.
+    """Divides a `part` of an axis into spans of even size.
 
-    A block is `block` pixels long, and a core is at most `longest` pixels, or one block.
+    The axis has so many `blocks`, each `block` pixels long, and `part` is a slice of them. A span's
+    core is at most `longest` pixels, or one block. Its window adds `margin` pixels on each side.
     """
     length = part.stop - part.start
     count = ceil_div(length, max(longest // block, 1))

@@ -19,7 +19,7 @@ from ccs_cli.images.picture import Picture
 from ccs_cli.images.planes import EIGHT_BIT, Range, channels_of, find_range, to_levels
 from ccs_cli.images.stack import find_series
 
-# The *marker* is the sample value that stands for no-data. This TIFF tag of GDAL's has it as text.
+# The *marker* is the sample value that stands for no-data. GDAL stores it as text in this TIFF tag.
 NO_DATA_TAG = 42113
 _LONGEST_MARKER = 400  # characters; enough for the lowest float64, written out in full
 _NUMBER = re.compile(r"(?ai)[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf|infinity)")
@@ -61,7 +61,7 @@ def marker_value(text: str, dtype: np.dtype) -> Any:
 def step_off_marker(samples: np.ndarray, marker: Any, towards: float) -> None:
     """Moves samples that equal the marker by chance to the next value, so that they stay data.
 
-    It works in place, and moves them `towards` a value unless the type ends there.
+    It works in place. They move in the direction of the value `towards`, if their type allows.
     """
     if marker is None or not np.isfinite(marker):
         return
@@ -115,7 +115,7 @@ class Part:
 
     picture: Picture
     pixels: np.ndarray  # once `separate` returns, the holes are filled
-    # Two masks of the pixels' shape. Each may be a plain False, which saves a photograph memory.
+    # Two masks of the pixels' shape. Each may be a plain False, which saves memory in a photograph.
     holes: Any  # the samples that are not sensed
     stored: Any  # the holes whose samples are stored aside
     channel: int = 0  # 1, 2 or 3 if the part is only the red, green or blue of its picture
@@ -157,7 +157,10 @@ def _hull(ranges: Iterable[Range]) -> Range:
 
 
 def _mark_outliers(group: Sequence[Part], value_range: Range | None, bits: int) -> None:
-    """Adds outliers to the holes. A value worth sensing on one of the parts is none on another."""
+    """Adds outliers to the holes, rounded to so many significant `bits`.
+
+    The parts share one sensed range, so a value that one of them senses is no outlier in another.
+    """
     ranges = [each for part in group for each in part.best_ranges]
     # A blank frame says nothing about where the signal lies.
     sensed_range = _hull([(low, high) for low, high in ranges if low < high] or ranges)

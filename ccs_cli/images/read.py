@@ -37,6 +37,7 @@ from ccs_cli.images.metadata import prepare_for_storing
 from ccs_cli.images.picture import (
     MAX_DPI,
     SAMPLE_TYPES,
+    WHITES,
     Appearance,
     Picture,
     in_native_order,
@@ -49,7 +50,8 @@ from ccs_cli.limits import MAX_PAGES, MAX_PIXELS
 
 Images = File | np.ndarray | Image.Image | Picture | Sequence[np.ndarray | Image.Image | Picture]
 _ARRAY_SHAPES = "(height, width), or (height, width, 1 to 4 channels)"  # for messages
-# The module of `formats/` that has `list_<kind>`. It is imported only when a file needs it.
+# For each kind of file, the module of `formats/` that has its reader, `list_<kind>`. It is imported
+# only when a file needs it.
 _READER_MODULES = {
     "png": "png",
     "jpeg": "jpeg",
@@ -115,6 +117,7 @@ def _list_pages(stream: IO[bytes], page: int | None) -> tuple[list[LazyPage], st
 def _read_stream(
     stream: IO[bytes], max_pixels: int, page: int | None, keep_metadata: bool
 ) -> list[Picture]:
+    """Lists the pages, checks them against the limits, and only then decodes the chosen ones."""
     listed, notice = _list_pages(stream, page)
     chosen = [listed[index] for index in limits.pick_page(len(listed), page)]
     # To read one channel of a TIFF directory, all of its channels are decoded.
@@ -221,6 +224,7 @@ def _from_masked(array: Any) -> Picture:
 
 
 def _from_array(array: np.ndarray) -> Picture:
+    """Makes a picture of a user's array. Booleans become black and white."""
     if array.ndim < 2 or array.shape[2:] not in ((), (1,), (2,), (3,), (4,)):
         raise FormatError(
             f"an image array must be {_ARRAY_SHAPES}, not {array.shape}; give pages as a list"
@@ -232,6 +236,7 @@ def _from_array(array: np.ndarray) -> Picture:
 
 
 def _as_picture(image: Any, keep_metadata: bool) -> Picture:
+    """Makes a picture of one page that a user gave, which is not checked yet."""
     if isinstance(image, Picture):
         return image
     if isinstance(image, Image.Image):
@@ -271,7 +276,7 @@ def _check_appearance(appearance: Appearance, pixels: np.ndarray) -> None:
         is_valid = is_pair and all(isinstance(dots, Real) and 0 < dots < MAX_DPI for dots in dpi)
         _require(is_valid, "dpi must be a tuple of two numbers above 0")
     if white := appearance.white:
-        fits = isinstance(white, Integral) and pixels.dtype == np.uint16 and 256 <= white < 65535
+        fits = isinstance(white, Integral) and pixels.dtype == np.uint16 and white in WHITES
         is_bound = fits and pixels.max(initial=0) <= white
         _require(is_bound, "white must be from 256 to 65534, and bound uint16 pixels")
     is_number = clean_marker_text(appearance.no_data) == appearance.no_data

@@ -28,6 +28,7 @@ Scale = tuple[tuple[str, float | str], ...]  # (name, value) pairs, sorted by na
 
 
 def _is_scale_entry(name: Any, value: Any) -> bool:
+    """Whether a description's entry is a size or a unit that is kept, with a possible value."""
     if isinstance(value, str):
         return name in _WORD_NAMES and bool(_WORD.fullmatch(value))
     if name not in _NUMBER_NAMES or type(value) not in (int, float):
@@ -71,10 +72,11 @@ class Stack(NamedTuple):
 
     @property
     def pages_per_directory(self) -> int:
+        """How many pages share one TIFF directory, as its channels."""
         return self.shape[-1] if self.axes.endswith("S") else 1
 
     def of_pages(self, count: int) -> "Stack":
-        """Describes a selection of `count` pages, which keeps the scale but may lose the axes."""
+        """Returns the stack of `count` of its pages. Unless that is all, only the scale is kept."""
         if count == self.page_count:
             return self
         if count == 1:

@@ -44,6 +44,7 @@ class View(NamedTuple):
         return self._widened(top, top + down, height), self._widened(left, left + across, width)
 
     def _widened(self, start: int, stop: int, length: int) -> slice:
+        """Extends a span of pixels to multiples of `factor`, within an axis of that `length`."""
         rounded_stop = ceil_div(stop, self.factor) * self.factor
         return slice(start - start % self.factor, min(rounded_stop, length))
 
@@ -58,6 +59,7 @@ WHOLE = View()
 
 
 def _parse_factor(scale: Scale) -> int:
+    """Returns the factor by which a user's scale shrinks, such as 4 for 1/4."""
     for factor in FACTORS:
         spellings = f"1/{factor}", f"{1 / factor:g}", str(1 / factor), f"{100 / factor:g}%"
         if str(scale).strip() in spellings:
@@ -66,6 +68,7 @@ def _parse_factor(scale: Scale) -> int:
 
 
 def _parse_crop(crop: Any) -> tuple[int, int, int, int]:
+    """Returns the left, top, width and height of a user's crop."""
     if isinstance(crop, str):
         parts = crop.split(",")
         numbers: list[Any] = [re.fullmatch(r" *\d{1,9} *", part) and int(part) for part in parts]
@@ -230,8 +233,8 @@ def _moved_stack(stack: Stack, left: int, top: int, factor: int) -> Stack:
 def appearance_in(view: View, appearance: Appearance, size: tuple[int, int]) -> Appearance:
     """Returns the appearance of a decoded view of a page of `size`, its height and width.
 
-    Every pixel keeps its place on a map, on paper and under the microscope. The metadata is
-    filtered again, because a file of release 0.3.0 may hold previews of the whole picture.
+    Map coordinates, DPI and pixel sizes are adjusted to the view. The metadata is filtered again,
+    because a file of release 0.3.0 may hold previews of the whole picture.
     """
     appearance = filter_metadata(appearance, keep_metadata=True)
     if view == WHOLE:

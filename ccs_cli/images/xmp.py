@@ -13,7 +13,7 @@ _WRITTEN_NAMES = {
     for prefix, (namespace, names) in KEPT_XMP.items()
     for name in names.split()
 }
-_DECLARATIONS = {f"xmlns:{prefix}": namespace for prefix, (namespace, _) in KEPT_XMP.items()}
+_DECLARATIONS = " ".join(f'xmlns:{prefix}="{entry[0]}"' for prefix, entry in KEPT_XMP.items())
 _NOT_CONTENT = re.compile(rb"<\?xml [^<>]*>|\0")  # XML's declaration, and padding
 _DEEPEST_NESTING = 32  # elements; real packets stay under 10
 
@@ -23,9 +23,8 @@ def _parse(xmp: bytes) -> Element:
 
     Within an element, XML allows no document type, and so no entities that could expand.
     """
-    declarations = " ".join(f'{name}="{namespace}"' for name, namespace in _DECLARATIONS.items())
     content = _NOT_CONTENT.sub(b"", xmp)
-    return ElementTree.fromstring(b"<packet %s>%s</packet>" % (declarations.encode(), content))
+    return ElementTree.fromstring(b"<packet %s>%s</packet>" % (_DECLARATIONS.encode(), content))
 
 
 def _kept_value(name: str, value: str, dropped: list[str]) -> str | None:
@@ -64,7 +63,7 @@ def _serialise(root: Element) -> bytes:
 
 
 def filter_xmp(xmp: bytes) -> Metadata:
-    """Returns the XMP that is kept, with the names of what is not. None is kept of bad XML."""
+    """Returns the XMP that is kept, and the names of the rest. Bad XML is all dropped."""
     dropped: list[str] = []
     try:
         roots = _kept_children(_parse(xmp), dropped)

@@ -138,6 +138,7 @@ def _avif_colour_chunk(data: bytes) -> bytes:
 
 
 def _read_avif(data: bytes, image: Image.Image) -> Picture:
+    """Reads the frame that `image` is at, in 8 bits or widened to 16."""
     colour_chunk = _avif_colour_chunk(data)
     flags = data[data.index(b"av1C") + len(b"av1C") + 2]
     if not flags & _HIGH_BIT_DEPTH:

@@ -42,9 +42,11 @@ _MAX_HEIGHT = 65500  # pixels; libjpeg's limit
 # What libjpeg says of lost data, and of bytes that are left over after a scan.
 _DAMAGE = re.compile("premature end|bad huffman|bad arithmetic|instead of RST", re.IGNORECASE)
 _LEFT_OVER = re.compile(r"(\d+) extraneous bytes")
-_HARMLESS_BYTES = 32  # if more are left over, there are surplus lines or decoding lost its place
+# So many bytes may be left over. More mean surplus lines, or that the decoder lost its place.
+_HARMLESS_BYTES = 32
 _SPARE_PIXELS = 1 << 22  # surplus lines may hold as many pixels as the image, and this many more
-# Arbitrary coded data for a scan that ran out, whichever restart marker it is waiting for.
+# Arbitrary bytes that are appended to a scan, to see whether the decoder had run out of data. Every
+# restart marker is among them, since the decoder may be waiting for any one.
 _FILLER_RUN = bytes(range(37, 250, 7))
 _FILLER = b"".join(_FILLER_RUN + bytes([0xFF, restart]) for restart in _RESTARTS) + b"Z" * 32
 
@@ -100,6 +102,7 @@ def first_frame(stream: IO[bytes]) -> FrameHeader | None:
 
 
 def _colour_space(data: bytes) -> str:
+    """Returns simplejpeg's name for the channels to decode a file to."""
     frame = first_frame(BytesIO(data))
     return {1: "GRAY", 4: "CMYK"}.get(frame.components if frame else 0, "RGB")
 
@@ -121,7 +124,10 @@ def _left_over(complaint: str) -> int:
 
 
 def _tidy(data: bytes, segments: list[_Segment]) -> bytes:
-    """Rebuilds a file with an end marker and no padding, whose warning would hide a later one."""
+    """Rebuilds a file with an end marker and without padding.
+
+    libjpeg reports only its first warning, so one about padding would hide one about damage.
+    """
     parts = [data[segment.start : segment.end] for segment in segments if segment.marker != _END]
     for index, part in enumerate(parts):
         if part[1] == _SCAN and part.endswith(bytes(_HARMLESS_BYTES // 2)):
@@ -147,11 +153,12 @@ def _final_scan(data: bytes, segments: list[_Segment], frame: FrameHeader) -> _S
     return None
 
 
-def _is_foreign(data: bytes, left_over: int) -> bool:
-    """Whether the bytes left over at the end are of another kind than the last that were decoded.
+def _ends_in_other_data(data: bytes, left_over: int) -> bool:
+    """Whether the `left_over` bytes at the end, such as text, are unlike the last decoded ones.
 
     Almost any bytes decode to something. So if the scan was cut and other bytes follow, decoding
-    ends among those, and the last decoded bytes look like the left-over ones.
+    ends among those, and the last decoded bytes look like the left-over ones. If they differ, the
+    scan was whole.
     """
     scan_end = len(data) - len(_END_MARKER) - left_over
     rest = data[scan_end : -len(_END_MARKER)]
@@ -161,7 +168,10 @@ def _is_foreign(data: bytes, left_over: int) -> bool:
 
 
 def _fits_a_greater_height(data: bytes) -> bool:
-    """Whether the left-over data is whole lines of blocks: bisects for a height libjpeg accepts."""
+    """Whether the left-over data is more lines of the image than its header declares.
+
+    It searches by bisection for a height at which libjpeg has no complaint.
+    """
     frame = first_frame(BytesIO(data))
     assert frame is not None
     height_field = frame.segment.start + 5
@@ -178,6 +188,7 @@ def _fits_a_greater_height(data: bytes) -> bool:
 
 
 def _decode_leniently(data: bytes) -> np.ndarray:
+    """Decodes with Pillow, which passes over libjpeg's warnings."""
     return np.asarray(JpegImageFile(BytesIO(data)))
 
 
@@ -201,7 +212,7 @@ def _decode_untidy(
     if _DAMAGE.search(complaint):
         raise damage_error(complaint)
     if (left_over := _left_over(complaint)) > _HARMLESS_BYTES:
-        if is_unended and _is_foreign(data, left_over):
+        if is_unended and _ends_in_other_data(data, left_over):
             notices = ["other bytes stand in place of the JPEG's end marker, and are left out"]
         elif _fits_a_greater_height(data):
             notices.append(
@@ -228,6 +239,7 @@ def _read(
     frame: FrameHeader,
     notice: str,
 ) -> Picture:
+    """Decodes the primary image: strictly if that works, and otherwise as an untidy file."""
     data = read_at(stream, 0, segments[-1].end)
     samples = None
     notices: list[str] = []

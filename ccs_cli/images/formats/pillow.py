@@ -73,6 +73,7 @@ def _geometry_tags(image: Image.Image) -> dict[int, Any] | None:
 
 
 def _dpi(image: Image.Image, tags: dict[int, Any]) -> tuple[float, float] | None:
+    """Returns the dots per inch, across and down, if the image or its EXIF `tags` state them."""
     if image.format not in ("JPEG", "MPO") or image.info.get("jfif_unit") in (1, 2):
         return image.info.get("dpi")
     # This JPEG can state its resolution only in EXIF. Pillow would make up 72 if it does not,
@@ -165,7 +166,7 @@ def list_webp(stream: IO[bytes], max_pages: int) -> Listing:
 
 
 def _gif_palette_bytes(flags: int) -> int:
-    """The top bit of the flags says whether there is a palette, and the low three give its size."""
+    """Returns a palette's length. The top flag says if there is one, the low three its size."""
     return 3 * (2 << (flags & 7)) if flags & 0x80 else 0
 
 

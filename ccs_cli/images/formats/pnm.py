@@ -41,6 +41,7 @@ class _Header(NamedTuple):
 
 
 def _read_header(stream: IO[bytes]) -> _Header:
+    """Parses the header of the file at the start of a stream."""
     head = read_at(stream, 0, _LONGEST_HEADER)
     kind = chr(head[1])
     fields = []
@@ -68,6 +69,7 @@ def _read_header(stream: IO[bytes]) -> _Header:
 
 
 def _end_of_samples(stream: IO[bytes], header: _Header) -> int:
+    """Returns the position after the last sample, where another file may begin."""
     if header.kind in _TEXT_KINDS:
         position = find(stream, _NOT_A_NUMBER, header.start)
         while read_at(stream, position, 1) == b"#":
@@ -94,6 +96,7 @@ def _parse_samples(data: bytes, header: _Header) -> np.ndarray:
 
 
 def _read(stream: IO[bytes], header: _Header, end: int) -> Picture:
+    """Reads the samples up to `end`. Those of under 8 bits are stretched to 8."""
     data = read_at(stream, header.start, end - header.start)
     is_cut = len(data) < end - header.start
     if is_cut or (samples := _parse_samples(data, header)).size != np.prod(header.shape):

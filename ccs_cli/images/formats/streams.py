@@ -126,6 +126,7 @@ def open_seekable(file: File, max_pixels: int = MAX_PIXELS) -> Iterator[IO[bytes
 
 @contextmanager
 def _seekable_copy(pipe: IO[bytes], max_pixels: int) -> Iterator[IO[bytes]]:
+    """Copies a stream into memory, or into a temporary file if it is long."""
     from tempfile import SpooledTemporaryFile
 
     with SpooledTemporaryFile(_PIPE_IN_MEMORY) as copy:

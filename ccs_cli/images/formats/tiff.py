@@ -51,6 +51,7 @@ def _refusing_damage() -> Iterator[None]:
 
 
 def _open(stream: IO[bytes], start: int = 0) -> tifffile.TiffFile:
+    """Opens the TIFF file that begins at `start` of a stream."""
     size = size_of(stream) - start
     stream.seek(start)
     # For ScanImage's files, tifffile would guess most directories and list no tags for them.
@@ -58,6 +59,7 @@ def _open(stream: IO[bytes], start: int = 0) -> tifffile.TiffFile:
 
 
 def _is_main_image(directory: Any) -> bool:
+    """Whether a directory is a page, and not a thumbnail, a mask or a level of a pyramid."""
     return not (directory.is_reduced or directory.is_mask or directory.is_subifd)
 
 
@@ -94,7 +96,7 @@ def _frame_count(directory: Any, is_only_image: bool) -> int:
 
 
 def _read_tags(directory: Any, leader: Any, known_values: dict[bytes, bytes]) -> Tags:
-    """Reads the tags of `TAG_TYPES` from a directory, or else from the first of its stack.
+    """Reads the tags of `TAG_TYPES` from a directory, or else from its stack's first, `leader`.
 
     Equal values share their memory through `known_values`, because a stack may repeat a large
     colour table on every page.
@@ -113,7 +115,7 @@ def _read_tags(directory: Any, leader: Any, known_values: dict[bytes, bytes]) ->
 
 
 def _frames(directories: list[Any]) -> Iterator[Frame]:
-    """Yields the frames. Thumbnails and masks count as such only if the file has nothing else."""
+    """Yields the frames. Thumbnails and masks are frames only if the file has nothing else."""
     images: list[Frame] = []
     for directory in directories:
         if _is_main_image(directory):
@@ -146,7 +148,7 @@ def _used_length(directories: list[Any], frames: list[Frame]) -> int:
 
 
 def _file_length(stream: IO[bytes], used_length: int) -> int:
-    """A TIFF states no length and may have unused bytes, so it runs until another image starts."""
+    """Returns where the next image starts, as a TIFF states no length and may have spare bytes."""
     for start in (used_length, used_length + 1):  # files are padded to an even length
         if kind_at(stream, start):
             return start
@@ -163,6 +165,7 @@ def _file_length(stream: IO[bytes], used_length: int) -> int:
 
 
 def _read_page(read_pictures: Callable[[], list[Picture]], index: int, notice: str) -> Picture:
+    """Returns one of the pictures of a frame, which are decoded together."""
     with _refusing_damage():
         return read_pictures()[index].with_notice(notice)
 

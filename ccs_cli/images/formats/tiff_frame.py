@@ -124,13 +124,18 @@ class Frame(NamedTuple):
 
     @property
     def page_count(self) -> int:
-        """A page holds the colours and one more channel. Of several more, each but alpha is one."""
+        """How many pages the frame becomes.
+
+        The colours and one further channel are one page. With several further channels, each of
+        them is a page too, but for alpha.
+        """
         channels = self.directory.samplesperpixel
         extras = channels - COLOUR_CHANNELS.get(self.colour_model, channels)
         return 1 if extras < 2 else 1 + extras - (self.alpha_index is not None)
 
 
 def _segment_pixels(directory: Any) -> int:
+    """Counts the pixels of one strip or tile."""
     if directory.is_tiled:
         return directory.tiledepth * directory.tilelength * directory.tilewidth
     return min(directory.rowsperstrip, directory.imagelength) * directory.imagewidth

@@ -50,7 +50,8 @@ def _is_display_table(frame: Frame, values: bytes) -> bool:
     Other tables name colours or classes, where a count that is off by one is another colour.
     """
     directory = frame.directory
-    if directory.samplesperpixel > 1 or directory.bitspersample < 8 or len(values) % 6:
+    has_whole_entries = len(values) % 6 == 0  # an entry is three 16-bit numbers
+    if directory.samplesperpixel > 1 or directory.bitspersample < 8 or not has_whole_entries:
         return False
     if directory.photometric != PHOTOMETRIC.PALETTE:
         return directory.bitspersample > 8  # this is how ImageJ stores a table for deep samples
@@ -66,9 +67,9 @@ def _is_display_table(frame: Frame, values: bytes) -> bool:
 
 
 def _has_doubtful_alpha(frame: Frame) -> bool:
-    """Whether a frame's alpha may be a fourth band, which tifffile called alpha unasked.
+    """Whether a frame's alpha may really be a fourth band, such as infrared.
 
-    tifffile does that to any (H, W, 4) array. It is believed only for 8-bit samples.
+    tifffile labels any (H, W, 4) array as RGBA. ccs believes that label only for 8-bit samples.
     """
     directory = frame.directory
     is_default = directory.extrasamples == (EXTRASAMPLE.UNASSALPHA,) and frame.mask is None
@@ -97,6 +98,7 @@ def _needed_tags(frame: Frame) -> dict[int, bytes]:
 
 
 def _appearance(frame: Frame, stack: Stack | None) -> Appearance:
+    """Reads a frame's profile, no-data marker, DPI and the tags that are kept."""
     directory = frame.directory
     profile = directory.tags.get(_PROFILE_TAG) or frame.leader.tags.get(_PROFILE_TAG)
     check_profile_size(profile.count if profile else 0)
@@ -111,7 +113,7 @@ def _appearance(frame: Frame, stack: Stack | None) -> Appearance:
 
 
 def _orientation(directory: Any, appearance: Appearance) -> Any:
-    """A map keeps its tag and is not turned, because its coordinates refer to stored samples."""
+    """Returns the turn to apply. A map gets none, as its coordinates refer to stored samples."""
     is_turned_map = ORIENTATION_TAG in dict(appearance.tiff_tags)
     return 1 if is_turned_map else directory.tags.valueof(ORIENTATION_TAG)
 

@@ -35,6 +35,7 @@ def _make_stack(style: str, lengths: dict[str, int], description: dict[str, Any]
 
 
 def _imagej_stack(description: dict[str, Any], first: Any, frame_count: int) -> Stack:
+    """Reads ImageJ's description, which is in the file's `first` directory."""
     fastest_first = description.get("order", "czt").replace("default", "czt").upper()
     lengths = {axis: description.get(_IMAGEJ_AXES[axis], 1) for axis in reversed(fastest_first)}
     if first.samplesperpixel == lengths["C"] and math.prod(lengths.values()) != frame_count:
@@ -45,7 +46,7 @@ def _imagej_stack(description: dict[str, Any], first: Any, frame_count: int) -> 
 
 
 def _as_list(elements: Any) -> list[dict[str, Any]]:
-    """`xml2dict` gives a list only for an element that occurs more than once."""
+    """Lists XML elements, for which `xml2dict` gives a list only if there are several."""
     return elements if isinstance(elements, list) else [elements] if elements else []
 
 
@@ -62,6 +63,7 @@ def _ome_stack(pixels: dict[str, Any], first: Any, start: int) -> Stack:
 
 
 def _shaped_stack(description: dict[str, Any], first: Any) -> Stack:
+    """Reads tifffile's description of the array whose `first` directory this is."""
     shape = tuple(description["shape"])
     scale = scale_from(description | _unitless_resolution(first))
     depth = len(shape) - len(first.shape)  # the number of axes beyond those of one frame
@@ -95,12 +97,15 @@ def _described_stacks(file: Any, frames: Sequence[Frame], complete: bool) -> lis
 
 
 def _says_nothing(stack: Stack) -> bool:
-    """Whether loose pages say as much. tifffile gives every plain array such a description."""
+    """Whether a stack has no named axes and no scale, as tifffile describes any plain array."""
     return stack.axes in ("", "Q", "I") and dict(stack.scale).keys() <= {"mode"}
 
 
 def _with_channel_axis(stack: Stack | None, frames: Sequence[Frame]) -> Stack | None:
-    """Turns a stack of frames into the stack of their pages. Unlike frames make none."""
+    """Adds an axis to a stack whose frames become several pages each.
+
+    Returns None if the frames differ in their number of pages.
+    """
     pages_per_frame, *other_counts = {frame.page_count for frame in frames}
     if other_counts or pages_per_frame == 1:
         return None if other_counts else stack

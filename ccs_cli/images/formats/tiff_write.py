@@ -98,11 +98,9 @@ def _form_one_array(pictures: Sequence[Picture], stack: Stack) -> bool:
             fits = picture.pixels.shape == first.pixels.shape[:2] and picture.alpha is None
         else:
             appearance = replace(picture.appearance, metadata=first.appearance.metadata)
-            fits = (
-                picture.pixels.shape == first.pixels.shape
-                and (picture.alpha is None) == (first.alpha is None)
-                and appearance == first.appearance
-            )
+            is_alike = (picture.alpha is None) == (first.alpha is None)
+            is_alike &= appearance == first.appearance
+            fits = is_alike and picture.pixels.shape == first.pixels.shape
         if not fits or picture.pixels.dtype != first.pixels.dtype:
             return False
     return True
@@ -124,7 +122,7 @@ def _series_of(pictures: Sequence[Picture]) -> list[tuple[Stack, list[_Directory
 
 
 def _style_for(stack: Stack, first: _Directory) -> str:
-    """Returns the stack's own style if that can describe it, and else tifffile's, which can."""
+    """Returns the stack's own style if that can describe it. tifffile's style always can."""
     dtype, options = first.samples.dtype.name, first.options
     if "unassalpha" in (options["extrasamples"] or ()) or options["bitspersample"]:
         return "shaped"
@@ -146,6 +144,7 @@ def _escaped(value: float | str) -> float | str:
 
 
 def _write_series(stream: BytesIO, series: list[tuple[Stack, list[_Directory]]], big: bool) -> None:
+    """Writes stacks, all in one style. `big` says that they may not fit a classic TIFF."""
     styles = {_style_for(stack, directories[0]) for stack, directories in series}
     style = styles.pop() if len(styles) == 1 else "shaped"
     file_options: dict[str, Any] = {style: True, "bigtiff": big and style != "imagej"}
