@@ -18,7 +18,7 @@ from ccs_cli.bench import registry
 from ccs_cli.codec import table
 
 PAGES = [
-    ROOT / "README.md",
+    *ROOT.glob("*.md"),
     *(page for folder in ("docs", "formats", "weights") for page in ROOT.glob(f"{folder}/*.md")),
 ]
 
