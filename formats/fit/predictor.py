@@ -17,7 +17,7 @@ from ccs_cli.entropy.predictor import EVIDENCE_PER_STEP, ROWS, STAGES, guide_row
 from ccs_cli.operators.arrays import rows_last
 from ccs_cli.operators.lattice import Lattice, lattice_matrices
 from ccs_cli.sensing.selection import GROUP_THRESHOLDS
-from ccs_cli.training.objectives.adaptive_sensing import Draw, random_draw, simulate
+from ccs_cli.training.objectives.adaptive_sensing import CropSensing, random_sensing, simulate
 
 STEPS = 1800  # of the optimiser
 BATCH = 20  # crops
@@ -50,19 +50,19 @@ def from_logs(logs: list[Tensor]) -> FloatPredictor:
 
 
 def loss_of(
-    y: Tensor, predictor: FloatPredictor, draw: Draw, luma: Tensor | None
+    y: Tensor, predictor: FloatPredictor, sensing: CropSensing, luma: Tensor | None
 ) -> tuple[Tensor, Stages]:
     """The negative log-likelihood of `y`, given only what a simulated encoder took; and that."""
     with torch.no_grad():
-        seen = simulate(y, predictor, draw, luma=luma)
-    bias = predictor.bias * torch.maximum(draw.steps(), draw.threshold)
+        seen = simulate(y, predictor, sensing, luma=luma)
+    bias = predictor.bias * torch.maximum(sensing.steps(), sensing.threshold)
     predicted = with_neighbours(seen.evidence).flatten(-2) @ predictor.weight.flatten(1).T + bias
     if luma is not None:
         predicted = predicted + luma @ predictor.guide.T
     # Errors far below the threshold and the step change neither the choice nor the bits.
-    floor = 0.1 * torch.maximum(draw.threshold, 0.25 * draw.step) + 0.05
+    floor = 0.1 * torch.maximum(sensing.threshold, 0.25 * sensing.step) + 0.05
     likelihood = (y.abs() + floor) / (predicted + floor) + (predicted + floor).log()
-    return (likelihood[..., 1:] * (draw.rows == ROWS)).mean(), seen
+    return (likelihood[..., 1:] * (sensing.rows == ROWS)).mean(), seen
 
 
 def fit() -> list[FloatPredictor]:
@@ -76,10 +76,10 @@ def fit() -> list[FloatPredictor]:
         planes = crops(BATCH, SIDE)
         luma = rows_last(operator.sense(planes[0]))
         chroma = rows_last(operator.sense(planes[1 + index % 2]))
-        draw = random_draw(luma, False)[0]
-        luma_loss, seen = loss_of(luma, from_logs(logs[0]), draw, None)
-        draw = draw._replace(threshold=draw.threshold * GROUP_THRESHOLDS[1])
-        chroma_loss, _ = loss_of(chroma, from_logs(logs[1]), draw, seen.evidence)
+        sensing = random_sensing(luma, False)[0]
+        luma_loss, seen = loss_of(luma, from_logs(logs[0]), sensing, None)
+        sensing = sensing._replace(threshold=sensing.threshold * GROUP_THRESHOLDS[1])
+        chroma_loss, _ = loss_of(chroma, from_logs(logs[1]), sensing, seen.evidence)
         adam.zero_grad()
         (luma_loss + chroma_loss).backward()
         adam.step()

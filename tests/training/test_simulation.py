@@ -10,7 +10,7 @@ from ccs_cli.entropy.predictor import STAGES
 from ccs_cli.operators.arrays import rows_first, rows_last
 from ccs_cli.sensing.selection import AtThreshold, round_by_policy, round_every_row
 from ccs_cli.sensing.steps import Scaled
-from ccs_cli.training.objectives.adaptive_sensing import ContextLayers, Draw, simulate
+from ccs_cli.training.objectives.adaptive_sensing import ContextLayers, CropSensing, simulate
 from ccs_cli.training.objectives.multirate import simulate_fixed
 from ccs_cli.zoo.multirate import FixedConditions
 
@@ -35,9 +35,11 @@ def test_adaptive_sensing_takes_and_rounds_about_the_same(plane, threshold, step
         values[turn.places], values[turn.escapes] = turn.values * step, turn.escape_values * step
         rows[turn.coded] = True
 
-    draw = Draw(*torch.tensor([threshold, step, 0, 256, 0, 1.0, 1, 1]).view(-1, 1, 1, 1, 1))
+    sensing = CropSensing(
+        *torch.tensor([threshold, step, 0, 256, 0, 1.0, 1, 1]).view(-1, 1, 1, 1, 1)
+    )
     predictor = load_network(find_weights("adaptive")).sensing.predictor(0)
-    stages = simulate(rows_last(torch.tensor(y)[None]), predictor, draw, ContextLayers())
+    stages = simulate(rows_last(torch.tensor(y)[None]), predictor, sensing, ContextLayers())
     values, chosen = (rows_first(x)[0, 1:].numpy() for x in (stages.values, stages.taken))
     assert (chosen != taken[1:]).sum() < 0.08 * taken[1:].sum()
     assert (np.abs(values - real[1:]) > step / 2).sum() < 0.12 * np.count_nonzero(real[1:])

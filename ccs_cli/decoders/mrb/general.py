@@ -97,7 +97,7 @@ def _check_adjoint(operator: Operator, y: Tensor) -> None:
         raise ModelError("the operator's adjoint is not the transpose of its sensing")
 
 
-def _first_problem(
+def first_problem(
     back_projection: Tensor, estimate: Tensor, coverage: Tensor, noise: Array
 ) -> Problem:
     """The problem before any pass. `noise` is one sigma, or one for each plane."""
@@ -194,7 +194,7 @@ class GeneralNetwork(Network):
         The rows of a band are alike in variance, so Φᵀy is the best linear estimate already.
         """
         by_row = torch.tensor(coverage[:, None, None], device=back_projection.device)
-        return _first_problem(back_projection, back_projection.clone(), by_row, noise)
+        return first_problem(back_projection, back_projection.clone(), by_row, noise)
 
     def problem_from_measurements(
         self, y: Tensor, operator: Operator, noise: Array, mask: Tensor | None = None
@@ -219,7 +219,7 @@ class GeneralNetwork(Network):
         coverage = project(probes, mask[:1]).square().mean((0, 2, 3), keepdim=True)
         estimate = self.decoder.linear_estimate(back_projection, project, noise)
         coverage = coverage.clamp(_FLAT_TOLERANCE**2, 1)
-        problem = _first_problem(back_projection, estimate, coverage, noise)
+        problem = first_problem(back_projection, estimate, coverage, noise)
         all_cells = slice(0, down), slice(0, across)
         return PlaneProblem(problem, [Region(all_cells, project)], (height, width))
 
@@ -390,7 +390,7 @@ class GeneralNetwork(Network):
 
     def rehearse(self, rows: int, side: int) -> int:
         blank = torch.empty(1, CELL**2, side // CELL, side // CELL, device="meta")
-        problem = _first_problem(blank, blank, blank[..., :1, :1], 0.0)
+        problem = first_problem(blank, blank, blank[..., :1, :1], 0.0)
         for _ in range(self.passes):
             self.decoder(problem, torch.clone, self.operator, False)
         return side**2

@@ -10,7 +10,12 @@ from ccs_cli.images.planes import MID_GREY, to_ycbcr
 from ccs_cli.operators.arrays import rows_first, rows_last
 from ccs_cli.sensing.selection import GROUP_THRESHOLDS
 from ccs_cli.sensing.sensor import Measurements
-from ccs_cli.training.objectives.adaptive_sensing import ContextLayers, Draw, random_draw, simulate
+from ccs_cli.training.objectives.adaptive_sensing import (
+    ContextLayers,
+    CropSensing,
+    random_sensing,
+    simulate,
+)
 from ccs_cli.training.objectives.base import Objective, ObjectiveOptions, Recipe, between, mean_psnr
 
 # We picked these weights and shares.
@@ -52,29 +57,29 @@ class AdaptiveObjective(Objective):
 
     @torch.no_grad()
     def _sense(
-        self, y: Tensor, draw: Draw, fixed: Tensor, luma: Tensor | None = None
+        self, y: Tensor, sensing: CropSensing, fixed: Tensor, luma: Tensor | None = None
     ) -> tuple[Measurements, Stages]:
         """Chooses and rounds the coefficients `y` of luma; or of chroma, given `luma`'s evidence.
 
         `fixed` says which crops have the first rows of every cell, as from a fixed sensor.
         """
         group, layers = (0, self.layers) if luma is None else (1, None)
-        stages = simulate(y, self.network.sensing.predictor(group), draw, layers, luma)
+        stages = simulate(y, self.network.sensing.predictor(group), sensing, layers, luma)
         measured = Measurements(
             self.network.operator,
             rows_first(stages.values),
             rows_first(stages.taken),
-            draw.step,
-            draw.noise,
-            draw.threshold,
-            draw.rows * fixed,
-            row_factors=rows_first(draw.row_factors),
-            cell_factors=rows_first(draw.cell_factors),
+            sensing.step,
+            sensing.noise,
+            sensing.threshold,
+            sensing.rows * fixed,
+            row_factors=rows_first(sensing.row_factors),
+            cell_factors=rows_first(sensing.cell_factors),
         )
         return measured, stages
 
     def _chroma_loss(
-        self, chroma: Tensor, luma: Tensor, evidence: Tensor, draw: Draw, fixed: Tensor
+        self, chroma: Tensor, luma: Tensor, evidence: Tensor, sensing: CropSensing, fixed: Tensor
     ) -> Tensor:
         """The loss for `chroma`, (n, 2, H, W), of the first crops.
 
@@ -85,15 +90,15 @@ class AdaptiveObjective(Objective):
             """The entry of each of those crops twice, for Cb and Cr."""
             return x[: len(chroma), None].expand(-1, 2, *x.shape[1:]).flatten(0, 1)
 
-        fewer_rows = draw.rows ** between(_CHROMA_ROW_POWERS, torch.rand_like(draw.rows))
-        rows = torch.where(fixed, fewer_rows.round(), draw.rows)
-        is_for_the_eye = draw.row_factors[..., -1:] > 1
+        fewer_rows = sensing.rows ** between(_CHROMA_ROW_POWERS, torch.rand_like(sensing.rows))
+        rows = torch.where(fixed, fewer_rows.round(), sensing.rows)
+        is_for_the_eye = sensing.row_factors[..., -1:] > 1
         coarser = torch.where(is_for_the_eye, 1 + _MOST_COARSER_CHROMA * torch.rand_like(rows), 1)
-        draw = draw._replace(threshold=draw.threshold * GROUP_THRESHOLDS[1], rows=rows)
-        draw = draw._replace(row_factors=draw.row_factors * coarser)
-        draw = Draw(*map(for_both, draw))
+        sensing = sensing._replace(threshold=sensing.threshold * GROUP_THRESHOLDS[1], rows=rows)
+        sensing = sensing._replace(row_factors=sensing.row_factors * coarser)
+        sensing = CropSensing(*map(for_both, sensing))
         y = self._coefficients(chroma)
-        measured, _ = self._sense(y, draw, for_both(fixed), for_both(evidence))
+        measured, _ = self._sense(y, sensing, for_both(fixed), for_both(evidence))
         decoded = self.network.chroma(measured, luma[: len(chroma)], self.options.low_precision)
         return (_error(decoded, chroma) / Conditions.of(measured).typical_error()[::2]).mean()
 
@@ -102,8 +107,8 @@ class AdaptiveObjective(Objective):
         x = luma[:, None] - MID_GREY
         decoder = self.network.decoder
         y = self._coefficients(x)
-        draw, fixed = random_draw(y, self.options.noisy)
-        measured, stages = self._sense(y, draw, fixed)
+        sensing, fixed = random_sensing(y, self.options.noisy)
+        measured, stages = self._sense(y, sensing, fixed)
         exits = min(EARLY_EXIT, len(decoder.blocks)), len(decoder.blocks)
         images = decoder(measured, rows_first(stages.predicted), exits, self.options.low_precision)
         initial, early, final = (_error(images[index], x) for index in (0, 1, -1))
@@ -111,7 +116,9 @@ class AdaptiveObjective(Objective):
         loss = ((final + _EARLY_WEIGHT * early) / usual).mean()
 
         chroma = torch.stack([cb, cr], 1)[: max(len(x) // _CROPS_PER_CHROMA, 1)]
-        loss = loss + self._chroma_loss(chroma, images[-1].detach(), stages.evidence, draw, fixed)
+        loss = loss + self._chroma_loss(
+            chroma, images[-1].detach(), stages.evidence, sensing, fixed
+        )
         return loss, mean_psnr(images[-1] / 255, x / 255)
 
     def score(self, rgb: Tensor) -> Tensor:
@@ -119,7 +126,7 @@ class AdaptiveObjective(Objective):
         decoder = self.network.decoder
         zero = x.new_zeros(len(x), 1, 1, 1)
         threshold = zero + _VALIDATION_THRESHOLD
-        draw = Draw(threshold, zero, zero, zero + ROWS, zero, zero, zero + 1, zero + 1)
-        measured, stages = self._sense(self._coefficients(x), draw, zero.bool())
+        sensing = CropSensing(threshold, zero, zero, zero + ROWS, zero, zero, zero + 1, zero + 1)
+        measured, stages = self._sense(self._coefficients(x), sensing, zero.bool())
         final = decoder(measured, rows_first(stages.predicted), [len(decoder.blocks)], False)[-1]
         return mean_psnr(final / 255, x / 255)

@@ -48,8 +48,8 @@ _SIGMAS = 1, 24  # grey levels
 _NOISY_FIXED = 0.5  # of the crops with fixed rows get noise,
 _NOISY = 0.05  # and of the others
 _CUT_SHORT = 0.03  # of the adaptive crops lack their last rows
-_DRIFT = 0.25  # the sigma of Draw.drift
-_DEAD_ZONES = 0.4, 1.2  # the range of Draw.dead_zone
+_DRIFT = 0.25  # the sigma of CropSensing.drift
+_DEAD_ZONES = 0.4, 1.2  # the range of CropSensing.dead_zone
 # A uniform draw is raised to such a power, which favours the coarse or the full end of its range.
 _THRESHOLD_LEAN = 0.95
 _STEP_LEAN = 0.7
@@ -67,7 +67,7 @@ _PROTECTED_CELLS = 0.03  # the share of the cells that get a finer step for fain
 _PROTECTED_OCTAVES = 2.0  # by up to this much
 
 
-class Draw(NamedTuple):
+class CropSensing(NamedTuple):
     """How each crop of a batch is sensed. A field is (n, 1, 1, 1) unless it says otherwise."""
 
     threshold: Tensor  # grey levels; 0 takes every row
@@ -134,7 +134,7 @@ class _Context:
 def simulate(
     y: Tensor,
     predictor: FloatPredictor,
-    draw: Draw,
+    sensing: CropSensing,
     layers: ContextLayers | None = None,
     luma: Tensor | None = None,
 ) -> Stages:
@@ -143,38 +143,40 @@ def simulate(
     With `layers`, the context network chooses, as the encoder does for luma. Otherwise the linear
     `predictor` does, which for chroma also takes the evidence of `luma`.
     """
-    rounds = draw.step > 0
-    step = draw.steps().clamp(min=_TINY)
-    y = y + draw.noise * torch.randn_like(y)
+    rounds = sensing.step > 0
+    step = sensing.steps().clamp(min=_TINY)
+    y = y + sensing.noise * torch.randn_like(y)
     size = y.abs() / step
     # Only the dead zone, which depends on the stages before, can round a measurement to 0.
     whole_steps = (size + 1 - ROUND_UP_FROM).floor().clamp(min=1)
     rounded = torch.where(rounds, y.sign() * whole_steps * step, y)
     size = torch.where(rounds, size, torch.inf)
-    allowed = torch.arange(ROWS, device=y.device) < draw.rows
+    allowed = torch.arange(ROWS, device=y.device) < sensing.rows
 
     means = torch.where(rounds, (y[..., :1] / step[..., :1]).round() * step[..., :1], y[..., :1])
-    unit = torch.maximum(draw.step, draw.threshold).clamp(min=_TINY)
+    unit = torch.maximum(sensing.step, sensing.threshold).clamp(min=_TINY)
     context = None if layers is None else _Context(layers, means, unit)
 
     def decide(stage: int, predicted: Tensor) -> tuple[Tensor, Tensor]:
         """The values of a stage's measurements, and a mask of those that are taken."""
         rows = STAGES[stage]
         if context:
-            predicted = torch.where(draw.threshold > 0, context.predict(stage), predicted)
+            predicted = torch.where(sensing.threshold > 0, context.predict(stage), predicted)
         lateness = 2 * stage / len(STAGES) - 1
-        threshold = draw.threshold * STAGE_THRESHOLDS[stage] * torch.exp(draw.drift * lateness)
+        threshold = (
+            sensing.threshold * STAGE_THRESHOLDS[stage] * torch.exp(sensing.drift * lateness)
+        )
         taken = (predicted >= threshold) & allowed[..., rows]
         halvings = (_BUSY_SIZE * step[..., rows] / (predicted + _TINY)).log2().clamp(min=0)
-        widening = draw.dead_zone * _DEAD_ZONE_GROWTH * halvings
+        widening = sensing.dead_zone * _DEAD_ZONE_GROWTH * halvings
         dead_zone = (ROUND_UP_FROM + widening).clamp(max=WIDEST_DEAD_ZONE)
         values = rounded[..., rows] * (taken & (size[..., rows] >= dead_zone))
         if context:
             context.record(torch.where(taken, values, predicted))
         return values, taken
 
-    units = torch.maximum(step, draw.threshold)
-    return walk_stages(means, predictor, units, draw.steps(), luma, decide)
+    units = torch.maximum(step, sensing.threshold)
+    return walk_stages(means, predictor, units, sensing.steps(), luma, decide)
 
 
 def _cell_factors(luma: Tensor, contrast_power: Tensor) -> Tensor:
@@ -186,7 +188,7 @@ def _cell_factors(luma: Tensor, contrast_power: Tensor) -> Tensor:
     return (contrast / _USUAL_CONTRAST) ** contrast_power * octaves.exp2()
 
 
-def random_draw(luma: Tensor, noisy: bool) -> tuple[Draw, Tensor]:
+def random_sensing(luma: Tensor, noisy: bool) -> tuple[CropSensing, Tensor]:
     """A random way to sense each crop of `luma`, (n, h, w, 256), and whether its rows are fixed."""
 
     def chance() -> Tensor:
@@ -213,4 +215,6 @@ def random_draw(luma: Tensor, noisy: bool) -> tuple[Draw, Tensor]:
     row_factors = relative_row ** (drawn(_ROW_POWERS) * for_the_eye)
     cell_factors = torch.where(for_the_eye, _cell_factors(luma, drawn(_CONTRAST_POWERS)), 1)
     dead_zone = between(_DEAD_ZONES, chance())
-    return Draw(threshold, step, noise, rows, drift, dead_zone, row_factors, cell_factors), fixed
+    return CropSensing(
+        threshold, step, noise, rows, drift, dead_zone, row_factors, cell_factors
+    ), fixed
