@@ -64,7 +64,7 @@ def _parse_noise(text: str | None) -> float | str | None:
 
 
 def import_(
-    measurements: Annotated[str, Argument(help="The readings, in .npy, .npz, .mat or .csv.")],
+    measurements: Annotated[str, Argument(help="The readings, in .npy, .npz, .mat or text.")],
     matrix: options.MatrixName = None,
     model: Annotated[str | None, Option(help=_IMPORTED_MODEL_HELP)] = None,
     shape: Annotated[str | None, Option(help=_SHAPE_HELP)] = None,
@@ -94,9 +94,8 @@ def import_(
     size = None if shape is None else _parse_shape(shape)
     black_and_white = None if value_range is None else _parse_range(value_range)
     sigma = _parse_noise(noise)
-    (job,) = plan(
-        [split_name(measurements)[0]], output, ".ccs", also_read=[matrix, model, noise, positions]
-    )
+    also_read = [matrix, model, noise, positions]
+    (job,) = plan([split_name(measurements)[0]], output, ".ccs", also_read=also_read)
     check_free(job.target, force)
     notices: list[str] = []
     chosen = options.choose_matrix(matrix, ratio, block, seed, order, ordering, False, phases, size)
@@ -133,6 +132,7 @@ def import_(
 
 
 def _write_images(folder: str | None, listing: "Listing", quiet: bool) -> None:
+    """Writes each pattern as a PNG in a new folder."""
     from ccs_cli.exchange.folders import write_folder
 
     if folder is None or folder == STREAM:

@@ -25,8 +25,6 @@ from ccs_cli.sensing.adaptive import guess_threshold
 from ccs_cli.sensing.scene import Scene
 from ccs_cli.sensing.selection import Choice, WithinBudget, mask_by_policy
 
-_MODEL = "adaptive"
-
 
 class _Measuring(WithinBudget):
     """The adaptive policy, with each of its choices measured before it looks at the result.
@@ -58,7 +56,8 @@ def acquire(
     the scene. A large stage takes several calls. `noise` is the sigma of those readings, and
     `value_range` the scene's black and white.
     """
-    sides, wanted, sensor = checked_shape(shape), parse_ratio(ratio), find_sensor(_MODEL)
+    sides, wanted = checked_shape(shape), parse_ratio(ratio)
+    sensor = find_sensor("adaptive")
     if not 0 <= noise < np.inf:
         raise OptionError("the noise sigma must be 0 or more")
     if value_range:
@@ -71,10 +70,8 @@ def acquire(
         for patterns in patterns_at(lattice, (ROWS, *cells), places, sides):
             readings.append(np.asarray(measure(patterns), np.float64).ravel())
             if len(readings[-1]) != len(patterns) or not np.isfinite(readings[-1]).all():
-                count = len(patterns)
-                raise FormatError(
-                    f"measure must return a finite number for each of {count} patterns"
-                )
+                wanted_back = f"a finite number for each of {len(patterns)} patterns"
+                raise FormatError(f"measure must return {wanted_back}")
         return np.concatenate(readings)
 
     # Row 0 gives each cell's mean. Means show little of a scene's contrast, so black is put at 0.

@@ -20,7 +20,7 @@ Notify = Callable[[str], object]
 # In an index into the user's readings: one that was not taken.
 MISSING = -1
 # A shorter column may rise steadily by chance, so it is never taken for a count or a time.
-_FEWEST_TICKS = 16
+_SHORTEST_COUNTER = 16
 # The axes that an array may have, the likeliest first. A letter stands for one of _AXIS_NAMES.
 _LAYOUTS = "MB", "Mhw", "BM", "MBF", "MhwF", "FMB", "FMhw", "FBM", "BMF", "hw", "MGB", "GMB"
 _AXIS_NAMES = {
@@ -69,9 +69,7 @@ def _block_positions(
     given = np.atleast_2d(read_array(source, ("positions",)))
     given = given.T if given.shape[-1] != 2 else given
     if given.shape[1:] != (2,) or (given % 1).any() or given.min() < 0 or given.max() > 2**31:
-        raise FormatError(
-            "positions are a line and a column for each block, as whole numbers in n × 2"
-        )
+        raise FormatError("positions are n × 2 whole numbers: each block's line and column")
     positions = given.astype(np.int64)
     if count_from not in (None, 0, 1) or positions.min() < (count_from or 0):
         raise OptionError("--count-from is 0 or 1, and no position may lie below it")
@@ -88,13 +86,16 @@ def _block_positions(
 
 def find_places(
     grid: Grid,
-    shape: Sides | None,
     usual_shape: Sides | None,
+    shape: Sides | None,
     positions: ArraySource | None,
     count_from: int | None,
     notify: Notify,
 ) -> Places:
-    """With no `shape`, the scene reaches as far as the `positions`, or has the `usual_shape`."""
+    """Lays the measured blocks out on the scene.
+
+    With no `shape`, the scene reaches as far as the `positions`, or else has the `usual_shape`.
+    """
     if positions is None:
         shape = shape or usual_shape
         if not shape:
@@ -103,9 +104,8 @@ def find_places(
         return Places(shape, cells, np.arange(math.prod(cells)))
     if grid.covers_scene:
         raise OptionError("--positions places square blocks, and these patterns cover the scene")
-    where = _block_positions(
-        positions, grid.block, shape and grid.cells(*shape), count_from, notify
-    )
+    stated_cells = shape and grid.cells(*shape)
+    where = _block_positions(positions, grid.block, stated_cells, count_from, notify)
     down, across = (where.max(0) + 1).tolist()
     shape = shape or (down * grid.block, across * grid.block)
     cells = grid.cells(*shape)
@@ -118,11 +118,11 @@ def find_places(
     return Places(shape, cells, blocks)
 
 
-def without_ticks(y: np.ndarray, notify: Notify) -> np.ndarray:
+def without_counter(y: np.ndarray, notify: Notify) -> np.ndarray:
     """Of a table of two columns, drops the one that counts or times the other's readings."""
-    if y.ndim == 2 and y.shape[1] == 2 and len(y) >= _FEWEST_TICKS:
-        for column, ticks in enumerate(np.diff(y.T)):
-            if ticks.min() > 0 and ticks.std() < ticks.mean() / 2:
+    if y.ndim == 2 and y.shape[1] == 2 and len(y) >= _SHORTEST_COUNTER:
+        for column, rises in enumerate(np.diff(y.T)):
+            if rises.min() > 0 and rises.std() < rises.mean() / 2:
                 notify(f"column {column + 1} rises steadily, so it was taken for a count or a time")
                 return y[:, 1 - column]
     return y
@@ -142,9 +142,10 @@ def from_trace(trace: np.ndarray, samples: int, notify: Notify) -> np.ndarray:
     settled = by_pattern[..., samples // 2 :].mean(-1)
     jumps = np.nan_to_num(-np.diff(settled)).ravel()
     excess = np.nan_to_num(by_pattern - settled[..., None])[..., 1:, :].reshape(-1, samples)
+    # For each sample of a pattern, the share of the previous level that is still in it.
     leaks = jumps @ excess / (jumps @ jumps or 1)
     variance = np.var(excess - np.outer(jumps, leaks))
-    kept = np.arange(samples, 0, -1)
+    kept = np.arange(samples, 0, -1)  # if 0, 1, 2, … are skipped
     leak_of_mean = np.cumsum(leaks[::-1])[::-1] / kept
     skipped = int(np.argmin(leak_of_mean**2 * np.mean(jumps**2) + variance / kept))
     if skipped:
@@ -166,11 +167,12 @@ class Layout(NamedTuple):
 
     @property
     def y(self) -> np.ndarray:
+        """The user's readings, arranged."""
         return self.arranged(self.given)
 
 
 def _by_axes(given: np.ndarray, places: Places, group: int) -> Iterator[Layout]:
-    """Every way to name the array's axes that has the right numbers of blocks and members."""
+    """Every way to name the array's axes that fits the number of blocks and the `group`."""
     shape = tuple(size for size in given.shape if size > 1) or (1,)
     blocks, index = len(places.blocks), np.arange(given.size)
     if len(shape) == 1 and blocks > 1 and len(index) % blocks == 0:
@@ -200,10 +202,9 @@ def layouts(given: np.ndarray, places: Places, counts: range, group: int) -> lis
     if found and group > 1 and not found[0].is_unusual:
         index = found[0].indices
         in_runs = index.reshape(*index.shape[:2], group, -1).swapaxes(2, 3).reshape(index.shape)
-        words = "the second half of the readings was taken for the complements of the first"
-        found.append(
-            Layout(given, in_runs, words if group == 2 else "each phase step was a run", True)
-        )
+        halves = "the second half of the readings was taken for the complements of the first"
+        steps = "the readings were taken to come one phase step after another"
+        found.append(Layout(given, in_runs, halves if group == 2 else steps, is_unusual=True))
     for layout in named:
         count = layout.indices.shape[2]
         if count not in counts and count + 1 in counts:
@@ -218,6 +219,7 @@ def table_layouts(table: np.ndarray, order: np.ndarray) -> list[Layout]:
     `order` lists the flat places as the patterns come. Zeros beyond all other entries are padding.
     """
     is_set = np.nan_to_num(table) != 0
+    # How many entries are set below and to the right of each, itself included.
     from_the_end = is_set[::-1, ::-1].cumsum(0).cumsum(1)[::-1, ::-1]
     index = np.where(from_the_end.ravel()[order] > 0, order, MISSING)
     index = index[: np.flatnonzero(index != MISSING).max(initial=0) + 1]

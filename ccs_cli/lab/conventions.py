@@ -17,15 +17,16 @@ from ccs_cli.container.header import ORDERINGS
 from ccs_cli.errors import ModelError
 from ccs_cli.lab.arranging import MISSING, Layout, Places, layouts, table_layouts
 from ccs_cli.lab.corrections import Corrected, corrected
-from ccs_cli.lab.exporting import ends_of
+from ccs_cli.lab.exporting import off_and_on
 from ccs_cli.lab.rig import PairedRig, Rig, TransformRig, matrix_rig
-from ccs_cli.lab.structure import CHANCE, NO_STRUCTURE, TRIALS, Sample, Structure, starts_bright
+from ccs_cli.lab.structure import CHANCE, NO_STRUCTURE, TRIALS, Excerpt, Structure, starts_bright
 from ccs_cli.operators.arrays import Sides
 from ccs_cli.operators.matrix import Matrix
 from ccs_cli.operators.transform import ON_OFF, PAIRS, SIGNED, Patterns
 
 # The constants of this file were chosen with tests/simulation.py.
 
+# The end of each refusal that rests on what the readings show.
 OVERRULE = "--no-check imports them all the same"
 # Under Walsh patterns of 0 and 1 the readings lie around half of the first, and under signed ones
 # around 0. The two are told apart midway, as a share of the first reading.
@@ -34,20 +35,23 @@ _LIT_SHARE = 0.25
 _ONE_SIGN = 0.8
 # AC coupling takes the readings' mean away. It is suspected below this share of their median.
 _AC_MEAN = 0.3
-# A mean below this share of the readings' spread is only what subtracting it leaves in float64.
+# A mean below this share of the readings' spread was subtracted, to the precision of float64.
 _SUBTRACTED = 1e-11
-# Unless over a few of the pixels are black, which is below this share of the brightest.
+# Signed readings have a mean of 0 too if the first pixel is black. That is taken to be the cause if
+# over this share of all pixels are black.
 _FEW_PIXELS = 0.05
+# A pixel is black below this share of the brightest.
 _BLACK = 1e-6
 # Pairs or phase steps are suspected if their totals vary this much less than chance would have it.
 _STEADY_TOTALS = 0.5
-# That needs so many groups. It is judged on all, and on the first, which are least noisy.
+# That needs at least so many groups.
 _FEWEST_GROUPS = 16
+# It is judged on all groups, and also on the first so many, in which the scene outweighs noise.
 _FIRST_GROUPS = 64
 # Under pairs, the second Walsh reading is dark. It lies at least this far below the median, as a
 # share of how far the first lies above.
 _DARK_COMPLEMENT = 0.9
-# So few readings draw a few blocks in any order, and which of those is calmer is luck.
+# With fewer readings, every order draws a few coarse squares, and which is calmest is luck.
 _FEWEST_TO_CHALLENGE = 32
 
 
@@ -68,17 +72,18 @@ class Way(NamedTuple):
 
 
 def way_of_rig(patterns: Matrix | None, rig: Rig) -> Way:
-    """For patterns whose number is fixed."""
+    """The way of patterns whose number is fixed, so that one rig serves."""
     return Way(patterns, range(len(rig.sums), len(rig.sums) + 1), rig.group, lambda count: rig)
 
 
 def _variant(way: Way, of: Way, notice: str, option: str, is_stated: bool) -> Way:
-    """Marks a `way` as the one `of` which it is a variant, with one `option` changed."""
+    """Marks `way` as differing from `of` in one `option`, which the user may have stated."""
     notices = *of.notices, f"{notice}, as with {option}"
     return way._replace(notices=notices, contradiction=option if is_stated else of.contradiction)
 
 
 def _forgotten_pairs(in_pairs: Way, of: Way) -> Way:
+    """Marks `in_pairs` as the variant of `of` for a user who forgot --pairs."""
     notice = "each pattern was taken to be followed by its complement"
     return _variant(in_pairs, of, notice, "--pairs", is_stated=False)
 
@@ -87,11 +92,12 @@ def matrix_ways(matrix: Matrix, pairs: bool) -> list[Way]:
     """The ways to show a user's or a seeded matrix, the stated one first."""
     rig = matrix_rig(matrix)
     single = way_of_rig(matrix, rig)
-    in_pairs = way_of_rig(matrix, PairedRig(rig, *ends_of(matrix.values)))
+    in_pairs = way_of_rig(matrix, PairedRig(rig, *off_and_on(matrix.values)))
     return [in_pairs] if pairs else [single, _forgotten_pairs(in_pairs, single)]
 
 
 def _named_way(named: Patterns, scene: Sides) -> Way:
+    """The way of named patterns. Without a ratio, any number of whole groups will do."""
     group = max(named.shown, 1)
     most = group * named.groups_at(scene, named.ratio or Fraction(1))
     counts = range(most if named.ratio else group, most + 1, group)
@@ -99,7 +105,7 @@ def _named_way(named: Patterns, scene: Sides) -> Way:
 
 
 def named_ways(named: Patterns, scene: Sides, has_ordering: bool, has_phases: bool) -> list[Way]:
-    """The ways to show Walsh or Fourier patterns, the stated one first.
+    """The ways to show named patterns, the stated one first.
 
     `has_ordering` and `has_phases` say whether the user stated those.
     """
@@ -147,12 +153,12 @@ class Convention:
         return bool(self.layout.indices[0, 0, -1] == MISSING)
 
     @cached_property
-    def sample(self) -> Sample:
-        return Sample(self.way.rig(self.y.shape[2]), self.places, self.y)
+    def excerpt(self) -> Excerpt:
+        return Excerpt(self.way.rig(self.y.shape[2]), self.places, self.y)
 
     def structure(self, y: np.ndarray, trials: int = TRIALS) -> Structure:
-        """The mean structure of the sample's frames, in readings `y` that may be corrected."""
-        value, sigma = self.sample.structure(self.sample.of(y), trials)
+        """The mean structure of the excerpt's frames, in readings `y` that may be corrected."""
+        value, sigma = self.excerpt.structure(self.excerpt.of(y), trials)
         return Structure(value.mean(), sigma.mean())
 
     def as_on_off(self) -> "Convention":
@@ -169,15 +175,15 @@ class Convention:
         """
         if not self.way.is_signed:
             return False
-        sample, y = self.sample, self.sample.of(self.y)
+        excerpt, y = self.excerpt, self.excerpt.of(self.y)
         mean, offset = abs(np.nanmean(y)), np.nanmedian(y)
         if mean < _SUBTRACTED * np.nanstd(y):  # that is no chance, unless much of the scene is 0
-            pixels = np.abs(sample.pictures(y))
+            pixels = np.abs(excerpt.pictures(y))
             return bool(np.nanquantile(pixels, _FEW_PIXELS) > _BLACK * np.nanmax(pixels))
         if not mean < _AC_MEAN * abs(offset):
             return False
-        gain = sample.roughness(y) - sample.roughness(y - offset)
-        return bool(gain.mean() * sample.freedom > CHANCE)
+        gain = excerpt.roughness(y) - excerpt.roughness(y - offset)
+        return bool(gain.mean() * excerpt.freedom > CHANCE)
 
 
 # A convention, and the readings as it arranges and corrects them.
@@ -198,7 +204,7 @@ def _has_steady_totals(y: np.ndarray, group: int) -> bool:
 
 
 def _layouts_of(given: np.ndarray, way: Way, places: Places) -> list[Layout]:
-    """Those of any array; and if it has the shape of a Walsh pattern, those of a table."""
+    """The layouts that fit a way. An array in the shape of a Walsh pattern may be a table too."""
     found, named = layouts(given, places, way.counts, way.group), way.patterns
     if way.is_signed and not way.notices and len(places.blocks) == 1:
         assert isinstance(named, Patterns)
@@ -217,13 +223,13 @@ def conventions(given: np.ndarray, ways: list[Way], places: Places) -> Iterator[
             yield convention.as_on_off() if is_on_off else convention
 
 
-def _contest(
+def _shortlist(
     found: list[Convention], stated: Convention | None
 ) -> tuple[Convention | None, list[Convention]]:
-    """The favourite, which holds in a tie, and the rivals that are worth a picture.
+    """The convention to take unless another is clearly better, and the others worth drawing.
 
-    Two laws of light need no picture: a flat pattern is the brightest, and groups add up alike.
-    Only the conventions under which the readings obey them best stay in the contest.
+    Two tests need no picture: a flat pattern reads most, and groups add up alike. Only the
+    conventions under which the readings pass them best are kept.
     """
     found = [each for each in found if not each.is_short or not stated or stated.is_short]
     obeyed: dict[tuple[int, str], tuple[bool, bool]] = {}
@@ -240,17 +246,13 @@ def _contest(
     if favourite and not is_steady:  # then nothing speaks for groups that the user did not state
         excess = np.nansum(favourite.y - np.nanmedian(favourite.y), (0, 1))
         singly = favourite.way.group == 1 or -excess[1] < _DARK_COMPLEMENT * excess[0]
-        best = [
-            each
-            for each in best
-            if each.grouping == favourite.grouping or (singly and each.way.group == 1)
-        ]
+        kept = {favourite.grouping} | {key for key in obeyed if singly and key[0] == 1}
+        best = [each for each in best if each.grouping in kept]
     return favourite, [each for each in best if each is not favourite]
 
 
 def choose(
     found: list[Convention],
-    stated_way: Way,
     check: bool,
     steady: bool,
     sigmas_of: Callable[[Convention], np.ndarray | float],
@@ -267,12 +269,13 @@ def choose(
         if check and convention.is_ac_coupled():
             convention = convention.as_on_off()
             convention.notices.append("the readings' mean is 0, so the detector seems AC-coupled")
-        return convention, corrected(convention.sample, convention.y, sigmas_of(convention))
+        return convention, corrected(convention.excerpt, convention.y, sigmas_of(convention))
 
-    stated = found[0] if found and found[0].way.counts is stated_way.counts else None
-    favourite, rivals = _contest(found, stated) if check else (stated, [])
+    # Every way but the stated one has a notice.
+    stated = found[0] if found and not found[0].way.notices else None
+    favourite, rivals = _shortlist(found, stated) if check else (stated, [])
     chosen = attempt(favourite) if favourite else None
-    if rivals and (not chosen or chosen[0].sample.freedom >= _FEWEST_TO_CHALLENGE):
+    if rivals and (not chosen or chosen[0].excerpt.freedom >= _FEWEST_TO_CHALLENGE):
         entrants = [(each, Corrected(each.y)) for each in rivals] + ([chosen] if chosen else [])
         leader, _ = max(entrants, key=lambda each: each[0].structure(each[1].y, trials=1).value)
         if leader in rivals:

@@ -1,7 +1,7 @@
 """Faults of a sensor, and their removal: a missed trigger, bad readings, and those of the light.
 
 Each correction is only a proposal, and is kept if it makes the picture clearly calmer. Where the
-patterns come in groups, their totals bear witness too, since they ought to be level.
+patterns come in groups, their totals are evidence too, since they ought to be level.
 """
 
 import math
@@ -13,7 +13,7 @@ import numpy as np
 from ccs_cli.lab.arranging import Places
 from ccs_cli.lab.light import EVIDENCE_PER_TERM, LEAST_GAIN_OF_TOTALS, find_light, noticeable_dark
 from ccs_cli.lab.robust import MEDIAN_OF_NORMAL, robust_sigma, running_median
-from ccs_cli.lab.structure import CHANCE, Sample, roughness, starts_bright
+from ccs_cli.lab.structure import CHANCE, Excerpt, roughness, starts_bright
 
 # The constants of this file were chosen with tests/simulation.py.
 
@@ -29,13 +29,13 @@ _MOST_NEW_ROUGHNESS = math.log(2) / 2
 _SPIKE_SIGMAS = 6.0
 _SPIKE_REACH = 15
 # Under Walsh patterns, a texture's strongest coefficients look like bad readings too. Without
-# groups to bear witness, leaving readings out must halve the picture's local energy.
+# totals to confirm a fault, leaving readings out must halve the picture's local energy.
 _LEAST_SPIKE_GAIN = math.log(2) / 2
 # A residual below this share of the largest reading is rounding.
 _ROUNDING = 1e-6
 # In each block, so many suspects are tried, the worst first; or until so many in a row were good.
 _MOST_SUSPECTS = 24
-_MOST_INNOCENT = 3
+_MOST_CLEARED = 3
 
 
 class Corrected(NamedTuple):
@@ -53,11 +53,11 @@ def with_gap(y: np.ndarray, place: int | None) -> np.ndarray:
     return y if place is None else np.insert(y[..., :-1], place, np.nan, -1)
 
 
-def _calmest_gap(sample: Sample, y: np.ndarray) -> tuple[int, float]:
+def _calmest_gap(excerpt: Excerpt, y: np.ndarray) -> tuple[int, float]:
     """The place at which a gap lowers the unevenness most, and by how much; by a coarse search."""
 
     def with_gap_at(place: int | None) -> float:
-        return roughness(sample.unevenness(with_gap(y, place))).mean()
+        return roughness(excerpt.unevenness(with_gap(y, place))).mean()
 
     as_given, gains = with_gap_at(None), dict[int, float]()
     low, high = 0, y.shape[2] - 1
@@ -66,37 +66,38 @@ def _calmest_gap(sample: Sample, y: np.ndarray) -> tuple[int, float]:
         for place in sorted(set(range(low, high + 1, spacing)) - set(gains)):
             gains[place] = as_given - with_gap_at(place)
         best = max(gains, key=gains.__getitem__)
-        if spacing == 1 or gains[best] * sample.freedom < CHANCE:
+        if spacing == 1 or gains[best] * excerpt.freedom < CHANCE:
             return best, gains[best]
         low, high = max(best - spacing + 1, 0), min(best + spacing - 1, y.shape[2] - 1)
 
 
-def _missed_trigger(sample: Sample, y: np.ndarray) -> int | None:
-    """The index of the reading that was lost from the sample's readings `y`, if one was."""
-    rig = sample.rig
-    lacks_flat = rig.leans_on_first and not (starts_bright(y) or np.isnan(y[..., 0]).any())
-    y = sample.levelled(y)
+def _missed_trigger(excerpt: Excerpt, y: np.ndarray) -> int | None:
+    """The index of the reading that was lost from the excerpt's readings `y`, if one was."""
+    rig = excerpt.rig
+    lacks_flat = rig.has_mean_in_first and not (starts_bright(y) or np.isnan(y[..., 0]).any())
+    y = excerpt.without_flat(y)
     if lacks_flat:  # that points to the first reading, so less evidence is needed
-        gain = (sample.roughness(y) - sample.roughness(with_gap(y, 0))).mean()
-        if gain * sample.freedom > EVIDENCE_PER_TERM:
+        gain = (excerpt.roughness(y) - excerpt.roughness(with_gap(y, 0))).mean()
+        if gain * excerpt.freedom > EVIDENCE_PER_TERM:
             return 0
-    place, gain = _calmest_gap(sample, y)
-    if gain * sample.freedom < CHANCE:
+    place, gain = _calmest_gap(excerpt, y)
+    if gain * excerpt.freedom < CHANCE:
         return None
     # Totals cannot tell which member of a group was lost. Of places that tie, take the first.
     nearby = range(max(place - rig.group, 0), min(place + rig.group, y.shape[2]))
-    found = np.array([sample.roughness(with_gap(y, each)).mean() for each in nearby])
-    place = nearby[np.argmax((found - found.min()) * sample.freedom < EVIDENCE_PER_TERM)]
-    if found.min() > sample.roughness(y).mean() + _MOST_NEW_ROUGHNESS:
+    found = np.array([excerpt.roughness(with_gap(y, each)).mean() for each in nearby])
+    place = nearby[np.argmax((found - found.min()) * excerpt.freedom < EVIDENCE_PER_TERM)]
+    if found.min() > excerpt.roughness(y).mean() + _MOST_NEW_ROUGHNESS:
         return None
-    is_witnessed = rig.group > 1 and gain > LEAST_GAIN_OF_TOTALS
-    is_real = is_witnessed or sample.structure(with_gap(y, place)).beats(sample.structure(y)).all()
-    return place if is_real else None
+    totals_agree = rig.group > 1 and gain > LEAST_GAIN_OF_TOTALS
+    if totals_agree or excerpt.structure(with_gap(y, place)).beats(excerpt.structure(y)).all():
+        return place
+    return None
 
 
-def _suspicion(sample: Sample, y: np.ndarray, sigmas: np.ndarray | float) -> np.ndarray:
+def _suspicion(excerpt: Excerpt, y: np.ndarray, sigmas: np.ndarray | float) -> np.ndarray:
     """Each group's residual if that is an outlier, and else 0: (frames × blocks, groups)."""
-    rig = sample.rig
+    rig = excerpt.rig
     residuals = rig.residuals(rig.filled(y))
     sizes = np.abs(residuals - running_median(residuals, _SPIKE_REACH))
     usual = np.maximum(running_median(sizes, _SPIKE_REACH) / MEDIAN_OF_NORMAL, robust_sigma(sizes))
@@ -106,58 +107,60 @@ def _suspicion(sample: Sample, y: np.ndarray, sigmas: np.ndarray | float) -> np.
     return (sizes * is_outlier).reshape(-1, sizes.shape[2])
 
 
-def _without_spikes(whole: Sample, y: np.ndarray, sigmas: np.ndarray | float) -> np.ndarray:
+def _without_spikes(whole: Excerpt, y: np.ndarray, sigmas: np.ndarray | float) -> np.ndarray:
     """Sets bad readings to NaN. Each block of each frame is judged by its own picture."""
     suspicion, group = _suspicion(whole, y, sigmas), whole.rig.group
     active = np.flatnonzero(suspicion.any(1))
     if not len(active) or whole.rig.sees_points:
         return y
     given = y.reshape(-1, 1, y.shape[2])
-    sample = Sample(whole.rig, Places(whole.rig.cell, (1, 1), np.arange(1)), given)
+    excerpt = Excerpt(whole.rig, Places(whole.rig.cell, (1, 1), np.arange(1)), given)
     # A refined prediction would make the picture calmer even in place of a good reading.
-    fill = partial(sample.rig.filled, refined=False)
-    cleaned, calmest, innocent = given.copy(), np.zeros(len(given)), np.zeros(len(given))
-    calmest[active] = sample.roughness(fill(given[active]))
+    fill = partial(excerpt.rig.filled, refined=False)
+    cleaned = given.copy()
+    # For each block: its least roughness so far, and how many suspects in a row proved good.
+    calmest, cleared = np.zeros((2, len(given)))
+    calmest[active] = excerpt.roughness(fill(given[active]))
     for _ in range(_MOST_SUSPECTS):
         worst, so_far = suspicion[active].argmax(1), cleaned[active]
         suspicion[active, worst] = 0
-        innocent[active] += 1
+        cleared[active] += 1
         for member in range(group):
             trial = so_far.copy()
             trial[np.arange(len(active)), 0, worst * group + member] = np.nan
-            found = sample.roughness(fill(trial))
-            # The total of a group has borne witness already, so it needs less evidence.
-            wins = (calmest[active] - found) * sample.freedom > CHANCE / group**2
+            found = excerpt.roughness(fill(trial))
+            # A group's total has pointed to this fault already, so it needs less evidence.
+            wins = (calmest[active] - found) * excerpt.freedom > CHANCE / group**2
             cleaned[active[wins]], calmest[active[wins]] = trial[wins], found[wins]
-            innocent[active[wins]] = 0
-        active = active[suspicion[active].any(1) & (innocent[active] < _MOST_INNOCENT)]
+            cleared[active[wins]] = 0
+        active = active[suspicion[active].any(1) & (cleared[active] < _MOST_CLEARED)]
         if not len(active):
             break
     changed = np.flatnonzero((np.isnan(cleaned) != np.isnan(given)).any((1, 2)))
-    if group == 1 and sample.rig.starts_flat and len(changed):
+    if group == 1 and excerpt.rig.starts_flat and len(changed):
         # A grating is a few outstanding readings too, but what it leaves behind is no picture.
-        before, after = (sample.structure(fill(each[changed])) for each in (given, cleaned))
-        gains = sample.roughness(fill(given[changed])) - calmest[changed]
+        before, after = (excerpt.structure(fill(each[changed])) for each in (given, cleaned))
+        gains = excerpt.roughness(fill(given[changed])) - calmest[changed]
         is_real = after.beats(before._replace(sigma=0 * before.sigma)) & (gains > _LEAST_SPIKE_GAIN)
         restored = changed[~is_real]
         cleaned[restored] = given[restored]
     return cleaned.reshape(y.shape)
 
 
-def corrected(sample: Sample, y: np.ndarray, sigmas: np.ndarray | float) -> Corrected:
+def corrected(excerpt: Excerpt, y: np.ndarray, sigmas: np.ndarray | float) -> Corrected:
     """All the arranged readings `y` without the faults that they show. `sigmas` is stated noise."""
-    if y.shape[2] < _FEWEST_GROUPS * sample.rig.group:
+    if y.shape[2] < _FEWEST_GROUPS * excerpt.rig.group:
         return Corrected(y)
-    lost = _missed_trigger(sample, sample.of(y))
+    lost = _missed_trigger(excerpt, excerpt.of(y))
     y = with_gap(y, lost)
-    cleaned = _without_spikes(sample, y, sigmas)
+    cleaned = _without_spikes(excerpt, y, sigmas)
     if not np.array_equal(cleaned, y, equal_nan=True):  # large ones may have hidden others
-        cleaned = _without_spikes(sample, cleaned, sigmas)
+        cleaned = _without_spikes(excerpt, cleaned, sigmas)
     bad = np.count_nonzero(np.isnan(cleaned) != np.isnan(y))
-    filled = sample.rig.filled(cleaned)
-    light = find_light(sample, filled)
+    filled = excerpt.rig.filled(cleaned)
+    light = find_light(excerpt, filled)
     drift, hum = np.abs(light.drift).max(1), np.abs(light.hum).max()
-    dark = noticeable_dark(sample, filled, light) if light.dark.any() else 0 * drift
+    dark = noticeable_dark(excerpt, filled, light) if light.dark.any() else 0 * drift
 
     notices = []
     if lost is not None:

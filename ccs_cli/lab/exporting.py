@@ -1,4 +1,4 @@
-"""Measurements and patterns as plain arrays for other programs. docs/sensors.md names them."""
+"""Measurements and patterns as plain arrays for other programs. docs/export.md names them."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -15,7 +15,7 @@ from ccs_cli.errors import OptionError
 from ccs_cli.limits import check_array_size, spell
 from ccs_cli.operators.arrays import Sides
 from ccs_cli.operators.base import Operator
-from ccs_cli.operators.matrix import MatrixChoice, sensing_matrix
+from ccs_cli.operators.matrix import MatrixChoice, scene_of, sensing_matrix
 from ccs_cli.operators.ratio import DEFAULT_RATIO, Ratio, parse_ratio
 from ccs_cli.operators.transform import ON_OFF, PAIRS, Patterns
 from ccs_cli.sensing.matrix import in_own_units
@@ -135,17 +135,16 @@ class Listing(NamedTuple):
 
 
 def _named_listing(named: Patterns, scene: Sides | None) -> Listing:
-    """Walsh or Fourier patterns as they are shown. Each is made from its few coefficients."""
+    """Named patterns as they are shown. Each is made from its few coefficients."""
     if not (scene or named.block):
         raise OptionError("patterns that cover the whole scene need its --shape; or give a --block")
     shape = named.cell(scene or (0, 0))
     groups = named.groups_at(shape, named.ratio or DEFAULT_RATIO)
-    operator, (mean_gains, own_gains) = (
-        named.operator(shape, groups),
-        named.modulation(shape, groups),
-    )
-    has_own, is_binary = own_gains.any(1), named.shown <= PAIRS
-    own_rows = has_own.cumsum().reshape(has_own.shape)
+    operator, modulation = named.operator(shape, groups), named.modulation(shape, groups)
+    mean_gains, own_gains = modulation
+    is_binary = named.shown <= PAIRS
+    # The row of the operator for each of a group's coefficients. Row 0 is the mean.
+    own_rows = modulation.has_own.cumsum().reshape(groups, -1)
 
     def batches() -> Iterator[np.ndarray]:
         for batch in _in_batches(mean_gains.size, shape):
@@ -162,7 +161,7 @@ def _named_listing(named: Patterns, scene: Sides | None) -> Listing:
     return Listing((mean_gains.size, *shape), batches(), named.grid.stride, dtype)
 
 
-def ends_of(patterns: np.ndarray) -> tuple[float, float]:
+def off_and_on(patterns: np.ndarray) -> tuple[float, float]:
     """The values of the patterns that a projector shows as off and as on."""
     peak = max(float(patterns.max()), -float(patterns.min()))
     return -peak if patterns.min() < 0 else 0.0, peak
@@ -180,6 +179,7 @@ def list_patterns(
     if (model is None) == (matrix is None):
         raise OptionError("patterns are those of either a --model or a --matrix")
     wanted = None if ratio is None else parse_ratio(ratio)
+    shape = scene_of(matrix) if shape is None else shape
     if matrix is None:
         assert model is not None
         if as_shown and not pairs:
@@ -194,7 +194,7 @@ def list_patterns(
         patterns, stride = chosen.patterns, chosen.grid.stride
     if not (pairs or as_shown):
         return Listing(patterns.shape, iter([patterns]), stride)
-    off, on = ends_of(patterns)
+    off, on = off_and_on(patterns)
     shown = ((pattern - off) / (on - off) for pattern in patterns)
     batches = (np.stack([pattern, 1 - pattern][: 1 + pairs]) for pattern in shown)
     return Listing(((1 + pairs) * len(patterns), *patterns.shape[1:]), batches, stride)

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from numbers import Integral
 from typing import NamedTuple
@@ -11,14 +11,14 @@ import numpy as np
 
 from ccs_cli.codec.encoded import Encoded
 from ccs_cli.codec.models import ModelChoice, find_sensor
-from ccs_cli.container.header import ORDERINGS, Header
+from ccs_cli.container.header import ORDERINGS, Grid, Header
 from ccs_cli.errors import FormatError, ModelError, OptionError
 from ccs_cli.exchange.arrays import ArraySource, read_array
 from ccs_cli.lab import arranging, conventions
 from ccs_cli.lab.arranging import Notify, Places
 from ccs_cli.lab.conventions import OVERRULE, Convention, Way
 from ccs_cli.lab.corrections import Corrected, with_gap
-from ccs_cli.lab.exporting import ends_of, model_patterns
+from ccs_cli.lab.exporting import model_patterns, off_and_on
 from ccs_cli.lab.noise import (
     POISSON,
     Noise,
@@ -30,10 +30,10 @@ from ccs_cli.lab.noise import (
 )
 from ccs_cli.lab.rig import OperatorRig, PairedRig, Rig
 from ccs_cli.lab.storing import Range, pages_of
-from ccs_cli.lab.structure import CHANCE, Sample, gradients, roughness, shows_a_scene
+from ccs_cli.lab.structure import CHANCE, Excerpt, gradients, roughness, shows_a_scene
 from ccs_cli.limits import MAX_PIXELS, check_array_size, check_sizes
 from ccs_cli.operators.arrays import Sides, from_cells, to_cells
-from ccs_cli.operators.matrix import Matrix, MatrixChoice, sensing_matrix
+from ccs_cli.operators.matrix import Matrix, MatrixChoice, scene_of, sensing_matrix
 from ccs_cli.operators.named import named_patterns
 from ccs_cli.operators.ratio import DEFAULT_RATIO, Ratio, parse_ratio
 from ccs_cli.operators.transform import PAIRS, Patterns
@@ -44,7 +44,7 @@ _USUAL_NAMES = ("y", "measurements")
 _SEAMS = 0.01
 
 
-class _Sensor(NamedTuple):
+class _Setup(NamedTuple):
     """What the user says has made the readings."""
 
     places: Places
@@ -53,65 +53,56 @@ class _Sensor(NamedTuple):
     header: Header | None = None  # a model's; that of a matrix depends on the way it was shown
 
 
-class _Placing(NamedTuple):
-    """What the user says of the scene, in the order in which `find_places` takes it."""
-
-    positions: ArraySource | None
-    count_from: int | None
-    notify: Notify
+# `find_places` with what the user says of the scene. It still needs the grid and the usual shape.
+_Placer = Callable[[Grid, Sides | None], Places]
 
 
-def _own_sensor(
-    matrix: Matrix, y: np.ndarray, shape: Sides | None, placing: _Placing, pairs: bool
-) -> _Sensor:
-    may_count_last = matrix.shape[0] != matrix.shape[1] and not shape
+def _matrix_setup(
+    matrix: Matrix, y: np.ndarray, has_shape: bool, place: _Placer, pairs: bool
+) -> _Setup:
+    """For a user's or a seeded matrix. The readings `y` may tell which axis counts its patterns."""
+    may_count_last = matrix.shape[0] != matrix.shape[1] and not has_shape
     if may_count_last and matrix.rows not in y.shape and matrix.shape[1] in y.shape:
         matrix = matrix.counted_last()
     if not np.ptp(matrix.values, axis=1).any():
         raise FormatError("every pattern is flat, so they measure nothing but the brightness")
-    places = arranging.find_places(matrix.grid, shape, matrix.shape, *placing)
+    places = place(matrix.grid, matrix.shape)
     _header_of(matrix, places, matrix.rows)  # to refuse a wrong shape before any long work
     hint = "is the matrix transposed?" if math.prod(matrix.shape) in y.shape else ""
     hint = "--ratio and --block set their number" if matrix.kind else hint
-    return _Sensor(places, conventions.matrix_ways(matrix, pairs), hint)
+    return _Setup(places, conventions.matrix_ways(matrix, pairs), hint)
 
 
-def _named_sensor(
-    named: Patterns,
-    shape: Sides | None,
-    placing: _Placing,
-    pairs: bool,
-    ordering: str | None,
-    phases: int | None,
-) -> _Sensor:
-    one_block = (named.block, named.block) if named.block else None
-    places = arranging.find_places(named.grid, shape, one_block, *placing)
+def _named_setup(
+    named: Patterns, place: _Placer, pairs: bool, ordering: str | None, phases: int | None
+) -> _Setup:
+    """For gsm, Walsh or Fourier patterns, with the options that the user gave beside them."""
+    places = place(named.grid, (named.block, named.block) if named.block else None)
     if pairs or ordering or phases:
         pairs |= named.shown == PAIRS
         order = ordering or named.ordering
         named = named_patterns(named.kind, named.ratio, named.block, order, pairs, phases)
-    # Patterns do not know whether they got a default or were given it.
+    # Patterns do not record whether an option was stated, but one that is not the default was.
     has_ordering = bool(ordering) or named.ordering not in (None, ORDERINGS[0])
     has_phases = bool(phases) or named.shown == 3
     ways = conventions.named_ways(named, places.shape, has_ordering, has_phases)
     hint = f"is --phases {named.shown} right?" if named.shown > PAIRS else "are they in --pairs?"
     hint = "they come in pairs" if named.shown == PAIRS else hint
-    return _Sensor(places, ways, "" if named.ratio else hint)
+    return _Setup(places, ways, "" if named.ratio else hint)
 
 
-def _model_sensor(
-    model: ModelChoice, ratio: Ratio | None, shape: Sides | None, placing: _Placing, pairs: bool
-) -> _Sensor:
+def _model_setup(model: ModelChoice, ratio: Ratio | None, place: _Placer, pairs: bool) -> _Setup:
+    """For a sensor that showed the patterns of one of our models."""
     wanted = DEFAULT_RATIO if ratio is None else parse_ratio(ratio)
     sensor = find_sensor(model, wanted)
-    places = arranging.find_places(sensor.grid, shape, None, *placing)
+    places = place(sensor.grid, None)
     operator = sensor.operator_for(wanted, places.shape)
     header = Header(*places.shape, sensor.digest, (operator.rows,), (0.0,), (0.0,), sensor.grid)
     rig: Rig = OperatorRig(operator, sensor.grid.padded(*places.shape))
     if pairs:
-        rig = PairedRig(rig, *ends_of(model_patterns(model, wanted, places.shape)))
+        rig = PairedRig(rig, *off_and_on(model_patterns(model, wanted, places.shape)))
     ways, hint = [conventions.way_of_rig(None, rig)], f"that is at --ratio {wanted}"
-    return _Sensor(places, ways, hint, replace(header, shares=operator.shares))
+    return _Setup(places, ways, hint, replace(header, shares=operator.shares))
 
 
 def _header_of(patterns: Matrix | Patterns, places: Places, rows: int) -> Header:
@@ -141,18 +132,18 @@ def _check_frames(convention: Convention, max_pixels: int) -> None:
 
 
 def _check_picture(
-    sample: Sample, y: np.ndarray, patterns: Matrix | Patterns, notify: Notify
+    excerpt: Excerpt, y: np.ndarray, patterns: Matrix | Patterns, notify: Notify
 ) -> None:
-    """Raises if the sample's readings `y` show no scene, and tells if blocks seem transposed."""
-    if not shows_a_scene(sample, y, patterns.values):
+    """Raises if the excerpt's readings `y` show no scene, and tells if blocks seem transposed."""
+    if not shows_a_scene(excerpt, y, patterns.values):
         causes = "they are of other patterns, are in another order, or hold only noise"
         raise ModelError(f"the readings show no scene under these patterns: {causes}; {OVERRULE}")
-    if isinstance(patterns, Matrix) and len(sample.blocks) > 1:
-        pictures, side = sample.pictures(y), patterns.block
+    if isinstance(patterns, Matrix) and len(excerpt.blocks) > 1:
+        pictures, side = excerpt.pictures(y), patterns.block
         cells = to_cells(pictures, side)
         turned = cells.reshape(-1, side, side).swapaxes(1, 2).reshape(cells.shape)
         gain = roughness(gradients(pictures)) - roughness(gradients(from_cells(turned, side)))
-        if gain.mean() > _SEAMS + CHANCE / sample.freedom:
+        if gain.mean() > _SEAMS + CHANCE / excerpt.freedom:
             notify("the blocks would match better if each were transposed; try the other --order")
 
 
@@ -160,15 +151,15 @@ def _sigmas(
     noise: Noise, stated: np.ndarray | None, convention: Convention, corrected: Corrected
 ) -> np.ndarray:
     """The noise of the corrected readings: as `stated`, or else a guess."""
-    y, rig = convention.y, convention.sample.rig
+    y, rig = convention.y, convention.excerpt.rig
     if stated is not None:
         sigmas = arranged_noise(stated, convention.layout)
         return with_gap(np.broadcast_to(sigmas, y.shape), corrected.lost)
     if not (convention.way.patterns or rig.is_redundant):
-        return np.zeros(())  # a model's rows all see so much detail that a guess would be that
+        return np.zeros(())  # every row of a model sees detail, which would pass for noise
     is_shot_noise = noise == POISSON or are_counts(y)
-    shape = shot_noise(with_gap(y, corrected.lost)) if is_shot_noise else 1.0
-    return guessed_noise(rig, corrected.y, shape)
+    relative = shot_noise(with_gap(y, corrected.lost)) if is_shot_noise else 1.0
+    return guessed_noise(rig, corrected.y, relative)
 
 
 def import_measurements(
@@ -207,55 +198,59 @@ def import_measurements(
 
     `check` lets the readings decide what was left unsaid, and refuses those that contradict what
     was said. `steady` removes the sensor's faults. `notify` is told whatever was chosen or removed.
-    docs/sensors.md has the details.
+    docs/import.md has the details.
     """
     if (matrix is None) == (model is None):
         raise OptionError("readings are those of either a --matrix or a --model")
+    shape = scene_of(matrix) if shape is None else shape
     sides = None if shape is None else checked_shape(shape, max_pixels)
     notices: list[str] = []
     given = read_array(y, _USUAL_NAMES, with_gaps=True).astype(np.float64)
     if np.isnan(given).all():
         raise FormatError("every reading is NaN")
     if positions is None:
-        given = arranging.without_ticks(given, notices.append)
+        given = arranging.without_counter(given, notices.append)
     if samples is not None:
         given = arranging.from_trace(given, samples, notices.append)
     stated_noise = read_noise(noise, given)
 
-    placing = _Placing(positions, count_from, notices.append)
+    def place(grid: Grid, usual: Sides | None) -> Places:
+        return arranging.find_places(grid, usual, sides, positions, count_from, notices.append)
+
     if model is not None:
         if positions is not None or np.isnan(given).any():
             raise OptionError("for NaN or --positions, give a model's patterns as --matrix")
-        sensor, check, steady = _model_sensor(model, ratio, sides, placing, pairs), False, False
+        setup = _model_setup(model, ratio, place, pairs)
+        check = steady = False
     else:
         assert matrix is not None
         patterns = sensing_matrix(matrix, ratio, shape=sides)
         if isinstance(patterns, Patterns):
-            sensor = _named_sensor(patterns, sides, placing, pairs, ordering, phases)
+            setup = _named_setup(patterns, place, pairs, ordering, phases)
         else:
-            sensor = _own_sensor(patterns, given, sides, placing, pairs)
-    places, stated_way = sensor.places, sensor.ways[0]
+            setup = _matrix_setup(patterns, given, bool(sides), place, pairs)
+    places, stated_way = setup.places, setup.ways[0]
     check_sizes([places.shape], max_pixels)
     if (ordering or phases) and not isinstance(stated_way.patterns, Patterns):
         raise OptionError("--ordering goes with --matrix walsh, and --phases with --matrix fourier")
 
-    found = list(conventions.conventions(given, sensor.ways if check else [stated_way], places))
-    for each in found[:1]:
-        _check_frames(each, max_pixels)
+    found = list(conventions.conventions(given, setup.ways if check else [stated_way], places))
+    if found:  # before any long work
+        _check_frames(found[0], max_pixels)
 
     def sigmas_of(convention: Convention) -> np.ndarray | float:
         return 0.0 if stated_noise is None else arranged_noise(stated_noise, convention.layout)
 
-    chosen = conventions.choose(found, stated_way, check, steady, sigmas_of)
+    chosen = conventions.choose(found, check, steady, sigmas_of)
     if chosen is None:
-        raise arranging.mismatch(given.shape, places, stated_way.counts, sensor.hint)
+        raise arranging.mismatch(given.shape, places, stated_way.counts, setup.hint)
     convention, corrected = chosen
     _check_frames(convention, max_pixels)
     notices += [*convention.notices, *corrected.notices]
-    shown, sample = convention.way.patterns, convention.sample
+    shown, excerpt = convention.way.patterns, convention.excerpt
     if check and shown:
-        _check_picture(sample, sample.of(corrected.y), shown, notices.append)
-    header = sensor.header or _header_of(shown, places, sample.rig.rows)  # type: ignore[arg-type]
+        _check_picture(excerpt, excerpt.of(corrected.y), shown, notices.append)
+    header = setup.header or _header_of(shown, places, excerpt.rig.rows)  # type: ignore[arg-type]
     may_be_blocks = sides is None and positions is None and not header.grid.covers_scene
     if rgb and (len(corrected.y) != 3 or len(places.blocks) < math.prod(places.cells)):
         raise OptionError("--rgb needs three frames or columns of readings, each of every block")
@@ -266,7 +261,7 @@ def import_measurements(
     sigmas = _sigmas(noise, stated_noise, convention, corrected)
     corrected = corrected._replace(notices=tuple(notices))
     is_estimate = stated_noise is None
-    pages = pages_of(header, sample.rig, places, corrected, sigmas, is_estimate, value_range, rgb)
+    pages = pages_of(header, excerpt.rig, places, corrected, sigmas, is_estimate, value_range, rgb)
     for notice in notices:
         notify(notice)
     return Encoded(pages)

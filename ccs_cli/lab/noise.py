@@ -27,6 +27,7 @@ _FEWEST_RESIDUALS = 24
 _CALM_BLOCKS = 0.25
 # Blocks are put in so many classes by brightness, if each gets enough of them.
 _BRIGHTNESS_CLASSES = 6
+# That is enough blocks for one class.
 _BLOCKS_PER_CLASS = 8
 # Noise counts as growing with brightness if the classes differ by this factor. Texture does less.
 _GROWING = 3.0
@@ -87,9 +88,9 @@ def _by_brightness(brightness: np.ndarray, sigmas: np.ndarray) -> np.ndarray | f
     return np.interp(brightness, levels, noises) if 0 < _GROWING * noises[0] < noises[-1] else 1.0
 
 
-def guessed_noise(rig: Rig, y: np.ndarray, shape: np.ndarray | float) -> np.ndarray:
-    """Sigmas that broadcast to the corrected readings `y`, and are proportional to `shape`."""
-    residuals = rig.residuals(rig.filled(y)) / rig.sigmas_of_residuals(shape)
+def guessed_noise(rig: Rig, y: np.ndarray, relative: np.ndarray | float) -> np.ndarray:
+    """Sigmas that broadcast to the corrected readings `y`, and are proportional to `relative`."""
+    residuals = rig.residuals(rig.filled(y)) / rig.sigmas_of_residuals(relative)
     residuals[np.isnan(rig.totals(y))] = np.nan
     wanted = max(residuals.shape[2] // (1 if rig.is_redundant else 4), _RESIDUALS_WANTED)
     # Differences ignore whatever changes slowly.
@@ -99,4 +100,4 @@ def guessed_noise(rig: Rig, y: np.ndarray, shape: np.ndarray | float) -> np.ndar
     of_blocks = robust_sigma(steps)
     growth = _by_brightness(rig.brightness(y), of_blocks)
     scales = quantile((of_blocks / growth)[..., 0], 0.5 if rig.is_redundant else _CALM_BLOCKS)
-    return np.nan_to_num(scales)[..., None] * growth * shape
+    return np.nan_to_num(scales)[..., None] * growth * relative

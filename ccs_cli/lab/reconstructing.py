@@ -20,7 +20,7 @@ from ccs_cli.lab.rig import OperatorRig
 from ccs_cli.lab.storing import linear_scenes, working_ranges
 from ccs_cli.operators import seeded
 from ccs_cli.operators.foreign import Foreign, is_foreign
-from ccs_cli.operators.matrix import MatrixChoice, sensing_matrix
+from ccs_cli.operators.matrix import MatrixChoice, scene_of, sensing_matrix
 from ccs_cli.operators.transform import Patterns
 from ccs_cli.sensing.sensor import Measurements
 
@@ -33,7 +33,7 @@ _MOST_NUMBERS = 1 << 24
 _MOST_GAIN_OF_MEAN = 4.0
 
 
-def _levelled(operator: Foreign, frames: np.ndarray) -> tuple[Foreign, np.ndarray]:
+def _with_weak_mean(operator: Foreign, frames: np.ndarray) -> tuple[Foreign, np.ndarray]:
     """An equivalent operator that sees a flat scene no more strongly than others, and its readings.
 
     Both operators' readings are in the user's units.
@@ -60,7 +60,7 @@ def _without_matrix(
     operator: Foreign, frames: np.ndarray, noise: float | None, options: RunOptions
 ) -> list[np.ndarray]:
     """The scene of each of the `frames`, (n, rows), by the general decoder."""
-    operator, frames = _levelled(operator, frames)
+    operator, frames = _with_weak_mean(operator, frames)
     frames, rig = frames / operator.length, OperatorRig(operator, operator.shape)
     sigmas = [operator.unexplained(y) if noise is None else noise / operator.length for y in frames]
     linear = linear_scenes(rig, frames[:, None], Places(operator.shape, (1, 1), np.arange(1)))
@@ -114,6 +114,7 @@ def reconstruct(
 
     For a preview, a vector y may hold only the first readings of patterns that cover the `shape`.
     """
+    shape = scene_of(operator) if shape is None else shape
     if is_foreign(operator):
         if shape is None:
             raise OptionError("an operator needs the scene's shape")

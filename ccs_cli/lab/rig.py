@@ -26,6 +26,8 @@ from ccs_cli.operators.transform import Patterns
 # A pattern counts as lit if its sum is this many times its length. For 0/1 patterns that holds
 # from 5 pixels on, and for patterns of mean 0 it rarely does.
 _LIT = 2.0
+# A rig counts as lit if over this share of its patterns are.
+_LIT_PATTERNS = 0.25
 # The scene's power is taken to fall as frequency^-2: less steeply than in photographs, so that
 # points and fine lines show too.
 _SLOPE = 2.0
@@ -53,7 +55,10 @@ class Stored(NamedTuple):
 
 
 class Rig(ABC):
-    """`sums` is what each pattern reads from a block of ones, and `lengths` its L2 norm."""
+    """The patterns of one `cell`: a block, or the whole scene.
+
+    `sums` is what each pattern reads from a cell of ones, and `lengths` is its L2 norm.
+    """
 
     # So many patterns in a row always add up to the same: 2 for pairs, or the phase steps.
     group = 1
@@ -72,10 +77,10 @@ class Rig(ABC):
     @cached_property
     def is_lit(self) -> bool:
         """Whether most readings hold the scene's mean light, so that a change of the lamp shows."""
-        return bool(np.mean(np.abs(self.sums) > _LIT * self.lengths) > 0.25)
+        return bool(np.mean(np.abs(self.sums) > _LIT * self.lengths) > _LIT_PATTERNS)
 
     @property
-    def leans_on_first(self) -> bool:
+    def has_mean_in_first(self) -> bool:
         """Whether the first reading alone tells the mean light, which all others must be rid of."""
         return self.group == 1 and self.starts_flat and self.is_lit
 
@@ -187,6 +192,7 @@ class ShownRig(Rig):
         mean_gains, own_gains = modulation
         self.basis, self.modulation = basis, modulation
         self.group = mean_gains.shape[1]
+        # Which of a group's coefficients it measures, besides the mean. Flat patterns have none.
         self.has_own = modulation.has_own
         self.starts_flat = not self.has_own[0].any()
         own_power = np.einsum("gsk,gsk->gk", own_gains, own_gains)
@@ -221,7 +227,7 @@ class TransformRig(ShownRig):
     def stored(self, y: np.ndarray, weights: np.ndarray) -> Stored:
         root_of_pixels = math.sqrt(math.prod(self.cell))
         weights, mean = np.where(np.isnan(y), 0, weights), None
-        if self.leans_on_first and not weights[..., 0].all():
+        if self.has_mean_in_first and not weights[..., 0].all():
             # Every coefficient needs the mean, and the one reading that gives it is missing.
             mean = self.means(self.filled(y))[..., 0] * root_of_pixels
         values, precisions = self.modulation.solve(np.nan_to_num(y) * weights, weights, mean)
@@ -237,9 +243,11 @@ class DenseRig(Rig):
 
     def __init__(self, matrix: Matrix) -> None:
         super().__init__(matrix.sums, matrix.lengths * matrix.values.any(1), matrix.shape)
-        self.patterns, self.divisors = matrix.values, matrix.lengths
+        self.patterns = matrix.values
+        self.divisors = matrix.lengths  # as `lengths`, but not 0 for an empty pattern
         self.empty_rows, self.sees_points = self.lengths == 0, _are_points(matrix)
         self.is_tall = matrix.rows > math.prod(matrix.shape)
+        # The patterns come in groups if a random scene gives about the same total in each.
         probe = np.random.default_rng(0).standard_normal(math.prod(matrix.shape), np.float32)
         seen = (self.patterns @ probe) / self.usual_length
         for group in (size for size in (4, 3, 2) if len(seen) % size == 0 and len(seen) > size):
@@ -267,34 +275,34 @@ class DenseRig(Rig):
         solved = cho_solve(factor, right_sides.T, check_finite=False).T.astype(np.float32)
         return solved if self.is_tall else solved @ design
 
-    def _misfit(self, detail: np.ndarray) -> np.ndarray:
-        """What the regression leaves over, as the readings times their inverse covariance."""
+    def _leftover(self, detail: np.ndarray) -> np.ndarray:
+        """What the regression leaves of readings: they times their inverse covariance."""
         vectors = (detail / self.divisors).reshape(-1, self.rows)
         peak = np.abs(vectors).max() or 1.0
         vectors = (vectors / peak).astype(np.float32)
-        misfit = vectors - self._regression(vectors) @ self._factors[0].T
-        return misfit.reshape(detail.shape) * (peak * self.usual_length**2 / self.divisors)
+        residual = vectors - self._regression(vectors) @ self._factors[0].T
+        return residual.reshape(detail.shape) * (peak * self.usual_length**2 / self.divisors)
 
     @cached_property
     def _mean_weights(self) -> np.ndarray:
-        return self._misfit(self.sums)
+        return self._leftover(self.sums)
 
     @cached_property
     def _noise_kept(self) -> np.ndarray:
-        """The sigma of each reading's misfit, for readings of pure noise with a sigma of 1."""
+        """The sigma of each reading's `_leftover`, for readings of pure noise with a sigma of 1."""
         noise = np.random.default_rng(0).standard_normal((_NOISE_PROBES, self.rows))
-        return np.sqrt(np.mean(self._misfit(noise) ** 2, 0))
+        return np.sqrt(np.mean(self._leftover(noise) ** 2, 0))
 
     def _unexplained(self, y: np.ndarray) -> np.ndarray:
-        return self._misfit(y - self.means(y) * self.sums) / self._noise_kept
+        return self._leftover(y - self.means(y) * self.sums) / self._noise_kept
 
     def _refined(self, guess: np.ndarray, gaps: np.ndarray) -> np.ndarray:
-        def misfit_in_gaps(y: np.ndarray) -> np.ndarray:
-            return gaps * self._misfit(y - self.means(y) * self.sums)
+        def in_gaps(y: np.ndarray) -> np.ndarray:
+            return gaps * self._leftover(y - self.means(y) * self.sums)
 
         iterations = min(gaps.sum(-1).max(), _MOST_FILL_ITERATIONS)
-        right_side, batch_axes = -misfit_in_gaps(guess), guess.ndim - 1
-        solution = conjugate_gradient(misfit_in_gaps, right_side, iterations, batch_axes=batch_axes)
+        right_side, batch_axes = -in_gaps(guess), guess.ndim - 1
+        solution = conjugate_gradient(in_gaps, right_side, iterations, batch_axes=batch_axes)
         return guess + solution.x
 
     def _pixels(self, detail: np.ndarray) -> np.ndarray:
@@ -379,8 +387,6 @@ def matrix_rig(matrix: Matrix) -> Rig:
     basis, modulation = matrix.operator.orthogonal
     if modulation is None:
         return OrthogonalRig(matrix)
-    lengths = matrix.lengths.reshape(modulation.mean_gains.shape)
-    return ShownRig(
-        basis,
-        Modulation(modulation.mean_gains * lengths, modulation.own_gains * lengths[..., None]),
-    )
+    mean_gains, own_gains = modulation  # of patterns that were scaled to length 1
+    lengths = matrix.lengths.reshape(mean_gains.shape)
+    return ShownRig(basis, Modulation(mean_gains * lengths, own_gains * lengths[..., None]))

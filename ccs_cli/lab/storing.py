@@ -11,7 +11,7 @@ from ccs_cli.container.page import Page, Plain
 from ccs_cli.container.samples import guess_range
 from ccs_cli.errors import FormatError, OptionError
 from ccs_cli.images.picture import Appearance
-from ccs_cli.images.planes import to_ycbcr
+from ccs_cli.images.planes import MID_GREY, to_ycbcr
 from ccs_cli.images.ranges import set_aside
 from ccs_cli.lab.arranging import Places
 from ccs_cli.lab.corrections import Corrected
@@ -20,9 +20,10 @@ from ccs_cli.lab.robust import quantile
 
 Range = tuple[float, float]  # the scene's values for grey levels 0 and 255
 
-# The working range gives a scene the contrast of the photographs that decoders were trained on: all
-# but this share of the pixels at either end span so many grey levels.
+# The working range gives a scene the contrast of the photographs that decoders were trained on.
+# A scene's bulk is its pixels without this share at either end.
 _TAIL = 0.005
+# The bulk spans so many grey levels.
 _BULK_LEVELS = 220
 # The whole scene spans at most this many times as much, so that a few bright pixels stay in reach.
 _MOST_OVER_BULK = 4
@@ -56,7 +57,7 @@ def working_ranges(scenes: np.ndarray, sigmas: np.ndarray | float = 0.0) -> np.n
     bulk = np.maximum(high - low, (brightest - darkest) / _MOST_OVER_BULK)
     bulk = np.maximum(bulk, _LEAST_CONTRAST * np.abs(middle))
     level = np.maximum(bulk / _BULK_LEVELS, sigmas / _MOST_SIGMA)
-    return middle + np.where(level, level, 1 / 255) * [-127.5, 127.5]
+    return middle + np.where(level, level, 1 / 255) * [-MID_GREY, MID_GREY]
 
 
 def _unmeasured(header: Header, taken: np.ndarray) -> np.ndarray:
@@ -67,7 +68,7 @@ def _unmeasured(header: Header, taken: np.ndarray) -> np.ndarray:
 
 
 def _page(header: Header, values: np.ndarray, noise_map: np.ndarray) -> Page:
-    """`values` and `noise_map` are (rows, cells). Blocks with no measurement become no-data."""
+    """The page of `values` and their `noise_map`, (rows, cells). Unmeasured blocks are no-data."""
     header = replace(header, noise_map=noise_map.tobytes() if noise_map.any() else b"")
     page, taken = Page(header, Plain([values.reshape(-1, *header.cells)])), noise_map != NOT_TAKEN
     if taken.any(0).all():
@@ -90,7 +91,8 @@ def _noise_maps(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each frame's sigma as its header states it, (frames, 1), and the map that goes with that.
 
-    A measurement's sigma is its frame's of the `noises`, in grey levels, over its weight.
+    A measurement's sigma is its frame's entry of `noises`, in grey levels, divided by its weight.
+    The map says by how many half octaves each sigma exceeds the header's.
     """
     taken = weights > 0
     by_frame = np.where(taken, weights, np.nan).reshape(len(weights), -1)

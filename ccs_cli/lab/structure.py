@@ -7,6 +7,9 @@ busy everywhere. Two numbers measure that on the linear image, both in nats per 
   It compares corrections of the same readings.
 - Structure is how much rougher the picture gets when the readings are given random signs, which
   keeps its spectrum. It compares readings that are arranged in different ways.
+
+A gain is a fall of roughness. Times the degrees of freedom of the readings, it is called evidence,
+and is about a log-likelihood ratio.
 """
 
 import math
@@ -22,21 +25,20 @@ from ccs_cli.lab.robust import quantile, robust_sigma
 
 # Places that are calmer than this share of the mean squared gradient all count as equally calm.
 _CALM = 1e-3
-# A squared gradient that is mere rounding, in a Sample's units.
+# A squared gradient that is mere rounding, in an Excerpt's units.
 _ROUNDING = 1e-12
-# Evidence is a fall of roughness times the number of readings, about a log-likelihood ratio.
-# Chance may give this much.
+# The most evidence that chance alone is expected to give.
 CHANCE = 12.0
-# Draws of random signs.
+# Draws of random signs, over which structure is averaged.
 TRIALS = 8
 # One structure beats another by this margin in nats per pixel, plus so many sigmas of chance.
 _MARGIN = 0.03
 _SIGMAS_OF_CHANCE = 3.0
 # A handful of readings can draw anything, so that sigma is at least this much evidence.
 _LEAST_SIGMA = 3.0
-# A sample of a stack or of a scene of many blocks holds so many frames, of this side in pixels.
-_SAMPLE_FRAMES = 4
-_SAMPLE_SIDE = 256
+# An excerpt of a stack or of a scene of many blocks holds so many frames, of this side in pixels.
+_EXCERPT_FRAMES = 4
+_EXCERPT_SIDE = 256
 
 # No pattern collects more light than a flat one. Noise may leave the flat one at this share.
 _BRIGHT_START = 0.8
@@ -51,8 +53,10 @@ _BEYOND_NOISE = 5.0
 # A scene of a few bright pixels needs about so many readings for each, and this many are sought.
 _READINGS_PER_POINT = 6
 _MOST_POINTS = 64
-# Those pixels count as found if they leave at most this share of held-out readings unexplained.
-# Of many readings, they may leave as much more as is still beyond CHANCE.
+# One reading in so many is held out from that search.
+_HELD_OUT_EVERY = 8
+# The pixels count as found if they leave at most this share of the held-out energy unexplained.
+# With many readings a smaller gain will do, as long as it is beyond CHANCE.
 _POINTS_RESIDUAL = 0.75
 
 
@@ -94,8 +98,8 @@ class Structure(NamedTuple):
 NO_STRUCTURE = Structure(np.zeros(()), np.zeros(()))
 
 
-class Sample:
-    """The readings by which all are judged: a few frames, around the busiest block.
+class Excerpt:
+    """The part of a file by which all is judged: a few frames, around the busiest block.
 
     Its methods take readings of its own blocks, (n, blocks, readings), which may hold NaN.
     """
@@ -103,28 +107,28 @@ class Sample:
     def __init__(self, rig: Rig, places: Places, y: np.ndarray) -> None:
         contrast = np.nansum(np.abs(np.diff(y)), -1)
         frame, block = np.unravel_index(contrast.argmax(), contrast.shape)
-        first = max(min(frame, len(y) - _SAMPLE_FRAMES), 0)
-        self.frames = slice(first, first + _SAMPLE_FRAMES)
-        self.blocks, self.places = places.around(int(block), max(_SAMPLE_SIDE // rig.cell[0], 1))
+        first = max(min(frame, len(y) - _EXCERPT_FRAMES), 0)
+        self.frames = slice(first, first + _EXCERPT_FRAMES)
+        self.blocks, self.places = places.around(int(block), max(_EXCERPT_SIDE // rig.cell[0], 1))
         self.rig = rig
         # Pictures are drawn in this unit of the scene, so that float32 holds their squares.
         self.unit = float(np.abs(np.nan_to_num(self.of(y))).max() / rig.usual_length) or 1.0
-        # How many independent numbers lie behind one frame's picture, and behind its unevenness.
+        # The degrees of freedom of one frame's picture, and of its `unevenness`.
         groups = y.shape[2] // rig.group
         self.freedom = len(self.blocks) * min(groups, math.prod(rig.cell))
         self.freedom_of_unevenness = groups if rig.group > 1 else self.freedom
 
     def of(self, y: np.ndarray) -> np.ndarray:
-        """This sample's part of all the arranged readings."""
+        """This excerpt's part of all the arranged readings."""
         return y[self.frames, self.blocks]
 
     def pictures(self, y: np.ndarray, signs: np.ndarray | float = 1) -> np.ndarray:
-        """The linear image of each frame, in this sample's unit."""
+        """The linear image of each frame, in this excerpt's unit."""
         return self.rig.pictures(self.rig.filled(y) / self.unit, self.places, signs)
 
-    def levelled(self, y: np.ndarray) -> np.ndarray:
-        """Without the first reading, if any error of that would draw a bright spot in a corner."""
-        return np.where(np.arange(y.shape[2]) < self.rig.leans_on_first, np.nan, y)
+    def without_flat(self, y: np.ndarray) -> np.ndarray:
+        """Leaves out the flat pattern's reading, where its error would draw a spot in a corner."""
+        return np.where(np.arange(y.shape[2]) < self.rig.has_mean_in_first, np.nan, y)
 
     def unevenness(self, y: np.ndarray) -> np.ndarray:
         """What a sensor's faults disturb most: the picture's `gradients`, or the groups' totals.
@@ -142,7 +146,7 @@ class Sample:
 
     def structure(self, y: np.ndarray, trials: int = TRIALS) -> Structure:
         """The structure of each frame, against so many `trials` of random signs."""
-        y, group = self.rig.filled(self.levelled(y)), self.rig.group
+        y, group = self.rig.filled(self.without_flat(y)), self.rig.group
         shape = trials, 1, y.shape[1], y.shape[2] // group
         signs = np.random.default_rng(0).choice(np.array([-1, 1], np.int8), shape).repeat(group, 3)
         by_chance = np.stack([roughness(gradients(self.pictures(y, each))) for each in signs])
@@ -161,7 +165,7 @@ def starts_bright(y: np.ndarray) -> bool:
 
 def _has_points(rows: np.ndarray, y: np.ndarray) -> bool:
     """Whether a few bright pixels, found by matching pursuit, predict held-out readings."""
-    held_out = np.arange(len(y)) % 8 == 7
+    held_out = np.arange(1, len(y) + 1) % _HELD_OUT_EVERY == 0
     known = rows[~held_out] - rows[~held_out].mean(0)
     norms = np.linalg.norm(known, axis=0)
     regressors, errors = np.ones((len(y), 1)), []
@@ -174,26 +178,28 @@ def _has_points(rows: np.ndarray, y: np.ndarray) -> bool:
     return bool(min(errors) < enough * errors[0])
 
 
-def shows_a_scene(sample: Sample, y: np.ndarray, rows: np.ndarray | None) -> bool:
+def shows_a_scene(excerpt: Excerpt, y: np.ndarray, rows: np.ndarray | None) -> bool:
     """False only if the readings look like noise in every way. `rows` are a matrix's patterns."""
     fewest = _FEWEST_NAMED_TO_REFUSE if rows is None else _FEWEST_TO_REFUSE
-    if np.count_nonzero(~np.isnan(y), 2).max() < fewest * sample.rig.group:
+    if np.count_nonzero(~np.isnan(y), 2).max() < fewest * excerpt.rig.group:
         return True
-    rig, filled = sample.rig, sample.rig.filled(y)
+    rig, filled = excerpt.rig, excerpt.rig.filled(y)
     vectors = filled.reshape(-1, y.shape[2])
-    busiest = vectors[np.abs(np.diff(vectors)).sum(1).argmax()] / (sample.unit * rig.usual_length)
-    sums = rig.sums - rig.sums.mean()
-    for vector in (busiest, vectors.sum(0)):
+    busiest = vectors[np.abs(np.diff(vectors)).sum(1).argmax()] / (excerpt.unit * rig.usual_length)
+    summed, sums = vectors.sum(0), rig.sums - rig.sums.mean()
+    for vector in (busiest, summed):
         varying = vector - np.median(vector)
         limit = _BEYOND_NOISE * robust_sigma(varying).item()
         if np.abs(varying).max() >= limit or abs(varying @ sums) > limit * np.linalg.norm(sums):
             return True  # a few patterns stand out, or the readings follow the patterns' brightness
-    pixels = sample.pictures(sample.levelled(filled)).ravel()
+    pixels = excerpt.pictures(excerpt.without_flat(filled)).ravel()
     pixels = pixels - quantile(pixels)
+    # The largest of n normal numbers is about √(2 ln n) sigmas, and one more allows for luck.
     by_chance = (math.sqrt(2 * math.log(len(pixels))) + 1) * robust_sigma(pixels)
-    if np.nanmax(pixels) > by_chance or sample.structure(filled).beats(NO_STRUCTURE).any():
+    if np.nanmax(pixels) > by_chance or excerpt.structure(filled).beats(NO_STRUCTURE).any():
         return True  # a star stands out, or the picture has structure
     if rows is None:  # light that is too faint for the flat pattern to stand out is a scene too
-        return starts_bright(filled) or limit / len(vector) ** 0.5 < abs(vector.mean()) < limit
+        is_faint = limit / len(summed) ** 0.5 < abs(summed.mean()) < limit
+        return starts_bright(filled) or is_faint
     in_pairs = len(busiest) == 2 * len(rows)
     return _has_points(rows, busiest[::2] - busiest[1::2] if in_pairs else busiest)

@@ -272,3 +272,12 @@ def test_reconstruct_takes_the_first_readings_for_a_preview(kind):
         for count in (101, 241)
     )
     assert 15 < early < late - 2
+
+
+def test_named_patterns_that_have_their_shape_need_it_nowhere_else():
+    named, scene = ccs_cli.sensing_matrix("gsm", "1/2", shape=(16, 32)), photo(32)[:16]
+    patterns = ccs_cli.export_patterns(matrix=named)["patterns"]
+    y = (patterns * scene).sum((1, 2))
+    assert patterns.shape == (256, 16, 32)
+    assert import_measurements(y, named).headers[0].width == 32
+    assert np.abs(ccs_cli.reconstruct(y[:200], named) - scene).mean() < 0.03
