@@ -28,7 +28,7 @@ from ccs_cli.exchange.cells import (
     kind_of,
     split_lines,
 )
-from ccs_cli.limits import check_array_size
+from ccs_cli.limits import MAX_NUMBERS, check_array_size
 
 # Fewer rising numbers than this may rise by chance, and are not taken for headings.
 _MIN_NUMERIC_HEADINGS = 3
@@ -113,11 +113,13 @@ def _numeric_columns(preamble: Sequence[Line], table: Sequence[Line]) -> list[in
     """The columns that hold numbers, and not words, times or the labels of lines."""
     headings = next((line.cells for line in reversed(preamble) if not line.is_comment), [])
     voters = table[:VOTING_LINES]
-    by_column = list(zip_longest(*(line.kinds for line in voters), fillvalue=Kind.EMPTY))
-    start = next((at for at, kinds in enumerate(by_column) if set(kinds) != {Kind.EMPTY}), 0)
+    stop = max(1, *(line.width for line in voters))
+    start = next((at for at in range(stop) if any(line.cell(at) for line in voters)), 0)
     if headings[:1] == [""]:  # pandas and R give the labels of lines an empty heading
         start = max(start, 1)
-    stop = max(1, *(line.width for line in voters))
+    if all(set(line.kinds) == {Kind.NUMBER} for line in voters):
+        return list(range(start, stop))
+    by_column = zip_longest(*(line.kinds for line in voters), fillvalue=Kind.EMPTY)
     # A wide table has many columns, but few that differ in their kinds.
     is_numeric = list(map(cache(_holds_numbers), by_column, chain(headings, repeat(""))))
     return [column for column in range(start, stop) if is_numeric[column]]
@@ -210,6 +212,7 @@ def _read_lines(lines: Iterator[Line], column: str | None) -> np.ndarray:
             _check_layout(line, columns, takes_all=not column)
             _check_units(line, may_have_units, units)
             values.extend(reader.read(line, columns))
+        if len(values) > MAX_NUMBERS:
             check_array_size((len(values) // len(columns), len(columns)))
     reader.check_commas()
     return np.frombuffer(values).reshape(-1, len(columns))
