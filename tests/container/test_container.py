@@ -89,9 +89,8 @@ def test_notices_that_are_too_long_are_cut_so_that_the_file_opens():
 @pytest.mark.parametrize("options", [{}, {"step": 0.02}, {"bpp": 3}, {"model": "mrccsnet"}])
 def test_a_reader_written_from_the_specification_agrees(small, options):
     encoded = ccs_cli.encode(small[:48, :70], **{"model": "multirate"} | options)
-    assert read_planes(BytesIO(encoded.to_bytes())) == [
-        plane.tolist() for plane in encoded.pages[0].planes
-    ]
+    planes = [plane.tolist() for plane in encoded.pages[0].planes]
+    assert read_planes(BytesIO(encoded.to_bytes())) == planes
 
 
 @both_models

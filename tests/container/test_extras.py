@@ -20,19 +20,9 @@ def test_frozen_extras_open_whole(name):
     first, second = ccs_cli.Decoder(initial=True).batch([ccs_cli.load(SAMPLES / name)])[0]
     assert (second.pixels == -9999).sum() == (second.pixels[:10, :20] == -9999).sum() == 200
     assert second.pixels[30, 40] == 1e6 and np.isnan(second.pixels[47, 69])
-    scale = (
-        ("mode", "grayscale"),
-        ("spacing", 2.5),
-        ("unit", "um"),
-        ("xresolution", 4),
-        ("yresolution", 4),
-    )
-    assert first.appearance.no_data == "-9999" and first.appearance.stack == (
-        "imagej",
-        "Z",
-        (2,),
-        scale,
-    )
+    scale = {"mode": "grayscale", "spacing": 2.5, "unit": "um", "xresolution": 4, "yresolution": 4}
+    assert first.appearance.stack == ("imagej", "Z", (2,), tuple(scale.items()))
+    assert first.appearance.no_data == "-9999"
 
 
 def test_a_reader_written_from_the_specification_finds_the_samples():

@@ -30,12 +30,10 @@ def save_version_73(path, fill):
 
 
 def dense_73(file):
-    file.create_dataset("Phi", data=TABLE.T, compression="gzip").attrs["MATLAB_class"] = np.bytes_(
-        "double"
-    )
-    file.create_dataset("note", data=np.ones((5, 1), "u2")).attrs["MATLAB_class"] = np.bytes_(
-        "char"
-    )
+    file.create_dataset("Phi", data=TABLE.T, compression="gzip")
+    file["Phi"].attrs["MATLAB_class"] = np.bytes_("double")
+    file["note"] = np.ones((5, 1), "u2")
+    file["note"].attrs["MATLAB_class"] = np.bytes_("char")
     file.create_group("#refs#")
 
 

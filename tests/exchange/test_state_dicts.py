@@ -70,9 +70,8 @@ def test_any_view_of_any_type_is_read_exactly(read, zipped, name, order, slices)
 @both_formats
 @pytest.mark.parametrize("protocol", [2, 4])
 def test_checkpoints_as_training_scripts_save_them(read, zipped, protocol):
-    network = nn.Sequential(nn.Conv2d(2, 3, 3), nn.BatchNorm2d(3)).to(
-        memory_format=torch.channels_last
-    )
+    network = nn.Sequential(nn.Conv2d(2, 3, 3), nn.BatchNorm2d(3))
+    network.to(memory_format=torch.channels_last)
     state = network.state_dict()
     others = {
         "epoch": 3,

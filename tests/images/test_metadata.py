@@ -43,9 +43,8 @@ def test_the_default_keeps_none_and_info_tells_of_a_location(ccs_here, from_a_ca
 
 @pytest.mark.parametrize("kind", ["png", "jpeg", "tiff", "webp", "avif"])
 def test_they_are_written_back_and_the_picture_is_turned_once(from_a_camera, small, kind):
-    Decoder(initial=True).save(
-        encode(from_a_camera, keep_metadata=True).to_bytes(), stream := BytesIO(), kind
-    )
+    data = encode(from_a_camera, keep_metadata=True).to_bytes()
+    Decoder(initial=True).save(data, stream := BytesIO(), kind)
     image = Image.open(stream)
     tags = image.getexif()
     assert tags.get(ORIENTATION, 1) == 1 and tags[DATE].startswith("2021")

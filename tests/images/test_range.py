@@ -166,10 +166,9 @@ def test_any_array_comes_back_within_its_range_and_with_its_nans(data, dtype):
     image = data.draw(arrays(dtype, st.sampled_from([(1, 1), (5, 30), (9, 4, 3)])))
     back, finite = decoded(image, plain=True)[0].pixels, np.isfinite(image)
     np.testing.assert_array_equal(back[~finite], image[~finite])
-    assert (
-        not finite.any()
-        or image[finite].min() <= back[finite].min() <= back[finite].max() <= image[finite].max()
-    )
+    if finite.any():
+        assert image[finite].min() <= back[finite].min()
+        assert back[finite].max() <= image[finite].max()
 
 
 @given(st.data(), st.sampled_from(SAMPLE_TYPES))
@@ -202,9 +201,8 @@ def test_a_budget_goes_to_the_page_with_the_signal(small, dtype, place, dark_fra
     pages = list((np.random.default_rng(0).poisson(3, (dark_frames, 75, 90)) + 100).astype(dtype))
     pages.insert(place, signal)
     noiseless = [page if page is signal else np.full_like(page, 103) for page in pages]
-    noisy, clean = (
-        decoded(stack, size=1500 + 550 * dark_frames)[place].pixels for stack in (pages, noiseless)
-    )
+    size = 1500 + 550 * dark_frames
+    noisy, clean = (decoded(stack, size=size)[place].pixels for stack in (pages, noiseless))
     assert psnr(noisy, signal, 510) > psnr(clean, signal, 510) - 1.5
     assert len({header.value_range for header in encode(pages).headers}) == 1
 
@@ -218,10 +216,8 @@ def test_which_pages_share_a_scale(small):
     channels = described_tiff(
         np.stack([bright, bright // 100]), imagej=True, metadata={"axes": "CYX"}
     )
-    assert [header.value_range[1] for header in encode(channels, bpp=4).headers] == [
-        bright.max(),
-        bright.max() // 100,
-    ]
+    whites = [header.value_range[1] for header in encode(channels, bpp=4).headers]
+    assert whites == [bright.max(), bright.max() // 100]
 
 
 @pytest.mark.parametrize(

@@ -169,9 +169,9 @@ def test_a_hyperstack_keeps_its_axes_and_scale(frames, tmp_path, shape, dtype, o
     name, back = round_trip(data)
     before, after = (tifffile.TiffFile(BytesIO(each)) for each in (data, back))
     assert name == "tiff" and b"private" not in back + encode(data).to_bytes()
-    assert [(series.kind, series.axes, series.shape) for series in after.series] == [
-        (before.series[0].kind, scale["axes"], stack.shape)
-    ]
+    (series,) = after.series
+    assert series.kind == before.series[0].kind
+    assert (series.axes, series.shape) == (scale["axes"], stack.shape)
     assert after.pages[0].resolution == before.pages[0].resolution
     assert psnr(after.asarray(), stack) > 34
     described = after.imagej_metadata or (after.shaped_metadata or [None])[0]

@@ -168,10 +168,8 @@ def test_one_channel_keeps_its_own_scale(bands, tmp_path):
     Decoder(initial=True).save(load(encode(data).to_bytes(), page=4), tmp_path / "one.tif")
     with tifffile.TiffFile(tmp_path / "one.tif") as file:
         assert file.pages[0].shape == (24, 36) and file.pages[0].tags[33550].value == (30, 30, 0)
-        assert (
-            file.pages[0].tags[42112].value
-            == gdal('<Item name="SCALE" sample="0" role="scale">0.004</Item>')[0][3]
-        )
+        own_item = gdal('<Item name="SCALE" sample="0" role="scale">0.004</Item>')
+        assert file.pages[0].tags[42112].value == own_item[0][3]
 
 
 def test_channels_and_tags_count_against_the_limits(bands, grey):
