@@ -30,6 +30,8 @@ TILT_PER_OCTAVE = 16
 _TILT_ROWS = 1, 4, 16, 64, 255  # a tilt gives the steps of row 0 and these, and interpolates
 _TILT_NUMBERS = 1 + len(_TILT_ROWS)  # for each group
 _CLASS_OFFSETS = np.arange(-ROW_ZERO_CLASSES, ROW_ZERO_CLASSES)  # a patch picks one for each half
+# (offsets, classes): each class plus each of those offsets, within the range of the tables.
+_SHIFTED = (np.arange(ROW_ZERO_CLASSES) + _CLASS_OFFSETS[:, None]).clip(0, ROW_ZERO_CLASSES - 1)
 
 # These are the encoder's choice. More lanes decode faster, until they leave the processor's cache.
 _MAX_FREE_LANES = 4096
@@ -107,11 +109,6 @@ class _Half(NamedTuple):
     first_table: int
 
 
-def _shifted(classes: np.ndarray, offset: np.ndarray | int) -> np.ndarray:
-    """Classes of a `_Half` plus one of the _CLASS_OFFSETS, within the range of the tables."""
-    return (classes + offset).clip(0, ROW_ZERO_CLASSES - 1)
-
-
 def _halves(residuals: np.ndarray, planes: int) -> Iterator[_Half]:
     """The halves in the stream's order. "Row 0 and the map" in formats/adaptive.md has the formula.
 
@@ -146,9 +143,9 @@ def row_zero_runs(residuals: np.ndarray, planes: int) -> Iterator[tuple[int, Run
         bins = half.classes * TOKENS + tokens.tokenise(np.abs(values))
         counts = np.bincount(bins, minlength=len(classes) * TOKENS).reshape(len(classes), -1)
         bits = counts @ network.bit_costs()[half.first_table :][:ROW_ZERO_CLASSES].T
-        bits_by_offset = bits[classes, _shifted(classes, _CLASS_OFFSETS[:, None])].sum(1)
+        bits_by_offset = bits[classes, _SHIFTED[:, : len(classes)]].sum(1)
         best = int(bits_by_offset.argmin())
-        tables = half.first_table + _shifted(half.classes, _CLASS_OFFSETS[best])
+        tables = half.first_table + _SHIFTED[best].take(half.classes)
         yield best, _run(tables, half.cells, values)
 
 
@@ -177,19 +174,35 @@ class CodedPatch(NamedTuple):
     taken: int  # how many measurements were taken, if they were chosen
 
 
-def _code_runs(runs: Sequence[Run], late_bits: np.ndarray) -> tuple[np.ndarray, bytes, np.ndarray]:
-    """The lanes' final states, the words, and the late raw bits that the lanes do not carry."""
+class _Prepared(NamedTuple):
+    """A patch for which only rANS is left to do."""
+
+    stream: rans.Stream
+    numbers: list[int]  # those at the head of the patch
+    bits: np.ndarray  # the raw bits that the lanes do not carry
+    rows: list[int]  # as in CodedPatch
+    taken: int  # likewise
+
+    def with_words(self, words: bytes) -> CodedPatch:
+        """The finished patch, once its stream has been coded."""
+        bits = np.packbits(np.concatenate([rans.bits_of_states(self.stream.states), self.bits]))
+        data = sections.join([sections.pack_numbers(self.numbers), words]) + bits.tobytes()
+        return CodedPatch(data, self.rows, self.taken)
+
+
+def _start_lanes(symbols: int, late_bits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The first states of the lanes, which carry the last of the `late_bits`; and the rest."""
     free_lanes = int(_MAX_CARRIED_SHARE * len(late_bits) / rans.MEAN_STATE_BITS)
-    needed_lanes = -(-sum(len(run.codes) for run in runs) // rans.MAX_SYMBOLS_PER_LANE)
+    needed_lanes = -(-symbols // rans.MAX_SYMBOLS_PER_LANE)
     lanes = max(min(free_lanes, _MAX_FREE_LANES), needed_lanes)
-    late_bits = np.pad(late_bits, (0, max(lanes * rans.MAX_STATE_BITS - len(late_bits), 0)))
+    if (missing := lanes * rans.MAX_STATE_BITS - len(late_bits)) > 0:
+        late_bits = np.pad(late_bits, (0, missing))
     states, carried = rans.states_from_bits(late_bits[::-1], lanes)
-    words = rans.encode_from(states, (run.codes for run in runs[::-1]), network.frequencies())
-    return states, words, late_bits[: len(late_bits) - carried]
+    return states, late_bits[: len(late_bits) - carried]
 
 
-def encode(patch: RoundedPatch) -> CodedPatch:
-    """Codes a patch."""
+def _prepare(patch: RoundedPatch) -> _Prepared:
+    """Lays a patch out as formats/adaptive.md says under "A patch"."""
     every_row, planes = patch.quiet_class is not None, len(patch.means)
     offsets, first_runs = zip(*row_zero_runs(patch.residuals(), planes), strict=True)
     runs, early, late = list(first_runs), list(first_runs), []
@@ -201,17 +214,25 @@ def encode(patch: RoundedPatch) -> CodedPatch:
         runs += [coded, *escapes]
         early += escapes
         late.append(coded)
-    states, words, kept_bits = _code_runs(runs, _raw_bits(late))
+    codes = [run.codes for run in runs]
+    states, kept_bits = _start_lanes(sum(map(len, codes)), _raw_bits(late))
 
     used = [each[: np.flatnonzero(each).max(initial=-1) + 1].tolist() for each in counts]
     setting = patch.coarseness if patch.quiet_class is None else patch.quiet_class
     numbers = [len(states), len(kept_bits), setting, int(patch.levels is not None), *offsets]
     for each in used:
         numbers += [len(each), *each]
-    bits = np.packbits(np.concatenate([rans.bits_of_states(states), kept_bits, _raw_bits(early)]))
-    data = sections.join([sections.pack_numbers(numbers), words]) + bits.tobytes()
+    bits = np.concatenate([kept_bits, _raw_bits(early)])
+    rows = [EDGES[len(each)] for each in used]
     taken = patch.means.size + sum(len(run.codes) for run in late)
-    return CodedPatch(data, [EDGES[len(each)] for each in used], taken)
+    return _Prepared(rans.Stream(codes, states), numbers, bits, rows, taken)
+
+
+def encode(patches: Sequence[RoundedPatch]) -> list[CodedPatch]:
+    """Codes each patch. Small ones are quicker together, and get the same bytes as alone."""
+    prepared = list(map(_prepare, patches))
+    words = rans.encode_together([each.stream for each in prepared], network.frequencies())
+    return list(map(_Prepared.with_words, prepared, words))
 
 
 class _Reader(by_stages.PatchReader):
@@ -234,7 +255,7 @@ class _Reader(by_stages.PatchReader):
         """Row 0 of each plane, and then any step levels. `offsets` has an index for each half."""
         found = np.zeros((len(offsets) // 2, *cells), np.int32)
         for offset, half in zip(offsets, _halves(found, planes), strict=True):
-            tables = half.first_table + _shifted(half.classes, _CLASS_OFFSETS[offset])
+            tables = half.first_table + _SHIFTED[offset].take(half.classes)
             found[half.plane].put(half.cells, self.values(tables))
         tokens.add_prediction(found)
         if np.abs(found[planes:], dtype=np.int64).max(initial=0) > MAX_LEVEL:

@@ -69,6 +69,12 @@ def patches(height: int, width: int) -> list[Patch]:
     return list(product(down, _even_parts(width, _PATCH_CELLS // tallest)))
 
 
+def patch_shape(patch: Patch) -> tuple[int, int]:
+    """The height and width of a patch, in cells."""
+    down, across = patch
+    return down.stop - down.start, across.stop - across.start
+
+
 def largest(predicted: np.ndarray, count: int) -> np.ndarray:
     """The indices of the `count` largest predictions, rising. Of equal ones, the first win."""
     if count == 0:

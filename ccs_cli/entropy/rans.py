@@ -7,8 +7,10 @@ goes to lane i mod lanes. rANS is a stack: the encoder goes through the symbols 
 All constants here are set by the format, in formats/ccs.md and formats/adaptive.md.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -47,7 +49,7 @@ def states_from_bits(bits: np.ndarray, lanes: int) -> tuple[np.ndarray, int]:
     Any bits make valid states, so lanes that start from other data carry it at no cost.
     """
     most = lanes * MAX_STATE_BITS
-    bits = np.pad(bits[:most], (0, max(most - len(bits), 0)))
+    bits = np.concatenate([bits[:most], np.zeros(most, bits.dtype)])
     head = lanes * _LENGTH_BITS
     lengths = _EMPTY_BITS + bits[:head].reshape(lanes, -1) @ (1 << np.arange(_LENGTH_BITS))
     used = head + int(lengths.sum())
@@ -56,15 +58,12 @@ def states_from_bits(bits: np.ndarray, lanes: int) -> tuple[np.ndarray, int]:
     return np.packbits(by_lane, bitorder="little").view("<i8") | (1 << lengths), used
 
 
-def encode_from(
+def _push(
     states: np.ndarray, runs_last_first: Iterable[np.ndarray], tables: np.ndarray
-) -> bytes:
-    """Pushes runs of symbols onto `states`, which change in place, and returns the words.
-
-    `tables` is (tables, symbols) of int64 frequencies. A run holds table × symbols + symbol.
-    """
+) -> tuple[np.ndarray, np.ndarray]:
+    """Pushes runs onto `states`, which change in place. Returns the words, and the lane of each."""
     all_starts, lanes = tables.cumsum(1) - tables, len(states)
-    words = [np.empty(0, np.int64)]
+    words, word_lanes = [np.empty(0, np.int64)], [np.empty(0, np.intp)]
     for run in runs_last_first:
         run = run.astype(np.intp)
         starts, frequencies = all_starts.take(run), tables.take(run)
@@ -76,18 +75,61 @@ def encode_from(
             full = (state >= ceilings[part]).nonzero()[0]
             if len(full):
                 words.append(state[full])
+                word_lanes.append(full)
                 state[full] = words[-1] >> _WORD_BITS
             # This is x // f × TOTAL + x % f + start, with one division.
             state += state // frequencies[part] * complements[part] + starts[part]
-    return np.concatenate(words[::-1]).astype("<u2").tobytes()
+    return np.concatenate(words[::-1]).astype("<u2"), np.concatenate(word_lanes[::-1])
 
 
 def encode(runs_last_first: Iterable[np.ndarray], lanes: int, tables: np.ndarray) -> bytes:
-    """As `encode_from`, with lanes that start empty. Their final states precede the words."""
+    """Codes runs on lanes that start empty, and returns their final states and then the words.
+
+    `tables` is (tables, symbols) of int64 frequencies. A run holds a *code* for each of its
+    symbols: the number of its table × symbols + the symbol.
+    """
     states = np.full(lanes, _EMPTY_STATE, np.int64)
-    words = encode_from(states, runs_last_first, tables)
+    words, _ = _push(states, runs_last_first, tables)
     state_bytes = states.astype("<u8").view(np.uint8).reshape(lanes, 8)
-    return state_bytes[:, :_STATE_BYTES].tobytes() + words
+    return state_bytes[:, :_STATE_BYTES].tobytes() + words.tobytes()
+
+
+class Stream(NamedTuple):
+    """What one decoder will read, and the lanes that are to code it."""
+
+    runs: Sequence[np.ndarray]  # as for `encode`, but in the decoder's order
+    states: np.ndarray  # one for each lane; coding turns them into the final states, in place
+
+    def in_rounds(self, filler: int) -> np.ndarray:
+        """(rounds, lanes): the code that each lane gets in each round, or `filler` if none."""
+        fillers = np.full(len(self.states), filler, np.uint16)
+        parts = [part for run in self.runs for part in (run, fillers[: -len(run) % len(fillers)])]
+        return np.concatenate(parts).reshape(-1, len(fillers))
+
+
+def encode_together(streams: Sequence[Stream], tables: np.ndarray) -> list[bytes]:
+    """The words of each stream. Their lanes advance side by side, which saves calls of numpy."""
+    if len(streams) == 1:
+        return [_push(streams[0].states, streams[0].runs[::-1], tables)[0].tobytes()]
+    # The filler is a symbol that is certain, in a table of its own, so it changes no state.
+    by_stream = [stream.in_rounds(filler=tables.size) for stream in streams]
+    tables = np.vstack([tables, TOTAL * np.eye(1, tables.shape[1], dtype=np.int64)])
+    # The longest streams get the first lanes, so that a late round can leave out the others.
+    order = sorted(range(len(streams)), key=lambda index: -len(by_stream[index]))
+    states = np.concatenate([streams[index].states for index in order])
+    edges = np.cumsum([0, *(len(streams[index].states) for index in order)])
+    codes = np.empty((len(by_stream[order[0]]), len(states)), np.uint16)
+    busy_lanes = np.empty(len(codes), int)  # in each round
+    for index, (first, stop) in zip(order, pairwise(edges), strict=True):
+        rounds = len(by_stream[index])
+        codes[:rounds, first:stop], busy_lanes[:rounds] = by_stream[index], stop
+    runs = [each[:busy] for each, busy in zip(codes, busy_lanes, strict=True)]
+    words, lanes = _push(states, runs[::-1], tables)
+    coded = [b""] * len(streams)
+    for index, (first, stop) in zip(order, pairwise(edges), strict=True):
+        streams[index].states[:] = states[first:stop]
+        coded[index] = words[(lanes >= first) & (lanes < stop)].tobytes()
+    return coded
 
 
 @lru_cache(4)
@@ -100,7 +142,7 @@ def _symbol_of_slot(frequencies: bytes, symbols: int) -> np.ndarray:
 class SymbolReader:
     """The rANS decoder. `frequencies` is (tables, symbols).
 
-    For the output of `encode`, `lanes` is their number. For that of `encode_from`, it is their
+    For the output of `encode`, `lanes` is their number. For that of `encode_together`, it is their
     final states.
     """
 

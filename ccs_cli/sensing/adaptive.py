@@ -6,15 +6,21 @@
 Steps and thresholds are in grey levels.
 """
 
-from collections.abc import Mapping, Sequence
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
+from itertools import chain
 
 import numpy as np
 
 from ccs_cli.container.header import Header
 from ccs_cli.container.page import ByNetwork, Page
-from ccs_cli.entropy.predictor import ROWS, contrast
+from ccs_cli.cores import map_on_cores
+from ccs_cli.entropy import by_network
+from ccs_cli.entropy.by_network import CodedPatch
+from ccs_cli.entropy.predictor import ROWS, contrast, patch_shape
 from ccs_cli.images.planes import Span, in_cells
 from ccs_cli.operators.family import header_mismatch
 from ccs_cli.operators.lattice import CELL, Lattice, lattice_matrices
@@ -30,7 +36,7 @@ from ccs_cli.sensing.selection import (
     WithinBudget,
     mask_by_policy,
     round_by_policy,
-    round_every_row,
+    round_together,
 )
 from ccs_cli.sensing.sensor import Measurements, Sensor, Source
 from ccs_cli.sensing.size import Sensed, fit_file, is_large, overhead
@@ -71,12 +77,45 @@ _FINE_SLACK = 0.007
 # and in a large one, or one that is trimmed.
 _ROUGH_SLACK = 0.04
 
+# Small patches are rounded and coded together, up to this many cells. Alone, most of their time
+# would be numpy's overhead for each call. A larger batch would leave the processor's cache.
+_BATCH_CELLS = 2048
+_Batch = list[tuple[Scene, int]]  # patches, each as its scene and its index there
 
-def with_every_row(scene: Scene, step: float) -> Page:
-    """A page that leaves out nothing but what rounds to zero."""
-    step = as_stored(step)
-    coded = scene.code(lambda index: round_every_row(scene.scaled(index), step))
-    return scene.packed(coded, step, None)
+
+def _batches(steps: Mapping[Scene, float]) -> Iterator[_Batch]:
+    """Groups the patches of the scenes into batches that are alike in shape, tuning and step."""
+    alike = defaultdict(list)
+    for scene, step in steps.items():
+        planes = len(scene.page.header.rows)
+        for index, patch in enumerate(scene.patches):
+            alike[patch_shape(patch), planes, scene.tuning, step].append((scene, index))
+    for (shape, *_), patches in alike.items():
+        size = max(_BATCH_CELLS // math.prod(shape), 1)
+        yield from (patches[start : start + size] for start in range(0, len(patches), size))
+
+
+def with_every_row(steps: Mapping[Scene, float], quality: float | None = None) -> list[Page]:
+    """For each scene, at its step, a page that leaves out nothing but what rounds to zero.
+
+    With a `quality`, the pages keep the faint detail that a JPEG of that quality keeps.
+    """
+    steps = {scene: as_stored(step) for scene, step in steps.items()}
+
+    def code(batch: _Batch) -> list[CodedPatch]:
+        step = steps[batch[0][0]]
+        if quality:
+            patches = [scene.with_faint_detail(index, step, quality) for scene, index in batch]
+        else:
+            patches = [scene.scaled(index) for scene, index in batch]
+        return by_network.encode(round_together(patches, step))
+
+    batches = list(_batches(steps))
+    coded = dict(zip(chain(*batches), chain(*map_on_cores(code, batches)), strict=True))
+    return [
+        scene.packed([coded[scene, index] for index in range(len(scene.patches))], step, None)
+        for scene, step in steps.items()
+    ]
 
 
 def _by_policies(
@@ -84,9 +123,13 @@ def _by_policies(
 ) -> Page:
     """A page of what each patch's policy takes. `threshold` is a guess at theirs."""
     step = as_stored(step)
-    coded = scene.code(
-        lambda i: round_by_policy(scene.scaled(i).y, step, threshold, policies[i], dead_zone)
-    )
+
+    def code(index: int) -> CodedPatch:
+        y = scene.scaled(index).y
+        rounded = round_by_policy(y, step, threshold, policies[index], dead_zone)
+        return by_network.encode([rounded])[0]
+
+    coded = map_on_cores(code, range(len(policies)))
     return scene.packed(coded, step, float(np.median([policy.threshold for policy in policies])))
 
 
@@ -95,7 +138,7 @@ def at_threshold(scene: Scene, step: float, threshold: float) -> Page:
     policies = [AtThreshold(threshold)] * len(scene.patches)
     page = _by_policies(scene, policies, step, threshold, dead_zone=True)
     # A header that counts all places means "every row", which is coded differently.
-    return with_every_row(scene, step) if page.header.every_row else page
+    return with_every_row({scene: step})[0] if page.header.every_row else page
 
 
 def _split_budget(budget: int, demands: np.ndarray, places: np.ndarray) -> list[int]:
@@ -119,7 +162,7 @@ def at_ratio(scene: Scene, ratio: Fraction, step: float | None, finest: float) -
     places = scene.page.header.places
     budget = measurements_at(ratio, places)
     if budget == places:
-        return with_every_row(scene, step or finest)
+        return with_every_row({scene: step or finest})[0]
     if budget == places // ROWS:  # row 0 alone has no threshold for the step to follow
         step = step or _ROW_ZERO_STEP * finest
     threshold, demands = threshold_for(scene.surveys, budget, finest)
@@ -168,16 +211,18 @@ def _step_for_psnr(scene: Scene, quality: float) -> float:
     return 1 / search_step(error_at, 1 + allowed, 1 / usual, bounds, _PSNR_SLACK)
 
 
-def at_quality(scene: Scene, quality: float) -> Page:
-    """A page about as good as a JPEG of that quality, with the faint detail that the JPEG keeps."""
-    assert scene.planes
-    if scene.tuning == FOR_PSNR:
-        step = as_stored(_step_for_psnr(scene, quality))
-    else:
-        step = as_stored(_usual_step(quality, **_EYE_STEP_CURVE))
-        scene = replace(scene, tuning=with_exact_flat_colours(scene.tuning, scene.planes, step))
-    coded = scene.code(lambda i: round_every_row(scene.with_faint_detail(i, step, quality), step))
-    return scene.packed(coded, step, None)
+def at_quality(scenes: Sequence[Scene], quality: float) -> list[Page]:
+    """Pages about as good as JPEGs of that quality, with the faint detail that those keep."""
+    steps = {}
+    for scene in scenes:
+        assert scene.planes
+        if scene.tuning == FOR_PSNR:
+            steps[scene] = _step_for_psnr(scene, quality)
+            del scene.surveys  # a long stack would otherwise hold one for each page
+        else:
+            steps[scene] = as_stored(_usual_step(quality, **_EYE_STEP_CURVE))
+            scene.tuning = with_exact_flat_colours(scene.tuning, scene.planes, steps[scene])
+    return with_every_row(steps, quality)
 
 
 def _step_for_size(scenes: Sequence[Scene], size: int, slack: float, finest: float) -> float:
@@ -206,7 +251,7 @@ def _trimmed(scene: Scene, setting: float) -> Page:
     header = scene.page.header
     step = max(header.steps)
     if header.every_row:
-        return with_every_row(scene, max(setting, step))
+        return with_every_row({scene: max(setting, step)})[0]
     # Rounding twice adds least error when the new step is a multiple of the old.
     return at_threshold(scene, step * max(setting // step, 1) if step else setting, setting)
 
@@ -262,13 +307,14 @@ class AdaptiveSensor(Sensor):
             start = _step_for_size(scenes, rate.size, slack, finest)
 
             def pages_at(step: float) -> list[Page]:
-                return [with_every_row(scene, step) for scene in scenes]
+                return with_every_row(dict.fromkeys(scenes, step))
 
             return fit_file(pages_at, rate.size, start, (finest, COARSEST), slack)
 
+        if not (rate.plain or rate.ratio or rate.step):
+            return Sensed(at_quality(list(map(tuned, sources)), rate.quality or DEFAULT_QUALITY))
+
         def page_of(source: Source) -> Page:
-            if not (rate.plain or rate.ratio or rate.step):
-                return at_quality(tuned(source), rate.quality or DEFAULT_QUALITY)
             is_small = not is_large([source.page])
             scene = Scene(source.page, self.operator, source.planes, is_small=is_small)
             if rate.plain:

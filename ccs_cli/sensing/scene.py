@@ -10,9 +10,9 @@ import numpy as np
 from ccs_cli.container.header import Selection
 from ccs_cli.container.page import ByNetwork, Page, Plain
 from ccs_cli.cores import map_on_cores
-from ccs_cli.entropy import by_network, sections
-from ccs_cli.entropy.by_network import LEVELS_PER_OCTAVE, CodedPatch, RoundedPatch
-from ccs_cli.entropy.predictor import ROWS, Patch, patches
+from ccs_cli.entropy import sections
+from ccs_cli.entropy.by_network import LEVELS_PER_OCTAVE, CodedPatch
+from ccs_cli.entropy.predictor import ROWS, Patch, patch_shape, patches
 from ccs_cli.images.planes import Planes, in_cells, spans
 from ccs_cli.operators.lattice import CELL, Lattice
 from ccs_cli.sensing.faint import JPEG_BLOCK, jpeg_energies, keep_faint_detail
@@ -22,12 +22,7 @@ from ccs_cli.sensing.survey import Survey, survey_measurements, survey_pixels
 _TILE_SIDE = 448  # pixels that are sensed at one time; few enough to stay in the processor's cache
 
 
-def _shape(patch: Patch) -> tuple[int, int]:
-    down, across = patch
-    return down.stop - down.start, across.stop - across.start
-
-
-@dataclass
+@dataclass(eq=False)
 class Scene:
     """The source of one page's measurements. Methods that take an `index` mean that of a patch."""
 
@@ -45,7 +40,7 @@ class Scene:
     @property
     def places(self) -> np.ndarray:
         """How many measurements each patch has, with every row."""
-        cells = np.prod([_shape(patch) for patch in self.patches], 1)
+        cells = np.prod([patch_shape(patch) for patch in self.patches], 1)
         return ROWS * len(self.page.header.rows) * cells
 
     @cached_property
@@ -68,7 +63,7 @@ class Scene:
 
         `on_tile` is given the luma of each tile of a picture, and the tile's cells in the patch.
         """
-        y = np.zeros((ROWS, len(self.page.header.rows), *_shape(patch)), np.float32)
+        y = np.zeros((ROWS, len(self.page.header.rows), *patch_shape(patch)), np.float32)
         if self.planes is None:
             for plane, stored in enumerate(self.page.measurements(*patch)):
                 y[: len(stored), plane] = stored
@@ -102,18 +97,13 @@ class Scene:
     def with_faint_detail(self, index: int, step: float, quality: float) -> Scaled:
         """The same, with finer steps where `step` would lose what a JPEG of that quality keeps."""
         patch, per_cell = self.patches[index], CELL // JPEG_BLOCK
-        by_jpeg = np.empty((2, *(per_cell * side for side in _shape(patch))), np.float32)
+        by_jpeg = np.empty((2, *(per_cell * side for side in patch_shape(patch))), np.float32)
 
         def try_jpeg(luma: np.ndarray, cells: Patch) -> None:
             blocks = (slice(per_cell * span.start, per_cell * span.stop) for span in cells)
             by_jpeg[:, *blocks] = jpeg_energies(luma, quality)
 
         return keep_faint_detail(self.sense(patch, try_jpeg), self.tuning, step, by_jpeg)
-
-    def code(self, round_patch: Callable[[int], RoundedPatch]) -> list[CodedPatch]:
-        """Rounds and codes all patches, on several cores. `round_patch` is given an index."""
-        indices = range(len(self.patches))
-        return map_on_cores(lambda index: by_network.encode(round_patch(index)), indices)
 
     def packed(self, coded: list[CodedPatch], step: float, threshold: float | None) -> Page:
         """The page that holds these patches. With no `threshold`, they have every row."""

@@ -7,10 +7,11 @@ levels, (256, planes, ..., h, w), and a *place* is an index into one stage of on
 No constant here is part of the format, but the decoder is trained for them.
 """
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
-from itertools import product
+from itertools import pairwise, product
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +20,7 @@ from ccs_cli.entropy import predictor, tokens
 from ccs_cli.entropy.by_network import RoundedPatch, RoundedStage
 from ccs_cli.entropy.by_stages import MAX_COARSENESS, mean_step
 from ccs_cli.entropy.network import CLASSES, ROOT_UNIT, Context, bit_costs, class_floor
-from ccs_cli.entropy.predictor import EDGES, GROUPS, ROWS, STAGES, groups_of, guide_rows
+from ccs_cli.entropy.predictor import EDGES, GROUPS, ROWS, STAGES, guide_rows
 from ccs_cli.errors import LimitError
 from ccs_cli.sensing.sensor import BIT_PRICE, ROUND_UP_FROM
 from ccs_cli.sensing.steps import Scaled
@@ -214,46 +215,93 @@ def _round_means(y: np.ndarray, steps: np.ndarray) -> np.ndarray:
     return _as_integers(np.rint(in_steps))
 
 
-def _round_whole_stage(
-    context: Context, patch: Scaled, step: float, stage: int, group: int
-) -> RoundedStage | None:
-    """Rounds one stage of a page with every row, and records its evidence. None is all zeros."""
-    y = patch.y[STAGES[stage], GROUPS[group]].ravel()
-    places = (np.abs(y) >= np.float32(ROUND_UP_FROM * step)).nonzero()[0]
-    if not len(places):
-        return None
-    in_steps = y.take(places) / np.float32(step)
-    magnitudes = np.abs(in_steps)
-    guarded = None if group else patch.guarded
-    is_guarded = np.False_ if guarded is None else guarded.take(places % context.cells)
-    large_energy = (magnitudes * (magnitudes >= 1)) @ magnitudes
-    if large_energy <= _NEGLIGIBLE_ENERGY * len(y) and not is_guarded.any():
-        return None
+def _split(places: np.ndarray, items: np.ndarray, size: int, count: int) -> list[tuple]:
+    """Cuts the places of a batch, and an item for each, into `count` patches of `size` places."""
+    if count == 1:
+        return [(places, items)]
+    edges = pairwise(places.searchsorted(size * np.arange(count + 1)).tolist())
+    return [(places[a:b] - index * size, items[a:b]) for index, (a, b) in enumerate(edges)]
 
-    predicted = context.predict(stage, group)
-    zones = dead_zones(patch.tuning.bit_price).take(context.tables(predicted.take(places), group))
-    kept = ((magnitudes >= zones) | is_guarded).nonzero()[0]
-    places, values = places.take(kept), _round_nonzero(in_steps.take(kept))
-    nonzero_tokens = tokens.tokenise(np.abs(values))
-    context.of_stage(stage, group)[places] = context.of_token.take(nonzero_tokens)
 
-    is_coded = predicted >= class_floor(_QUIET_CLASS)
-    coded, has_symbol = is_coded.nonzero()[0], is_coded.take(places)
-    all_tokens = np.zeros(len(y), np.uint8)
-    all_tokens[places] = nonzero_tokens
-    tables = context.tables(predicted.take(coded), group)
-    codes = tables * np.uint16(tokens.TOKENS) + all_tokens.take(coded)
-    nonzero, escapes = ((places[which], values[which]) for which in (has_symbol, ~has_symbol))
-    return RoundedStage(stage, group, len(y), coded, codes, *nonzero, *escapes)
+class _EveryRow:
+    """Rounds every row of a batch of patches, whose places follow each other patch by patch."""
+
+    def __init__(self, patches: Sequence[Scaled], step: float) -> None:
+        self.patches, self.step = patches, step
+        tuning, shape = patches[0].tuning, patches[0].y.shape[2:]
+        self.cells = math.prod(shape)  # in each patch
+        self.dead_zones = dead_zones(tuning.bit_price)
+        mean_steps = np.float32(step) * tuning.row_factors[0]
+        self.means = [_round_means(patch.y, mean_steps) for patch in patches]
+        levels = np.zeros((len(patches), *shape), np.int32)
+        self.guarded = np.zeros(levels.shape, bool)
+        for index, patch in enumerate(patches):
+            levels[index] = 0 if patch.levels is None else patch.levels
+            self.guarded[index] = patch.guarded
+        means = np.stack(self.means, 1)
+        self.context = Context(means, chosen=False, tilted=bool(tuning.tilt), levels=levels)
+
+    def _by_patch(self, of_stage: np.ndarray) -> np.ndarray:
+        """A view of one of the context's flat arrays, as (patches, rows × planes, cells)."""
+        return of_stage.reshape(-1, len(self.patches), self.cells).swapaxes(0, 1)
+
+    def round_stage(self, stage: int, group: int) -> Iterator[tuple[int, RoundedStage]]:
+        """Yields the index and the stage of each patch in which that stage is not all zeros."""
+        context, count = self.context, len(self.patches)
+        y = np.array([patch.y[STAGES[stage], GROUPS[group]] for patch in self.patches])
+        size = y.size // count  # places in each patch
+        places = (np.abs(y) >= np.float32(ROUND_UP_FROM * self.step)).ravel().nonzero()[0]
+        if not len(places):
+            return
+        in_steps = y.take(places) / np.float32(self.step)
+        owners = places // size  # the patch of each
+        magnitudes = np.abs(in_steps)
+        if group == 0:  # in a guarded cell, luma passes any dead zone and is never negligible
+            guarded = self.guarded.repeat(y.shape[1], 0)  # for each place
+            magnitudes[guarded.take(places)] = np.inf
+        large_energies = np.bincount(owners, np.square(magnitudes) * (magnitudes >= 1), count)
+        is_stored = large_energies > _NEGLIGIBLE_ENERGY * size
+        stored = is_stored.nonzero()[0].tolist()
+        if not stored:
+            return
+
+        predicted = self._by_patch(context.predict(stage, group)).ravel()
+        zones = self.dead_zones.take(context.tables(predicted.take(places), group))
+        kept = ((magnitudes >= zones) & is_stored.take(owners)).nonzero()[0]
+        places, values = places.take(kept), _round_nonzero(in_steps.take(kept))
+        nonzero_tokens = tokens.tokenise(np.abs(values))
+        evidence = self._by_patch(context.of_stage(stage, group))
+        evidence.put(places, context.of_token.take(nonzero_tokens))
+
+        is_coded = predicted >= class_floor(_QUIET_CLASS)
+        coded, has_symbol = is_coded.nonzero()[0], is_coded.take(places)
+        all_tokens = np.zeros(y.size, np.uint8)
+        all_tokens[places] = nonzero_tokens
+        tables = context.tables(predicted.take(coded), group)
+        codes = tables * np.uint16(tokens.TOKENS) + all_tokens.take(coded)
+        symbols = _split(coded, codes, size, count)
+        nonzero = _split(places[has_symbol], values[has_symbol], size, count)
+        escapes = _split(places[~has_symbol], values[~has_symbol], size, count)
+        for i in stored:
+            yield i, RoundedStage(stage, group, size, *symbols[i], *nonzero[i], *escapes[i])
+
+
+def round_together(patches: Sequence[Scaled], step: float) -> list[RoundedPatch]:
+    """As `round_every_row` for each of several patches of one shape and tuning, but quicker."""
+    batch = _EveryRow(patches, step)
+    stages: list[list[RoundedStage]] = [[] for _ in patches]
+    for stage, group in product(range(len(STAGES)), range(len(batch.context.rows))):
+        for index, rounded in batch.round_stage(stage, group):
+            stages[index].append(rounded)
+    return [
+        RoundedPatch(means, its_stages, quiet_class=_QUIET_CLASS, levels=patch.levels)
+        for patch, means, its_stages in zip(patches, batch.means, stages, strict=True)
+    ]
 
 
 def round_every_row(patch: Scaled, step: float) -> RoundedPatch:
     """Takes and rounds every measurement. Predictions only pick tables and dead zones."""
-    means = _round_means(patch.y, np.float32(step) * patch.tuning.row_factors[0])
-    context = Context(means, chosen=False, tilted=bool(patch.tuning.tilt), levels=patch.levels)
-    order = product(range(len(STAGES)), range(len(groups_of(len(means)))))
-    stages = (_round_whole_stage(context, patch, step, stage, group) for stage, group in order)
-    return RoundedPatch(means, filter(None, stages), quiet_class=_QUIET_CLASS, levels=patch.levels)
+    return round_together([patch], step)[0]
 
 
 def round_by_policy(

@@ -91,7 +91,7 @@ class Scaled(NamedTuple):
     y: np.ndarray  # (256, planes, ..., h, w); row 0 is not divided
     tuning: Tuning = FOR_PSNR
     levels: np.ndarray | None = None  # the step level of each cell, (..., h, w); None if all are 0
-    guarded: np.ndarray | None = None  # a mask of the cells whose luma gets no dead zone
+    guarded: np.ndarray | bool = False  # a mask of the cells whose luma gets no dead zone
 
 
 def scaled(y: np.ndarray, tuning: Tuning, levels: np.ndarray | None = None) -> Scaled:

@@ -84,7 +84,7 @@ def test_any_patch_returns_as_it_was_rounded(seed, shape, share, step):
         flat[each.coded], flat[each.places], flat[each.escapes] = 0, each.values, each.escape_values
     assert not (np.abs(expected - y / step)[1:] > 1.25).any()
 
-    data = by_network.encode(draft._replace(turns=stages)).data
+    data = by_network.encode([draft._replace(stages=stages)])[0].data
     patch = by_network.decode(data, shape[0], shape[1:], share is None, tilted=bool(tuning.tilt))
     np.testing.assert_equal((patch.means, patch.levels), (draft.means, draft.levels))
     for values, planes in zip(patch.values, predictor.GROUPS, strict=False):

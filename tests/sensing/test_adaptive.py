@@ -61,6 +61,18 @@ def test_what_was_not_taken_changes_nothing(small, monkeypatch, rounded):
             assert encode(small, "1/10", plain=True).to_bytes() == first.to_bytes()
 
 
+@pytest.mark.parametrize("options", [{}, {"quality": 98}, {"quality": 20, "tune": "psnr"}], ids=str)
+def test_pages_that_are_coded_together_get_the_bytes_that_they_get_alone(photo, options):
+    noise = np.random.default_rng(0).integers(256, size=(40, 56, 3), dtype=np.uint8)
+    speck = np.full_like(noise, 255)
+    speck[9, 40] = 230
+    crops = [photo[top : top + 40, 200:256] for top in (0, 100, 200)]
+    greys = [crop[..., 1] for crop in crops]
+    pages = [speck, *crops, noise, *greys, photo[:20, :20], np.full_like(noise, 255), crops[0] // 8]
+    together = [page.values.coded for page in encode(pages, **options).pages]
+    assert together == [encode(page, **options).pages[0].values.coded for page in pages]
+
+
 def test_measurements_go_where_the_detail_is(photo):
     image = np.full((64, 192), 200, np.uint8)
     image[:, :64] = photo[100:164, 250:314, 1]

@@ -125,5 +125,5 @@ def test_a_size_takes_about_one_pass(photo, monkeypatch):
 def test_keeping_faint_detail_costs_a_photo_little(photo):
     page = encode(photo).pages[0]
     scene = Scene(page, operator(), Planes(photo), FOR_THE_EYE)
-    without = adaptive.with_every_row(scene, page.header.steps[0])
+    without = adaptive.with_every_row({scene: page.header.steps[0]})[0]
     assert 1 < len(page.values.coded) / len(without.values.coded) < 1.03
