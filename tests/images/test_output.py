@@ -2,6 +2,7 @@
 
 from io import BytesIO
 
+import imagecodecs
 import numpy as np
 import pytest
 from conftest import psnr
@@ -36,6 +37,16 @@ def test_opaque_alpha_is_no_loss(small, name, channels, dtype):
     image[5, 5, -1] -= 1
     with pytest.raises(FormatError, match="alpha"):
         round_trip(image, name)
+
+
+@pytest.mark.parametrize("dtype", ["u1", "u2"])
+@pytest.mark.parametrize("shape", [(1, 1, 1), (5, 7, 2), (7, 5, 3), (600, 500, 4)])
+def test_libpng_reads_back_what_is_written(shape, dtype):
+    samples = np.random.default_rng(0).integers(np.iinfo(dtype).max, size=shape, dtype=dtype)
+    colours = samples[..., :3] if shape[2] > 2 else samples[..., 0]
+    picture = Picture(colours, None if shape[2] % 2 else samples[..., -1])
+    read = imagecodecs.png_decode(write_pictures([picture], "png"))
+    np.testing.assert_array_equal(np.atleast_3d(read), samples, strict=True)
 
 
 def test_an_extra_channel_is_never_taken_for_opaque(small):
