@@ -11,19 +11,20 @@ The *excess* is the part of a residual that lies outside those intervals.
 
 from collections.abc import Sequence
 from functools import cache, reduce
-from itertools import chain, pairwise
+from itertools import chain
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ccs_cli.operators.arrays import rows_first, rows_last, times
-from ccs_cli.operators.lattice import CELL, Lattice, lattice_matrices
+from ccs_cli.operators.arrays import padded, rows_first, rows_last, times
+from ccs_cli.operators.lattice import CELL, full_lattice
+from ccs_cli.operators.mixing import BANDS
 from ccs_cli.sensing.sensor import Measurements
 
-# The edges of the lattice's bands whose power is watched. The rows before them are too coarse.
-_BAND_EDGES = 6, 11, 19, 30, 43, 60, 81, 106, 135, 170, 211, 256
+# The lattice's bands whose power is watched. The rows before them are too coarse.
+_WATCHED_BANDS = BANDS[3:]
 # Those of the bands that are watched in chroma. In coarser ones, even photos have a flat spectrum.
 _CHROMA_BANDS = slice(3, None)
 
@@ -47,22 +48,15 @@ _CONTRAST_FLOOR = 100.0  # grey levels², added to a cell's variance for the sam
 
 @cache
 @torch.inference_mode(False)
-def _lattice_on(device: torch.device) -> Lattice:
-    """The lattice, whose matrices are uploaded once for each device."""
-    return Lattice(*(torch.tensor(matrix, device=device) for matrix in lattice_matrices()))
-
-
-@cache
-@torch.inference_mode(False)
 def _band_averages(rows: int, device: torch.device) -> Tensor:
     """A matrix (rows, 2 × bands) that averages each band, and then the rows before each band.
 
     Row 0 is a cell's brightness, and is left out.
     """
     row = torch.arange(rows)
-    bands = [(start, stop) for start, stop in pairwise(_BAND_EDGES) if start < rows]
-    within = [(row >= start) & (row < stop) for start, stop in bands]
-    before = [(row >= 1) & (row < start) for start, _ in bands]
+    bands = [band for band in _WATCHED_BANDS if band.start < rows]
+    within = [(row >= band.start) & (row < band.stop) for band in bands]
+    before = [(row >= 1) & (row < band.start) for band in bands]
     members = torch.stack(within + before, 1)
     return (members / members.sum(0)).to(device)
 
@@ -92,6 +86,7 @@ def _ordered_scores(residual: Tensor, measured: Measurements, is_chroma: bool) -
     """The failure scores, (n, 1, h, w), for an operator whose rows go from coarse to fine."""
     variance = (measured.step * measured.cell_factors) ** 2 / 12 + measured.noise**2
     rises, last_band = _band_rises(measured.values, variance)
+    # A row that was not taken is about as large as the last band, or as the adaptive threshold.
     unmeasured_power = torch.where(measured.fixed_rows > 0, last_band, measured.threshold**2)
     linear_error = CELL**2 * (variance + unmeasured_power + _POWER_FLOOR)
     contradiction = _local_energy(measured.excess(residual)) / (_MAX_EXCESS * linear_error)
@@ -110,16 +105,15 @@ def _ordered_scores(residual: Tensor, measured: Measurements, is_chroma: bool) -
 def _unordered_scores(excess: Tensor, measured: Measurements, find_patterns: bool) -> list[Tensor]:
     """Maps of failure scores for any other operator with cells. They may differ in size.
 
-    Its rows show no spectrum, so the lattice's coefficients of the linear image stand in.
+    Its rows show no spectrum, so the lattice's coefficients of the linear image stand in. With
+    `find_patterns`, a second map marks fine patterns, whose power rises with frequency.
     """
     excess_energy = _local_energy(excess)
     limit = _MAX_EXCESS_OVER_CONTRAST * excess.shape[1]
     if not find_patterns and (excess_energy < limit * _CONTRAST_FLOOR).all():
         return []
     linear = measured.operator.initial(measured.values)
-    below, beside = (-side % CELL for side in linear.shape[1:])
-    padded = F.pad(linear, (0, beside, 0, below), mode="replicate")
-    coefficients = _lattice_on(linear.device).sense(padded)
+    coefficients = full_lattice().sense(padded(linear, CELL, "replicate"))
     contrast = F.interpolate(_local_energy(coefficients[:, 1:]) / CELL**2, excess.shape[2:])
     contradiction = excess_energy / (limit * (contrast + _CONTRAST_FLOOR + measured.sigma**2))
     if not find_patterns:
@@ -135,11 +129,11 @@ def _failure_scores(
     operator: Any = measured.operator
     if not operator.on_grid:  # a measurement of the whole scene has no place in the plane
         return []
-    lacks_rows = measured.fixed_rows + measured.threshold
-    if is_chroma and lacks_rows.any():  # then luma is the better judge
+    # Chroma is judged by itself only if adaptive sensing took all its rows. Else luma tells more.
+    if is_chroma and (measured.fixed_rows + measured.threshold).any():
         return []
     is_ordered = operator.grid.ordered
-    if spoils_patterns and is_ordered and operator.rows > _BAND_EDGES[0]:
+    if spoils_patterns and is_ordered and operator.rows > _WATCHED_BANDS[0].start:
         return [_ordered_scores(residual, measured, is_chroma)]
     find_patterns = spoils_patterns and not is_ordered
     return _unordered_scores(measured.excess(residual), measured, find_patterns)
@@ -177,7 +171,8 @@ def make_consistent(
     consistent = []
     for index, plane in enumerate(planes):
         estimate, residual = estimates[index], residuals[index]
-        if own_shares := (list(chain(*shares)) if index > 0 else shares[0]):
+        own_shares = list(chain(*shares)) if index > 0 else shares[0]
+        if own_shares:
             linear = plane.operator.initial(plane.values)
             estimate = torch.lerp(estimate, linear, reduce(torch.maximum, own_shares))
             residual = _residual(estimate, plane)

@@ -48,7 +48,7 @@ def upload(plane: Measurements, device: torch.device) -> Measurements:
 
 @lru_cache(4)  # one for each plane of a colour image, and one for held-out readings
 def _orthonormalised(operator: Operator, noise: float, weighted: bool) -> Orthonormalised:
-    """It is cached, as a large matrix takes long."""
+    """`Operator.orthonormalised`, cached because a large matrix takes long."""
     return operator.orthonormalised(noise, weighted)
 
 
@@ -59,12 +59,16 @@ def in_orthonormal_rows(measured: Measurements, weighted: bool) -> tuple[Operato
     """
     sigmas = measured.sigma.mean((1, 2, 3))
     mean_sigma = sigmas.mean().item()
+    # The batch shares one operator, made for its mean sigma. Each plane's sigma scales alike.
     operator, combine, usual_sigma = _orthonormalised(measured.operator, mean_sigma, weighted)
     return operator, combine(measured.values), sigmas / (mean_sigma or 1) * usual_sigma
 
 
 def has_directions(operator: Operator) -> bool:
-    """Says whether the operator has an orthonormal form with a number for each direction."""
+    """Says whether the operator can list its directions, so that some can be held out.
+
+    Any other operator is made orthonormal only as a whole, by a `RowSpace`.
+    """
     return operator.orthonormal or operator.senses_cells_apart
 
 
@@ -101,9 +105,10 @@ class Estimator(Reconstructor):
         return upload(plane, self.device)
 
     def trial(self, measured: Measurements, known: Tensor) -> Tensor:
-        """A quick estimate of one plane from the `known` ones of its `directions_of`.
+        """A quick estimate of one batch of planes, with some of their directions held out.
 
-        Unless a decoder `predicts`, this is the image of least norm that has those measurements.
+        `known` is false for those, and has the rows of `directions_of`. Unless a decoder
+        `predicts`, the estimate is the image of least norm that has the other measurements.
         """
         operator, combine, _ = directions_of(measured, noise=0.0)
         return operator.correction(combine(measured.values), lambda residual: residual * known)
@@ -179,9 +184,8 @@ class Network(nn.Module, ABC):
         """
         operator = self.operator.first(rows)
         side -= side % operator.grid.block
-        one = torch.ones(1, 1, 1, 1, device="meta")
-        y = one.new_empty(1, rows, *operator.grid.cells(side, side))
-        blank = Measurements(operator, y, one.bool(), one, one, one, one, one.bool())
+        y = torch.empty(1, rows, *operator.grid.cells(side, side), device="meta")
+        blank = Measurements.unrounded(operator, y, noise=y.new_ones(1, 1, 1, 1))
         self.reconstruct([blank], fast=False, low_precision=False)
         return side**2
 

@@ -117,7 +117,7 @@ class Weights:
 
     def operator_tensors(self) -> Tensors:
         """Reads only the tensors that define the operator, which is all that an encoder needs."""
-        return self.tensors(_OPERATOR_PREFIXES[0]) or self.tensors(_OPERATOR_PREFIXES[-1])
+        return self.tensors("kernel") or self.tensors("sensing.")
 
     def checksum(self) -> str:
         """A short hash of the whole file, by which results say which weights they used."""
@@ -127,7 +127,7 @@ class Weights:
 def _operator_prefix(names: Iterable[str]) -> str:
     """How the names of the tensors that define the operator begin."""
     found = (start for start in _OPERATOR_PREFIXES if any(x.startswith(start) for x in names))
-    return next(found, _OPERATOR_PREFIXES[-1])
+    return next(found, "sensing.")
 
 
 def operator_digest(tensors: Tensors) -> str:
@@ -167,7 +167,7 @@ def _stored(name: str, array: np.ndarray, storage: Storage) -> Tensors:
         return {name: array}
     if storage == "float16" or peak.mean() >= _MAX_PEAK_OVER_RMS * array.std():
         return {name: array.astype(np.float16)}
-    scale = np.maximum(peak / 127, np.float32(1e-12))
+    scale = np.maximum(peak / 127, np.float32(1e-12))  # 127 is the largest int8; never 0
     return {name: np.rint(array / scale).astype(np.int8), f"{name}:scale": scale}
 
 

@@ -25,7 +25,7 @@ def as_numpy(array: Any) -> np.ndarray:
     return array.numpy(force=True) if hasattr(array, "detach") else np.asarray(array)
 
 
-def _kept_tensor(constant: np.ndarray, dtype: Any, device: Any) -> Array:
+def _cached_tensor(constant: np.ndarray, dtype: Any, device: Any) -> Array:
     """`constant` as a tensor. It is converted and uploaded once, even if it is a fresh view."""
     address = constant.ctypes.data
     key = address, constant.shape, constant.strides, constant.dtype, dtype, device
@@ -49,7 +49,7 @@ def like(constant: Array, x: Array) -> Array:
     if isinstance(x, np.ndarray):
         return np.asarray(constant, x.dtype)
     if isinstance(constant, np.ndarray):
-        return _kept_tensor(constant, x.dtype, x.device)
+        return _cached_tensor(constant, x.dtype, x.device)
     return library(x).as_tensor(constant, dtype=x.dtype, device=x.device)
 
 
@@ -57,13 +57,13 @@ def gather(x: Array, indices: np.ndarray) -> Array:
     """`x[..., indices]`, for constant indices."""
     if isinstance(x, np.ndarray):
         return x.take(indices, -1)
-    return x.index_select(-1, _kept_tensor(indices, None, x.device))
+    return x.index_select(-1, _cached_tensor(indices, None, x.device))
 
 
 def scatter(x: Array, indices: np.ndarray, length: int) -> Array:
     """The transpose of `gather`: (..., length), with `x` at the `indices` and 0 elsewhere."""
     scattered = zeros_as(x, *x.shape[:-1], length)
-    places = indices if isinstance(x, np.ndarray) else _kept_tensor(indices, None, x.device)
+    places = indices if isinstance(x, np.ndarray) else _cached_tensor(indices, None, x.device)
     scattered[..., places] = x
     return scattered
 
@@ -73,7 +73,7 @@ def zeros_as(x: Array, *shape: int) -> Array:
     return np.zeros(shape, x.dtype) if isinstance(x, np.ndarray) else x.new_zeros(shape)
 
 
-def _is_multiplied_roughly(x: Array) -> bool:
+def _has_reduced_precision(x: Array) -> bool:
     """Whether the program has told torch to multiply this float32 tensor in TF32 or bfloat16."""
     torch = library(x)
     if torch is np or x.dtype != torch.float32 or torch.compiler.is_compiling():
@@ -86,7 +86,7 @@ def _is_multiplied_roughly(x: Array) -> bool:
 
 def matmul(first: Array, second: Array) -> Array:
     """`first @ second`, in full precision whatever `torch.set_float32_matmul_precision` says."""
-    if _is_multiplied_roughly(first):
+    if _has_reduced_precision(first):
         return (first.double() @ second.double()).float()
     return first @ second
 
@@ -97,11 +97,12 @@ def separable(down: np.ndarray, planes: Array, across: np.ndarray) -> Array:
 
 
 def _onednn_product(x: Array, matrix: Array) -> Array:
+    """`x @ matrix` by oneDNN, the library of fast CPU kernels that torch includes."""
     return library(x).ops.mkldnn._linear_pointwise(x, matrix.T.contiguous(), None, "none", [], "")
 
 
-def passes_trial(kernel: Callable[[], Array], expected: Array, tolerance: float) -> bool:
-    """Whether one of torch's private kernels for x86 exists and gives the `expected` result.
+def kernel_works(kernel: Callable[[], Array], expected: Array, tolerance: float) -> bool:
+    """Whether one of torch's private kernels for x86 exists, and gives the `expected` result.
 
     Any release of torch may change or drop those kernels. `tolerance` is a relative error.
     """
@@ -118,7 +119,7 @@ def passes_trial(kernel: Callable[[], Array], expected: Array, tolerance: float)
 def has_onednn_product() -> bool:
     """Whether oneDNN's matrix product can be used on this machine."""
     x = sys.modules["torch"].linspace(-1, 2, 16, device="cpu").view(4, 4)
-    return passes_trial(lambda: _onednn_product(x, x), x @ x, 1e-5)
+    return kernel_works(lambda: _onednn_product(x, x), x @ x, 1e-5)
 
 
 def _suits_onednn(x: Array) -> bool:
@@ -127,7 +128,7 @@ def _suits_onednn(x: Array) -> bool:
     if torch is np or not (x.is_cpu and torch.is_inference_mode_enabled()):
         return False
     is_float32 = x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    return is_float32 and not _is_multiplied_roughly(x) and has_onednn_product()
+    return is_float32 and not _has_reduced_precision(x) and has_onednn_product()
 
 
 def times(x: Array, matrix: Array) -> Array:
@@ -163,6 +164,12 @@ def rows_first(y: Array) -> Array:
 def rows_last(y: Array) -> Array:
     """A view of (..., rows, h, w) as (..., h, w, rows)."""
     return library(y).moveaxis(y, -3, -1)
+
+
+def padded(planes: Array, multiple: int, mode: str = "constant") -> Array:
+    """A tensor (n, H, W), padded below and on the right until its sides are a `multiple`."""
+    below, beside = (-side % multiple for side in planes.shape[1:])
+    return library(planes).nn.functional.pad(planes, (0, beside, 0, below), mode)
 
 
 def mirror(x: Array, width: int) -> Array:

@@ -22,18 +22,21 @@ MOST_NOISE = 32.0
 _MOST_ITERATIONS = 40
 # It stops earlier once no measurement is off by this many grey levels.
 _TOLERANCE = 0.1
-# The largest value of a usual plane, in grey levels, for which that tolerance was chosen.
+# That tolerance suits planes whose largest value is about this many grey levels.
 _USUAL_PEAK = 255.0
 # Keeps a plane of zeros from being divided by 0.
 _TINY = 1e-20
 
 
 class LatticeForm(NamedTuple):
-    """An orthonormal operator as it acts on the lattice's coefficients, (n, 256, h, w)."""
+    """An orthonormal operator as it acts on the lattice's coefficients, (n, 256, h, w).
+
+    The general decoder works on those, so this form saves it going back to pixels for each Φ.
+    """
 
     coverage: np.ndarray  # (256,): the share of each of the lattice's rows that is measured
     regions: list[tuple[slice, slice]]  # cells, down and across, that are sensed apart from others
-    coefficients: Callable[[Array], Array]  # those of Φᵀy, for the whole plane, from y
+    coefficients: Callable[[Array], Array]  # takes y to the coefficients of Φᵀy, for the plane
     projections: Sequence[Callable[[Array], Array]]  # for each region, ΦᵀΦ on its coefficients
 
 
@@ -48,16 +51,17 @@ class Orthonormalised(NamedTuple):
 class Operator(ABC):
     """A linear map y = Φx, for float numpy arrays and torch tensors. Gradients pass through it.
 
-    A subclass needs only `sense` and `adjoint`. With the rest, it can say what else it is.
+    A subclass needs only `sense` and `adjoint`. It may override the rest, to be decoded faster
+    or better.
     """
 
     orthonormal = False  # whether ΦΦᵀ is the identity
     rows = 0  # measurements in each cell; 0 if the operator does not say
     on_grid = False  # whether y's last axes are cells, so that a residual has a place in the plane
     senses_cells_apart = False  # whether each measurement sees its own cell and nothing else
+    shape: Sides  # of a cell in pixels, if it senses cells apart
     mixes_bands = False  # whether it is a global GSM, which takes a share of every size of detail
-    shape: Sides  # of such a cell, in pixels
-    has_low_rows = False  # whether the first rows hold a coarse picture, in cells of 16 pixels
+    has_low_rows = False  # whether its first rows alone give a thumbnail, in cells of 16 pixels
     shares: tuple[int, ...] = ()  # for a file's header: how much of each band is kept, if any
     kernel: Array = None  # the operator as one (rows, 48, 48) kernel at stride 16, if it is one
 
@@ -106,7 +110,7 @@ class Operator(ABC):
         """The same sensing with orthonormal rows. `noise` is the sigma of the measurements.
 
         Directions that are far noisier than most are left out. If `weighted`, they are instead
-        shortened until their noise is the usual one.
+        scaled down until their noise is the median one, so some rows are shorter than 1.
         """
         if self.orthonormal:
             return Orthonormalised(self, lambda y: y, noise)
@@ -132,8 +136,8 @@ class Operator(ABC):
             residual,
             _MOST_ITERATIONS,
             batch_axes=1,
-            has_converged=lambda left: abs(excess_of(left)).max() < _TOLERANCE,
-            back_project=lambda left: self.adjoint(excess_of(left)),
+            has_converged=lambda rest: abs(excess_of(rest)).max() < _TOLERANCE,
+            back_project=lambda rest: self.adjoint(excess_of(rest)),
         ).x
 
 
@@ -175,9 +179,9 @@ class GridOperator(Operator, Family):
     def operators(self, ratio: Fraction | None, shape: Sides, planes: int) -> Sequence[Any]:
         if ratio and self.grid.ordered:
             return [self.first(rows) for rows in share_rows(ratio, planes)]
-        own = Fraction(self.rows, self.grid.cell_area(*shape))
-        if ratio and ratio < own:
-            raise ModelError(f"these weights sense at {own}, which is more than {ratio}")
+        own_ratio = Fraction(self.rows, self.grid.cell_area(*shape))
+        if ratio and ratio < own_ratio:
+            raise ModelError(f"these weights sense at {own_ratio}, which is more than {ratio}")
         return [self] * planes
 
     def operator_of(self, header: Header, plane: int) -> "GridOperator":
@@ -208,7 +212,7 @@ class GridOperator(Operator, Family):
         block, stride = self.grid.block, self.grid.stride
         corner = self.margin + block  # of that cell, in pixels
         cells = (2 * corner + block) // stride
-        around = slice(block, block + stride + 2 * self.margin)
+        around = slice(block, block + stride + 2 * self.margin)  # the cell and its margin
         patterns = []
         for row in range(self.rows):
             impulse = np.zeros((self.rows, cells, cells), np.float32)

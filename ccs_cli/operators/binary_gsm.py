@@ -10,7 +10,6 @@ training photos.
 
 import math
 from functools import lru_cache
-from hashlib import shake_128
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -20,13 +19,14 @@ from ccs_cli.container.header import Grid
 from ccs_cli.errors import OptionError
 from ccs_cli.limits import spell
 from ccs_cli.operators.arrays import Array, Sides, gather, like, matmul, separable
+from ccs_cli.operators.seeded import random_numbers, signs_of
 from ccs_cli.operators.transform import PAIRS, SIGNED, Patterns, Transform
 from ccs_cli.operators.walsh import walsh_matrix, walsh_order, walsh_variances
 
 _SHORTEST_SIDE = 16  # of a scene, in pixels
 _SQUARE_SIDE = 16  # pixels; a scene with a side of 16 has squares of 8
-# The first code of every band comes at a finite turn, and so does the last, as if the share of
-# codes that are taken ran from 1/32 below 0 to 1/32 above 1.
+# Patterns are sorted by their *turn*, which grows with the odds p / (1 - p) of the share p of their
+# channel's codes that come before. Adding one over this to p and to 1 - p keeps the odds finite.
 _OVERSHOOT_DIVISOR = 32
 # Pixels. A scene up to this size has few calm parts, so its fine functions wait longer.
 _SMALL_SCENE = 64 * 64
@@ -42,7 +42,7 @@ class _Layout(NamedTuple):
     side: int  # of a square, in pixels
     sources: np.ndarray  # where a channel's values lie in the plane of the squares' coefficients
     inverse: np.ndarray  # the inverse of that permutation
-    signs: np.ndarray
+    signs: np.ndarray  # ±1: how a channel shows its function in each square
     order: np.ndarray  # the channel and code of each pattern in turn, as a flat index
     functions: list[np.ndarray]  # for each band, its functions (u, v) as u × side + v
 
@@ -65,12 +65,13 @@ def _band_edges(count: int) -> list[int]:
 
 @lru_cache(4)
 def _layout(shape: Sides) -> _Layout:
+    """Follows the numbered steps in formats/matrices.md, and uses its names."""
     height, width = shape
     side = min(_SQUARE_SIDE, min(shape) // 2)
     grid = height // side, width // side
     squares = math.prod(grid)
-    stream = shake_128(f"ccs gsm {height} {width}".encode()).digest(8 * height * width)
-    for_functions, for_codes = np.frombuffer(stream, "<u4").reshape(2, side**2, squares)
+    numbers = random_numbers(f"ccs gsm {height} {width}", 2 * height * width, "<u4")
+    for_functions, for_codes = numbers.reshape(2, side**2, squares)
 
     rarities = _rarities(side)
     ranked = rarities.argsort(kind="stable")
@@ -82,10 +83,10 @@ def _layout(shape: Sides) -> _Layout:
         rarity_of_channel[band] = rarities[ranked[(band.start + band.stop) // 2]]
     top, left = side * np.indices(grid).reshape(2, -1)
     sources = ((top + functions // side) * width + left + functions % side).ravel()
-    signs = np.where(for_functions & 1, np.float32(-1), np.float32(1))
+    signs = signs_of(for_functions)
     codes = for_codes.argsort(1, kind="stable")
 
-    # The odds of the share of a channel's codes that are taken, times its delay, give its turn.
+    # A pattern's turn is its odds times its channel's delay, so rare functions come late.
     share = _OVERSHOOT_DIVISOR * np.arange(squares) + _OVERSHOOT_DIVISOR // 2
     odds = (share + squares) / (_OVERSHOOT_DIVISOR * squares - share + squares)
     delays = np.sqrt(rarity_of_channel)
@@ -103,6 +104,8 @@ def _layout(shape: Sides) -> _Layout:
 
 
 class _BinaryTransform(Transform):
+    """Two Walsh transforms, within the squares and across them, with a shuffle between."""
+
     mixes_bands = True
 
     def __init__(self, shape: Sides, rows: int, grid: Grid) -> None:
@@ -120,9 +123,8 @@ class _BinaryTransform(Transform):
     def _across_squares(self, channels: Array) -> Array:
         """The Walsh transform of each channel, flattened: (n, pixels). It is its own inverse."""
         down, across = map(walsh_matrix, self.squares)
-        return separable(down, channels.reshape(-1, *self.squares), across).reshape(
-            len(channels), -1
-        )
+        by_code = separable(down, channels.reshape(-1, *self.squares), across)
+        return by_code.reshape(len(channels), -1)
 
     def transform(self, planes: Array) -> Array:
         channels = gather(self._within_squares(planes), self.layout.sources)
@@ -135,7 +137,7 @@ class _BinaryTransform(Transform):
         return planes.reshape(coefficients.shape)
 
     def variances(self, slope: float) -> np.ndarray:
-        """A function of the squares spans a rectangle of the scene's own Walsh functions."""
+        """Each function gets the mean variance of the scene's Walsh patterns that repeat it."""
         side, (down, across) = self.layout.side, self.squares
         of_scene = walsh_variances(self.shape, slope).reshape(side, down, side, across)
         of_function = of_scene.mean((1, 3)).ravel()
@@ -146,7 +148,7 @@ class _BinaryTransform(Transform):
 
 
 class BinaryGSM(Patterns):
-    """Its patterns have one order, and are shown as Walsh's are."""
+    """The kind `gsm`. It has one ordering, and is shown as ±1, as 0 and 1, or in pairs."""
 
     @classmethod
     def checked_options(

@@ -1,7 +1,7 @@
 """One dense matrix on every cell, and the best linear estimate from its measurements."""
 
 import math
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,61 +16,52 @@ from ccs_cli.operators.arrays import (
     matmul,
     rows_last,
 )
-from ccs_cli.operators.cells import LEAST_LENGTH, USUAL_ERROR, CellOperator, Decomposition, grid_of
+from ccs_cli.operators.cells import LEAST_GAIN, USUAL_ERROR, CellOperator, Decomposition, grid_of
 from ccs_cli.operators.modulation import Modulation, is_orthonormal, recognise
 from ccs_cli.operators.prior import PHOTO_SLOPE, PHOTO_SPREAD, cosine_powers, filtered
 
-# Up to this many rows are factorised in a moment. More are first searched for a short cut.
-FEW_ROWS = 1024
+# A matrix with up to this many rows is factorised in a moment. For a larger one, we first test
+# whether its rows are orthogonal patterns, which need no factorisation.
+_FEW_ROWS = 1024
 # The least singular value, over the largest, that float64 resolves in the product AAᵀ.
 _LEAST_SINGULAR_RATIO = 1e-7
 
 
-class Spectrum(NamedTuple):
-    """The eigendecomposition of ACAᵀ, for M rows A and cells of covariance C."""
+class WienerFilter(NamedTuple):
+    """The best linear estimator for M rows A, and cells of covariance C, at any level of noise.
+
+    It is held as the eigendecomposition of ACAᵀ.
+    """
 
     vectors: Array  # (M, M): the eigenvectors U, as columns
     powers: Array  # (M,): the eigenvalues
-    lift: Array  # (M, pixels): UᵀAC, which takes each eigenvector back to a cell
+    to_pixels: Array  # (M, pixels): UᵀAC, which takes each eigenvector back to a cell
 
 
-def spectrum(unit_rows: np.ndarray, block: int | Sides, slope: float) -> Spectrum:
-    """The spectrum for scenes whose power falls with `slope`, where 0 is white.
+def wiener_filter(unit_rows: np.ndarray, shape: Sides, slope: float) -> WienerFilter:
+    """The filter for cells of `shape` whose power falls as frequency^-slope.
 
     Combinations of rows that measure nothing add nothing to an estimate.
     """
-    shape = block if isinstance(block, tuple) else (block, block)
     rows = unit_rows.astype(np.float64)
     rows_by_covariance = filtered(rows, cosine_powers(shape, slope))
     powers, vectors = np.linalg.eigh(rows_by_covariance @ rows.T)
     vectors = vectors.astype(np.float32)
-    measured = np.linalg.norm(vectors.T @ unit_rows, axis=1) > LEAST_LENGTH
-    lift = vectors.T.astype(np.float64) @ rows_by_covariance
-    lift[~measured] = 0
+    measured = np.linalg.norm(vectors.T @ unit_rows, axis=1) > LEAST_GAIN
+    to_pixels = vectors.T.astype(np.float64) @ rows_by_covariance
+    to_pixels[~measured] = 0
     powers[~measured] = 1
-    return Spectrum(vectors, powers.astype(np.float32), lift.astype(np.float32))
+    return WienerFilter(vectors, powers.astype(np.float32), to_pixels.astype(np.float32))
 
 
-def estimate(y: Array, of_rows: Spectrum, block: int | Sides, noise_share: Array) -> Array:
+def wiener_estimate(y: Array, wiener: WienerFilter, shape: Sides, noise_share: Array) -> Array:
     """The linear estimate CAᵀ(ACAᵀ + `noise_share`)⁻¹y: (..., M, h, w) to (..., H, W).
 
     `noise_share` is the variance of the measurements' errors over that of a pixel.
     """
-    vectors, powers, lift = (like(part, y) for part in of_rows)
+    vectors, powers, to_pixels = (like(part, y) for part in wiener)
     weights = matmul(rows_last(y), vectors) / (powers + noise_share)
-    return from_cells(matmul(weights, lift), block)
-
-
-def singular(rows: np.ndarray, least: float = 0.0) -> tuple[np.ndarray, np.ndarray]:
-    """The left singular vectors of float64 rows, as columns, and the singular values.
-
-    Those with values up to `least` are left out.
-    """
-    is_tall = len(rows) > rows.shape[1]
-    powers, vectors = np.linalg.eigh(rows.T @ rows if is_tall else rows @ rows.T)
-    kept = powers > max(least**2, _LEAST_SINGULAR_RATIO**2 * powers[-1], 0)
-    vectors, lengths = vectors[:, kept], np.sqrt(powers[kept])
-    return rows @ vectors / lengths if is_tall else vectors, lengths
+    return from_cells(matmul(weights, to_pixels), shape)
 
 
 class BlockOperator(CellOperator):
@@ -92,11 +83,11 @@ class BlockOperator(CellOperator):
 
     @cached_property
     def orthogonal(self) -> "tuple[BlockOperator, Modulation | None] | None":
-        """The short cut for many rows that come from an orthonormal basis; else None.
+        """The orthonormal basis behind a large matrix, and how its rows show that basis.
 
-        It is that basis, and how the rows follow from it. The latter is None if they are the basis.
+        The second is None if the rows are the basis. A small matrix, or any other, gives None.
         """
-        if self.rows <= FEW_ROWS:
+        if self.rows <= _FEW_ROWS:
             return None
         if is_orthonormal(self.matrix):
             return self, None
@@ -105,44 +96,52 @@ class BlockOperator(CellOperator):
 
     @cached_property
     def _svd(self) -> tuple[np.ndarray, np.ndarray, "BlockOperator"]:
-        """The singular value decomposition: U, the singular values, and Vᵀ as an operator."""
+        """The singular value decomposition: U, the singular values, and Vᵀ as an operator.
+
+        Directions that hold only rounding errors are left out.
+        """
         rows = self.matrix.astype(np.float64)
-        vectors, lengths = singular(rows, LEAST_LENGTH)
-        basis = (vectors / lengths).T @ rows
-        return vectors, lengths, BlockOperator(basis.astype(np.float32), self.shape)
+        is_tall = len(rows) > rows.shape[1]
+        powers, vectors = np.linalg.eigh(rows.T @ rows if is_tall else rows @ rows.T)
+        kept = powers > max(LEAST_GAIN**2, _LEAST_SINGULAR_RATIO**2 * powers[-1])
+        gains = np.sqrt(powers[kept])
+        vectors = rows @ vectors[:, kept] / gains if is_tall else vectors[:, kept]
+        basis = (vectors / gains).T @ rows
+        return vectors, gains, BlockOperator(basis.astype(np.float32), self.shape)
 
     def decomposed(self, weights: np.ndarray | None = None) -> Decomposition:
         if self.orthogonal:
             basis, modulation = self.orthogonal
             if modulation:
+                weights = np.ones(self.rows) if weights is None else weights
                 return _decompose_shown(basis, modulation, weights)
             return super().decomposed(weights)
         if weights is not None:
             return self._decomposed_with(weights.astype(np.float32).tobytes(), weights.shape)
-        vectors, lengths, basis = self._svd
-        to_basis = vectors / lengths
-        return Decomposition(basis, lengths, lambda y: matmul(y, like(to_basis, y)))
+        vectors, gains, basis = self._svd
+        to_basis = vectors / gains
+        return Decomposition(basis, gains, lambda y: matmul(y, like(to_basis, y)))
 
     def _decompose_with(self, weight_bytes: bytes, shape: tuple[int, ...]) -> Decomposition:
         """`decomposed` for float32 weights of `shape`, which come as bytes for the cache's sake.
 
         All cells share the basis of the rows. Each set of weights rotates it in its own way.
         """
-        vectors, lengths, basis = self._svd
+        vectors, gains, basis = self._svd
         weights = np.frombuffer(weight_bytes, np.float32).reshape(shape)
-        rows_in_basis = vectors * lengths
+        rows_in_basis = vectors * gains  # (rows, directions)
         by_cell = weights.reshape(-1, self.rows)
         distinct, set_of_cell = np.unique(by_cell, axis=0, return_inverse=True)
-        powers = np.zeros((*shape[:-1], len(lengths)))
+        powers = np.zeros((*shape[:-1], len(gains)))
         rotations = []
         for index, cell_weights in enumerate(distinct):
             cells = np.flatnonzero(set_of_cell == index)
             weighted = cell_weights[:, None] * rows_in_basis
             eigenvalues, rotation = np.linalg.eigh(weighted.T @ weighted)
-            powers.reshape(-1, len(lengths))[cells] = eigenvalues
+            powers.reshape(-1, len(gains))[cells] = eigenvalues
             rotations.append((cells, rotation.astype(np.float32)))
         rotated = _Rotated(basis, rotations)
-        measured = powers > LEAST_LENGTH**2
+        measured = powers > LEAST_GAIN**2
         inverse_powers = 1 / np.where(measured, powers, np.inf)
 
         def coefficients(y: Array) -> Array:
@@ -153,36 +152,37 @@ class BlockOperator(CellOperator):
         return Decomposition(rotated, np.sqrt(powers * measured), coefficients)
 
     @cached_property
-    def for_photos(self) -> Spectrum:
-        """The spectrum of the rows for photographs."""
-        return spectrum(self.matrix, self.shape, PHOTO_SLOPE)
+    def for_photos(self) -> WienerFilter:
+        """The best linear estimator for photographs."""
+        return wiener_filter(self.matrix, self.shape, PHOTO_SLOPE)
 
     @property
     def _has_closed_form(self) -> bool:
         """Whether the linear estimate is found sooner by factorising than by iterating."""
-        return self.rows <= FEW_ROWS or not (self.orthogonal or self.rows > self.matrix.shape[1])
+        is_tall = self.rows > self.matrix.shape[1]
+        return self.rows <= _FEW_ROWS or not (self.orthogonal or is_tall)
 
     def noise_gain(self) -> float:
         if not self._has_closed_form:
             return super().noise_gain()
-        _, powers, lift = self.for_photos
-        gains = np.linalg.norm(lift, axis=1) / (powers + (USUAL_ERROR / PHOTO_SPREAD) ** 2)
-        return float(np.sqrt(np.mean(gains**2)))
+        _, powers, to_pixels = self.for_photos
+        by_row = np.linalg.norm(to_pixels, axis=1) / (powers + (USUAL_ERROR / PHOTO_SPREAD) ** 2)
+        return float(np.sqrt(np.mean(by_row**2)))
 
     def initial(self, y: Array, noise: float = 0.0) -> Array:
         if not self._has_closed_form:
             return super().initial(y, noise)
         noise_share = (noise**2 + USUAL_ERROR**2) / PHOTO_SPREAD**2
-        return estimate(y, self.for_photos, self.shape, noise_share)
+        return wiener_estimate(y, self.for_photos, self.shape, noise_share)
 
 
 def _decompose_shown(
-    basis: BlockOperator, modulation: Modulation, weights: np.ndarray | None
+    basis: BlockOperator, modulation: Modulation, weights: np.ndarray
 ) -> Decomposition:
     """The decomposition of rows that are a projector's way to show an orthonormal `basis`."""
-    each = np.ones(modulation.mean_gains.size) if weights is None else weights
-    _, lengths = modulation.solve(each, each)
-    return Decomposition(basis, lengths, lambda y: like(modulation.solve(as_numpy(y), each)[0], y))
+    solve = partial(modulation.solve, weights=weights)
+    _, gains = solve(weights)  # these do not depend on the readings, so any will do
+    return Decomposition(basis, gains, lambda y: like(solve(as_numpy(y))[0], y))
 
 
 class _Rotated(CellOperator):

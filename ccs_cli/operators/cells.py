@@ -1,8 +1,8 @@
 """Operators that sense each cell of a plane by itself. A cell is a block, or the whole scene.
 
 By its singular value decomposition, any such operator is an orthonormal basis whose directions
-are measured more or less precisely. Here, arrays that are called cells are (..., h, w, pixels),
-and their measurements are (..., h, w, rows).
+are measured more or less precisely. A direction's *gain* is its singular value. Here, arrays that
+are called cells are (..., h, w, pixels), and their measurements are (..., h, w, rows).
 """
 
 from abc import abstractmethod
@@ -18,8 +18,8 @@ from ccs_cli.operators.conjugate_gradient import conjugate_gradient
 from ccs_cli.operators.prior import PHOTO_SLOPE, PHOTO_SPREAD, cosine_powers, filtered
 
 WHOLE_SCENE = Grid(1, 0, ordered=False)
-# Rows have length 1. A direction with a singular value below this holds only rounding errors.
-LEAST_LENGTH = 1e-3
+# Rows have length 1. A direction with a gain below this holds only rounding errors.
+LEAST_GAIN = 1e-3
 # The error in grey levels that the linear estimate always allows for. It keeps nearly dependent
 # rows from amplifying what was rounded.
 USUAL_ERROR = 1.0
@@ -48,20 +48,24 @@ class Decomposition(NamedTuple):
 
     basis: "CellOperator"  # the directions, as orthonormal rows
     # The singular values, (..., rows). A direction's noise is a measurement's divided by its
-    # length, which is 0 if the direction is not seen.
-    lengths: np.ndarray
-    coefficients: Callable[[Array], Array]  # those in the basis, from the operator's measurements
+    # gain, which is 0 if the direction is not seen.
+    gains: np.ndarray
+    coefficients: Callable[[Array], Array]  # takes y to the scene's coefficients in the basis
 
 
-def _equalise_noise(lengths: np.ndarray, noise: float, weighted: bool) -> tuple[np.ndarray, float]:
-    """A factor for each direction that gives all about one noise; and the sigma of that noise."""
-    measured = lengths > 0
+def _equalise_noise(gains: np.ndarray, noise: float, weighted: bool) -> tuple[np.ndarray, float]:
+    """A factor for each direction that gives all about one noise; and the sigma of that noise.
+
+    `Operator.orthonormalised` explains `weighted`.
+    """
+    measured = gains > 0
     if not (noise and measured.any()):
         return measured.astype(np.float32), noise
     with np.errstate(divide="ignore"):
-        noises = noise / lengths
-    median, lowest = np.median(noises[measured]), np.percentile(noises[measured], 1)
-    limit = np.clip(_MOST_NOISE_RATIO * median, _HARMLESS_NOISE, PHOTO_SPREAD)
+        noises = noise / gains
+    # Noise as strong as a whole photo is too much, unless even the best directions come near it.
+    limit = np.clip(_MOST_NOISE_RATIO * np.median(noises[measured]), _HARMLESS_NOISE, PHOTO_SPREAD)
+    lowest = np.percentile(noises[measured], 1)
     kept = noises <= max(limit, _MOST_NOISE_RATIO * lowest)
     if not weighted:
         return kept.astype(np.float32), float(np.sqrt(np.mean(noises[kept] ** 2)))
@@ -95,7 +99,7 @@ class CellOperator(GridOperator):
         return from_cells(self.spread(rows_last(y)), self.shape)
 
     def covariance(self, powers: np.ndarray) -> Callable[[Array], Array]:
-        """Multiplication by ΦCΦᵀ, for scenes of covariance C whose cosines have those variances."""
+        """Multiplication by ΦCΦᵀ, for scenes whose cosines are independent, with those `powers`."""
         return lambda y: self.measure(filtered(self.spread(y), powers))
 
     def decomposed(self, weights: np.ndarray | None = None) -> Decomposition:
@@ -112,8 +116,8 @@ class CellOperator(GridOperator):
         return Weighted(self, weights, noise)
 
     def orthonormalised(self, noise: float, weighted: bool = False) -> Orthonormalised:
-        basis, lengths, coefficients = self.decomposed()
-        scales, usual_noise = _equalise_noise(lengths, noise, weighted)
+        basis, gains, coefficients = self.decomposed()
+        scales, usual_noise = _equalise_noise(gains, noise, weighted)
 
         def combine(y: Array) -> Array:
             return rows_first(coefficients(rows_last(y)) * like(scales, y))
@@ -122,8 +126,8 @@ class CellOperator(GridOperator):
         return Orthonormalised(scaled, combine, usual_noise)
 
     def noise_gain(self) -> float:
-        lengths = self.decomposed().lengths
-        wiener_gains = lengths / (lengths**2 + (USUAL_ERROR / PHOTO_SPREAD) ** 2)
+        gains = self.decomposed().gains
+        wiener_gains = gains / (gains**2 + (USUAL_ERROR / PHOTO_SPREAD) ** 2)
         return float(np.sqrt(np.mean(wiener_gains**2)))
 
     def initial(self, y: Array, noise: float = 0.0) -> Array:
@@ -134,40 +138,41 @@ class CellOperator(GridOperator):
 def _preconditioner(
     decomposition: Decomposition, powers: np.ndarray, variance: float, y: Array
 ) -> Callable[[Array], Array]:
-    """About (ACAᵀ + σ²)⁻¹. It is exact if the rows of A are cosines of one length."""
-    basis, lengths, _ = decomposition
+    """About (ACAᵀ + σ²)⁻¹. It is exact if the rows of A are cosines with one gain."""
+    basis, gains, _ = decomposition
     inverse = basis.covariance(1 / (powers + variance))
-    if (lengths == 1).all():
+    if (gains == 1).all():
         return inverse
     shape = _PROBES, *y.shape[-2:], powers.size
     white = np.random.default_rng(0).standard_normal(shape, np.float32)
     scenes = filtered(like(white, y), powers**0.5)
     signal = (basis.measure(scenes) ** 2).mean(0)
-    scales = ((signal + variance) / (like(lengths, y) ** 2 * signal + variance)) ** 0.5
+    scales = ((signal + variance) / (like(gains, y) ** 2 * signal + variance)) ** 0.5
     return lambda values: scales * inverse(scales * values)
 
 
 def _linear_estimate(decomposition: Decomposition, y: Array, noise: float) -> Array:
     """CAᵀ(ACAᵀ + σ²)⁻¹y in each cell, for the operator A and the covariance C of photographs."""
     basis = decomposition.basis
-    lengths = like(decomposition.lengths, y)
+    gains = like(decomposition.gains, y)
     powers = PHOTO_SPREAD**2 * cosine_powers(basis.shape, PHOTO_SLOPE)
     variance = noise**2 + USUAL_ERROR**2
     covariance = basis.covariance(powers)
-    measured = lengths * decomposition.coefficients(rows_last(y))
+    measured = gains * decomposition.coefficients(rows_last(y))
     solution, residual = conjugate_gradient(
-        lambda values: lengths * covariance(lengths * values) + variance * values,
+        lambda values: gains * covariance(gains * values) + variance * values,
         measured,
         _MOST_ITERATIONS,
         batch_axes=y.ndim - 1,
         precondition=_preconditioner(decomposition, powers, variance, y),
         has_converged=lambda residual: (residual**2).mean(-1).max() < _TOLERANCE**2 * variance,
     )
-    cells = filtered(basis.spread(lengths * solution), powers)
+    cells = filtered(basis.spread(gains * solution), powers)
     # In a large scene the powers span nine decades, and float32 leaves errors of a few grey levels
-    # in the lowest frequencies. They show as a gap between the true and the reported residual.
-    gap = measured - lengths * basis.measure(cells) - variance * solution - residual
-    cells = cells + basis.spread(gap * lengths / (lengths**2 + LEAST_LENGTH**2))
+    # in the lowest frequencies. They show as a gap between the true residual and the one that
+    # conjugate gradients report, so that gap is added back.
+    gap = measured - gains * basis.measure(cells) - variance * solution - residual
+    cells = cells + basis.spread(gap * gains / (gains**2 + LEAST_GAIN**2))
     return from_cells(cells, basis.shape)
 
 

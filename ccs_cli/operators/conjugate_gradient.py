@@ -46,7 +46,7 @@ def conjugate_gradient(
 
     x: Array = None
     direction: Array = None
-    energy: Array = None
+    energy: Array = None  # the gradient's squared length, as the preconditioner measures it
     residual = right_side
     for _ in range(iterations):
         if has_converged and has_converged(residual):
@@ -67,6 +67,6 @@ def conjugate_gradient(
             length = energy / (dot(direction, product) + _TINY)
         x = scaled(direction, length) if x is None else x + scaled(direction, length)
         residual = residual - scaled(product, length)
-    if x is None:
+    if x is None:  # it had converged at once
         x = 0 * (back_project(residual) if back_project else residual)
     return Solution(x, residual)

@@ -44,9 +44,9 @@ class RateRules:
     These defaults serve any operator, so files are trimmed without its weights or its matrix.
     """
 
-    # The default step is that for which step² × ratio is this share of the squared error of the
-    # linear image. Rounding then costs about 0.1 dB.
-    step_noise = 0.11
+    # The default step makes step² × ratio this share of the linear image's mean squared error.
+    # Rounding then costs about 0.1 dB.
+    rounding_share = 0.11
     # If set, a size in bytes is met at the ratio that gives each measurement this many bits.
     bits_per_measurement: float | None = None
 

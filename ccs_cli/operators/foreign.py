@@ -24,8 +24,8 @@ _DEAD_OUTPUT = 1e-6
 _TOLERANCE = 1e-3
 # Least squares take at most this many steps of conjugate gradients.
 _MOST_ITERATIONS = 30
-# Directions whose squared singular value is below the ridge count as hardly measured. Rows have
-# length 1, and this is the least ridge.
+# Least squares add a ridge to ΦᵀΦ, which damps directions whose squared singular value is below
+# it. This is the least ridge, for rows of length 1.
 _LEAST_RIDGE = 1e-4
 # The ridge for noise of 1 grey level. It falls with the variance of weaker noise.
 _NOISY_RIDGE = 0.02
@@ -80,7 +80,7 @@ def _maps_of_scipy(operator: Any, shape: Sides) -> tuple[_Map, _Map]:
 
 
 class Foreign(CellOperator):
-    """Another library's operator, with its rows divided by their usual `length`.
+    """Another library's operator, with its rows divided by their RMS `length`.
 
     A complex output counts as two real rows, and rows that measure nothing are left out.
     `is_batch` says whether the user's y counts frames along its first axis, and not its last.
@@ -96,12 +96,13 @@ class Foreign(CellOperator):
         self._output_count = outputs.shape[1]
         self._is_complex = np.iscomplexobj(outputs)
         sizes = np.abs(self._real(outputs)).max(0)
-        self._live = sizes > _DEAD_OUTPUT * sizes.max()
+        self._live = sizes > _DEAD_OUTPUT * sizes.max()  # the outputs that measure something
         if not self._live.any():
             raise FormatError("the operator gives only zeros or NaN, so it measures nothing")
         super().__init__(int(self._live.sum()), shape, WHOLE_SCENE)
         self.length = float(np.sqrt(np.mean(self._real(outputs)[:, self._live] ** 2)))
 
+        # The dot-product test: <Φx, z> must equal <x, Φᵀz>.
         sensed = self.measure(scenes[0])
         probe = sensed + random.standard_normal(self.rows)
         spread = self.spread(probe)

@@ -71,6 +71,7 @@ class Fourier(Patterns):
         cos, sin = np.cos(phases), np.sin(phases)
         of_fringe = np.stack([cos - sin, cos + sin], 1) / 4
         amplitudes = np.tile(of_fringe, (groups, 1, 1))
+        # A frequency that is its own negative has one coefficient, which takes both amplitudes.
         is_own_negative = ~_are_distinct(_fringes(shape)[:groups])[:, 1]
         amplitudes[is_own_negative] = of_fringe.sum(1, keepdims=True) * [1, 0]
         return amplitudes

@@ -51,7 +51,7 @@ class LappedOperator(GridOperator):
         """The filters of all taps, one below the other: (9 × rows, 256)."""
         return self.filters.transpose(2, 3, 0, 1).reshape(-1, BLOCK**2)
 
-    def _sense_framed(self, plane: np.ndarray) -> np.ndarray:
+    def _sense_bordered(self, plane: np.ndarray) -> np.ndarray:
         """The measurements of all blocks but the outermost, which only lend their pixels."""
         down, across = (side // BLOCK for side in plane.shape)
         blocks = to_cells(plane, BLOCK).reshape(-1, BLOCK**2)
@@ -65,7 +65,7 @@ class LappedOperator(GridOperator):
         return y.reshape(self.rows, down - 2, across)[:, :, :-2]
 
     def _spread(self, y: np.ndarray) -> np.ndarray:
-        """The transpose of `_sense_framed`, as cells: (h + 2, w + 2, 256)."""
+        """The transpose of `_sense_bordered`, as cells: (h + 2, w + 2, 256)."""
         _, down, across = y.shape
         by_tap = np.zeros((3, 3, self.rows, down + 2, across + 2), y.dtype)
         for line, column in _TAPS:
@@ -75,18 +75,18 @@ class LappedOperator(GridOperator):
 
     def sense(self, x: Array) -> Array:
         self.check_plane(x)
-        framed = mirror(x.reshape(-1, *x.shape[-2:]), BLOCK)
+        bordered = mirror(x.reshape(-1, *x.shape[-2:]), BLOCK)
         if isinstance(x, np.ndarray):
-            y = np.stack([self._sense_framed(plane) for plane in framed])
+            y = np.stack([self._sense_bordered(plane) for plane in bordered])
         else:
-            y = library(x).conv2d(rows_first(to_cells(framed, BLOCK)), like(self.filters, x))
+            y = library(x).conv2d(rows_first(to_cells(bordered, BLOCK)), like(self.filters, x))
         return y.reshape(*x.shape[:-2], *y.shape[1:])
 
     def sense_core(self, window: np.ndarray, down: Span, across: Span) -> np.ndarray:
         # Only at the plane's own edges does the window lack its outer blocks.
         lacking = np.array([down.at_edges, across.at_edges])
-        framed = np.pad(window, BLOCK * lacking, "symmetric") if lacking.any() else window
-        return self._sense_framed(framed)
+        bordered = np.pad(window, BLOCK * lacking, "symmetric") if lacking.any() else window
+        return self._sense_bordered(bordered)
 
     def adjoint(self, y: Array) -> Array:
         xp = library(y)

@@ -27,15 +27,15 @@ from ccs_cli.operators.base import GridOperator
 CELL = 16
 _HALF = CELL // 2
 LATTICE_FILE = files(__package__) / "lattice.safetensors"
-_SPECTRUM_FILE = files(__package__) / "spectrum.safetensors"
 
 
-def _across_edges(framed: Array, matrix: Array) -> Array:
-    """Applies `matrix` to the shifted cells of a plane with a frame of half a cell, then unframes.
+def _across_edges(bordered: Array, matrix: Array) -> Array:
+    """Applies `matrix` to the shifted cells of a plane that has a border of half a cell.
 
-    The matrix commutes with flips, so a mirrored frame stays mirrored, and holds nothing new.
+    The border is then cut off. That loses nothing if it mirrors the plane: the matrix commutes with
+    flips, so the result's border is a mirror image too.
     """
-    transformed = from_cells(times(to_cells(framed, CELL), matrix), CELL)
+    transformed = from_cells(times(to_cells(bordered, CELL), matrix), CELL)
     return transformed[..., _HALF:-_HALF, _HALF:-_HALF]
 
 
@@ -71,16 +71,16 @@ class Lattice(GridOperator):
 
     def sense_core(self, window: np.ndarray, down: Span, across: Span) -> np.ndarray:
         cores = down.core_in_window, across.core_in_window
-        framed = window[*(slice(max(core.start - _HALF, 0), core.stop + _HALF) for core in cores)]
-        # Only at the plane's own edges does the window lack a frame.
+        bordered = window[*(slice(max(core.start - _HALF, 0), core.stop + _HALF) for core in cores)]
+        # Only at the plane's own edges does the window lack that border.
         lacking = np.array([down.at_edges, across.at_edges])
         if lacking.any():
-            framed = np.pad(framed, _HALF * lacking, "symmetric")
-        return self.sense_framed(framed)
+            bordered = np.pad(bordered, _HALF * lacking, "symmetric")
+        return self.sense_framed(bordered)
 
-    def sense_framed(self, framed: np.ndarray) -> np.ndarray:
-        """Senses planes in a frame of half a cell: (..., H + 16, W + 16) to (rows, ..., h, w)."""
-        cells = to_cells(_across_edges(framed, self.overlap.T), CELL)
+    def sense_framed(self, bordered: np.ndarray) -> np.ndarray:
+        """Senses planes with a border of half a cell: (..., H+16, W+16) to (rows, ..., h, w)."""
+        cells = to_cells(_across_edges(bordered, self.overlap.T), CELL)
         return (self.matrix @ cells.reshape(-1, CELL**2).T).reshape(-1, *cells.shape[:-1])
 
     def adjoint(self, y: Array) -> Array:
@@ -96,7 +96,13 @@ def lattice_matrices() -> tuple[np.ndarray, np.ndarray]:
     return stored["overlap"], stored["rows"]
 
 
+def full_lattice() -> Lattice:
+    """That lattice, with all its rows."""
+    return Lattice(*lattice_matrices())
+
+
 @cache
 def usual_spectrum() -> np.ndarray:
     """The variance of each row in grey levels²: its geometric mean over training photos."""
-    return safetensors.numpy.load(_SPECTRUM_FILE.read_bytes())["variance"]
+    stored = files(__package__).joinpath("spectrum.safetensors").read_bytes()
+    return safetensors.numpy.load(stored)["variance"]

@@ -105,7 +105,7 @@ class Matrix(Family):
             raise ModelError(
                 f"these patterns are for a scene of {spell(self.shape)}, not of {spell(shape)}"
             )
-        # One spare row is allowed, as in `sensing_matrix`.
+        # It may have one row more than the ratio allows, as papers round up as often as down.
         if ratio and ratio * self.values.shape[1] + 2 <= self.rows:
             raise ModelError(f"these weights sense at {self.ratio}, which is more than {ratio}")
         return [self.operator] * planes
@@ -119,9 +119,10 @@ class Matrix(Family):
         return self.patterns
 
     def note(self, with_scales: bool = True) -> MatrixNote:
-        """The scales let `export` give the sensor's own units without the matrix.
+        """What a file records of the matrix. `with_scales` adds each row's length and sum.
 
-        A seeded matrix needs none, as it can be made again.
+        Those let `export` give the sensor's own units without the matrix. A seeded matrix needs
+        none, as it can be made again.
         """
         if self.kind or not with_scales:
             return MatrixNote(self.kind, self.seed)
@@ -182,9 +183,8 @@ def _as_patterns(array: np.ndarray, shape: Sides | None) -> np.ndarray:
     side = math.isqrt(pixels)
     if side**2 != pixels:
         columns_fit = math.isqrt(rows) ** 2 == rows or rows == math.prod(shape or ())
-        hint = (
-            "is it transposed?" if rows > pixels and columns_fit else "give the patterns' --shape"
-        )
+        seems_transposed = rows > pixels and columns_fit
+        hint = "is it transposed?" if seems_transposed else "give the patterns' --shape"
         raise FormatError(
             f"the rows are no square patterns in a matrix of {spell(array.shape)}; {hint}"
         )
@@ -236,7 +236,7 @@ def seeded_matrix(kind: str, rows: int, block: int, seed: int) -> Matrix:
 
 
 def is_seeded(choice: MatrixChoice | None) -> bool:
-    """Whether ccs makes the patterns itself, at any ratio.
+    """Whether ccs makes the patterns itself, at any ratio: a seeded matrix or named patterns.
 
     A kind's name is never taken for a file's. Such a file is written `./gaussian`.
     """

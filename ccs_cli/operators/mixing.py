@@ -8,7 +8,6 @@ import math
 from collections.abc import Sequence
 from fractions import Fraction
 from functools import lru_cache, partial
-from hashlib import shake_128
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -32,11 +31,12 @@ from ccs_cli.operators.arrays import (
 )
 from ccs_cli.operators.base import LatticeForm, Operator
 from ccs_cli.operators.family import Family, Kept, SensedPlanes, header_mismatch
-from ccs_cli.operators.lattice import CELL, Lattice, lattice_matrices, usual_spectrum
+from ccs_cli.operators.lattice import CELL, full_lattice, usual_spectrum
 from ccs_cli.operators.prior import PHOTO_SLOPE
 from ccs_cli.operators.ratio import DEFAULT_RATIO, LEAST_RATIO
+from ccs_cli.operators.seeded import random_numbers, signs_of
 
-# The format fixes the next three. First, the lattice's rows at which the bands start and end.
+# The lattice's rows at which the bands start and end. The format fixes this and the next two.
 _BAND_EDGES = 0, 1, 3, 6, 11, 19, 30, 43, 60, 81, 106, 135, 170, 211, 256
 # The share of a band that is kept entirely. Shares are whole numbers from 0 to this.
 WHOLE = 1 << 15
@@ -66,7 +66,7 @@ class _Shuffle(NamedTuple):
 
     order: np.ndarray  # the permutation before the transform
     inverse: np.ndarray  # its inverse
-    signs: np.ndarray
+    signs: np.ndarray  # ±1, for each number after the permutation
     kept: np.ndarray  # the order in which the results are kept
     transforms: tuple[np.ndarray, ...]  # Hartley matrices for the rows, lines and columns
 
@@ -81,15 +81,14 @@ def _hartley(size: int) -> np.ndarray:
 def _shuffle(*shape: int) -> _Shuffle:
     """The constants for a band's number of rows, and a patch's cells down and across."""
     length = math.prod(shape)
-    stream = shake_128("ccs global {} {} {}".format(*shape).encode()).digest(8 * length)
-    numbers = np.frombuffer(stream, "<u4").reshape(2, length)
+    seed = "ccs global {} {} {}".format(*shape)
+    numbers = random_numbers(seed, 2 * length, "<u4").reshape(2, length)
     # With the index in the low bits, a plain sort is stable, and many times as fast as argsort.
     keys = numbers.astype(np.uint64) << _INDEX_BITS | np.arange(length, dtype=np.uint64)
     order, kept = (np.sort(keys) & (1 << _INDEX_BITS) - 1).astype(np.int32)
     inverse = np.empty_like(order)
     inverse[order] = np.arange(length)
-    signs = np.where(numbers[0] & 1, np.float32(-1), np.float32(1))
-    return _Shuffle(order, inverse, signs, kept, tuple(map(_hartley, shape)))
+    return _Shuffle(order, inverse, signs_of(numbers[0]), kept, tuple(map(_hartley, shape)))
 
 
 def _transformed(vectors: Array, shuffle: _Shuffle) -> Array:
@@ -116,12 +115,6 @@ def _unmix(y: Array, shape: Sequence[int]) -> Array:
     return gather(shuffled, shuffle.inverse).reshape(len(y), *shape)
 
 
-def cells_of(patch: tuple[Span, Span]) -> tuple[slice, slice]:
-    """The cells of a patch, down and across."""
-    down, across = patch
-    return in_cells(down.core, CELL), in_cells(across.core, CELL)
-
-
 class Mixing(Operator):
     """The global GSM for planes of `height` × `width`, once those are padded to whole cells.
 
@@ -138,9 +131,10 @@ class Mixing(Operator):
         self.shares = tuple(shares)
         self.cells = Grid().cells(height, width)
         self.patches = tiles(height, width, CELL, patch_side, CELL)
-        self.lattice = Lattice(*lattice_matrices())
+        self.lattice = full_lattice()
         self.coverage = np.repeat(np.array(shares, np.float32) / WHOLE, _BAND_ROWS)
-        self.regions = [cells_of(patch) for patch in self.patches]
+        # The cells of each patch, down and across.
+        self.regions = [(in_cells(a.core, CELL), in_cells(b.core, CELL)) for a, b in self.patches]
         sizes = [[span.stop - span.start for span in region] for region in self.regions]
         self.counts = np.array([self._band_counts(size) for size in sizes])  # (patches, bands)
         self.rows = int(self.counts.sum())
@@ -206,6 +200,7 @@ class Mixing(Operator):
             projections = [self.project] * len(self.regions)
             return LatticeForm(self.coverage, self.regions, self.coefficients, projections)
         mask = known.reshape(1, -1)
+        # A band's coverage falls with the share of its measurements that are hidden.
         band_of = np.tile(np.arange(len(BANDS)), len(self.counts)).repeat(self.counts.ravel())
         known_by_band = np.bincount(band_of, mask[0].tolist(), len(BANDS))
         known_share = known_by_band / np.maximum(self.counts.sum(0), 1)
@@ -259,6 +254,7 @@ def plane_shares(ratio: Fraction | float, planes: int) -> list[tuple[int, ...]]:
     if planes == 1:
         return [band_shares(float(ratio), LUMA_STEEPNESS)]
     total = 3 * float(ratio)
+    # Chroma gets more than its share once luma would pass a ratio of 1.
     chroma = max(_CHROMA_SHARE * total, (total - 1) / 2, float(LEAST_RATIO))
     of_chroma = band_shares(chroma, CHROMA_STEEPNESS)
     return [band_shares(total - 2 * chroma, LUMA_STEEPNESS), of_chroma, of_chroma]
@@ -272,8 +268,9 @@ class GlobalGSM(Family):
 
     grid = Grid(CELL, 0, ordered=False)
     default_ratio = DEFAULT_RATIO
-    # The error that this multiplies is that of as many first rows of the lattice.
-    step_noise = 0.04
+    # Its own linear image is poor, so this is a share of the error that the lattice's first rows
+    # would leave at the same ratio.
+    rounding_share = 0.04
     bits_per_measurement = 2.5  # at which a given size gives the best picture
 
     def operators(self, ratio: Fraction | None, shape: Sides, planes: int) -> list[Mixing]:
@@ -315,7 +312,7 @@ class GlobalGSM(Family):
         return Kept(rows, kept_shares)
 
     def sense_image(self, operators: Sequence[Mixing], planes: Planes) -> SensedPlanes:
-        """Senses patch by patch. The linear errors are those of as many first rows."""
+        """Senses patch by patch. `rounding_share` explains the linear errors that it gives."""
         cells = math.prod(operators[0].cells)
 
         def sense_patch(patch: tuple[Span, Span]) -> list[tuple[np.ndarray, float]]:

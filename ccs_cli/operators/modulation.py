@@ -48,9 +48,9 @@ class Modulation(NamedTuple):
         `y` is (..., readings), already multiplied by `weights`. `mean`, (...), is the first
         coefficient if that is known.
         """
-        y, weights = (
-            each.reshape(*each.shape[:-1], *self.mean_gains.shape) for each in (y, weights)
-        )
+        # Indices: s is a reading within its group, and i, j and k are the group's own coefficients.
+        y = y.reshape(*y.shape[:-1], *self.mean_gains.shape)
+        weights = weights.reshape(*weights.shape[:-1], *self.mean_gains.shape)
         own_gains = weights[..., None] * self.own_gains
         mean_gains = weights * self.mean_gains
         largest_gain = np.abs(self.own_gains).max()
@@ -70,10 +70,10 @@ class Modulation(NamedTuple):
         else:
             mean_power = np.maximum(mean_power, largest_gain**2)
         own = fit_own(y - mean_gains * mean[..., None, None])[..., self.has_own]
-        own_lengths = np.einsum("...ii->...i", covariance)[..., self.has_own] ** -0.5
-        lengths = np.concatenate([np.sqrt(mean_power)[..., None], own_lengths], -1)
-        lengths[lengths < _UNSEEN * largest_gain] = 0
-        return np.concatenate([mean[..., None], own], -1) * (lengths > 0), lengths
+        own_precisions = np.einsum("...ii->...i", covariance)[..., self.has_own] ** -0.5
+        precisions = np.concatenate([np.sqrt(mean_power)[..., None], own_precisions], -1)
+        precisions[precisions < _UNSEEN * largest_gain] = 0
+        return np.concatenate([mean[..., None], own], -1) * (precisions > 0), precisions
 
 
 def is_orthonormal(rows: np.ndarray) -> bool:
@@ -87,7 +87,7 @@ def recognise(rows: np.ndarray) -> tuple[np.ndarray, Modulation] | None:
 
     Hadamard patterns of 0 and 1 have one, alone or each followed by its complement.
     """
-    flat_length = rows.shape[1] ** 0.5
+    flat_length = rows.shape[1] ** 0.5  # of a pattern of ones
     mean_gains = rows.sum(1, np.float64) / flat_length
     own_power = np.einsum("ij,ij->i", rows, rows, dtype=np.float64) - mean_gains**2
     own_gains = np.sqrt(np.where(own_power > _TOLERANCE, own_power, 0))
@@ -108,6 +108,7 @@ def recognise(rows: np.ndarray) -> tuple[np.ndarray, Modulation] | None:
     basis[1:] /= own_gains[firsts, None].astype(np.float32)
     if not (own_gains.any() and is_orthonormal(basis)):
         return None
-    _, lengths = modulation.solve(mean_gains, np.ones(len(rows)))
+    # Rows that see the mean must also tell it apart from their own coefficients.
+    _, precisions = modulation.solve(mean_gains, np.ones(len(rows)))
     ignores_mean = np.abs(mean_gains).max() < _TOLERANCE
-    return (basis, modulation) if lengths[0] or ignores_mean else None
+    return (basis, modulation) if precisions[0] or ignores_mean else None

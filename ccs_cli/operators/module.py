@@ -17,24 +17,25 @@ LEAST_MARGIN = 32
 class ModuleOperator(GridOperator):
     """Wraps a module from (n, 1, H, W) to (n, rows, H/stride, W/stride).
 
-    Each row is scaled to length 1. `expand` is the network's initial reconstruction.
+    Each row is scaled to length 1. `initial` is the network's own initial reconstruction.
     """
 
     def __init__(
-        self, module: nn.Module, rows: int, grid: Grid, expand: Callable[[Tensor], Tensor]
+        self, module: nn.Module, rows: int, grid: Grid, initial: Callable[[Tensor], Tensor]
     ) -> None:
         self.module = module
         self.rows = rows
         self.grid = grid
         self.margin = -(-LEAST_MARGIN // grid.block) * grid.block
-        self._expand = expand
+        self._initial = initial
         # A row's pattern is the gradient of its measurement, in a cell with a margin on each side.
         side = 3 * self.margin
         centre = side // 2 // grid.stride
         device = next((tensor.device for tensor in module.state_dict().values()), None)
         with torch.inference_mode(False), torch.enable_grad():
             probes = torch.zeros(rows, 1, side, side, device=device, requires_grad=True)
-            (patterns,) = torch.autograd.grad(module(probes)[:, :, centre, centre].trace(), probes)
+            of_own_rows = module(probes)[:, :, centre, centre].trace()  # probe i is for row i
+            (patterns,) = torch.autograd.grad(of_own_rows, probes)
             lengths = patterns.flatten(1).norm(dim=1)[:, None, None]
             self.lengths = torch.where(lengths > 0, lengths, 1)  # a row may measure nothing
 
@@ -54,7 +55,7 @@ class ModuleOperator(GridOperator):
         return self._as_given(y.reshape(*x.shape[:-2], *y.shape[1:]), x)
 
     def initial(self, y: Array) -> Array:
-        return self._as_given(self._expand(self._tensor(y)), y)
+        return self._as_given(self._initial(self._tensor(y)), y)
 
     def adjoint(self, y: Array) -> Array:
         """The gradient of a linear map is its transpose."""

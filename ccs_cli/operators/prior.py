@@ -15,6 +15,7 @@ PHOTO_SPREAD = 60.0
 # Below this frequency, in half cycles per cell, the power levels off, so that the mean's is finite.
 _LOWEST_FREQUENCY = 0.35
 
+# The DCT matrix of a line, kept for the sizes that were used last.
 cosines = lru_cache(4)(dct_matrix)
 
 

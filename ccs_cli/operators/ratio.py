@@ -8,7 +8,8 @@ Ratio = Fraction | float | str
 DEFAULT_RATIO = Fraction(1, 16)
 # One measurement for each cell of 16×16 pixels.
 LEAST_RATIO = Fraction(1, 256)
-# Measurements that are added before rounding down: a float, such as 49 / 768, may fall just short.
+# Added to a count of measurements before it is rounded down, as a ratio that came as a float,
+# such as 49 / 768, may fall just short.
 _FLOAT_ERROR = Fraction(1, 10**9)
 
 # An operator with ordered rows has cells of this many pixels.
@@ -34,6 +35,7 @@ def share_rows(ratio: Fraction, planes: int) -> tuple[int, ...]:
     total = measurements_at(ratio, planes * _CELL_PIXELS)
     if planes == 1:
         return (total,)
+    # Cb is rounded to the nearest and Cr down, so that they gain their rows in turn.
     cb = max((total + _ROWS_PER_CHROMA_ROW // 2) // _ROWS_PER_CHROMA_ROW, 1)
     cr = max(total // _ROWS_PER_CHROMA_ROW, 1)
     if total - cb - cr <= MOST_ORDERED_ROWS:

@@ -14,23 +14,26 @@ _QUANTILES = 1 << 16
 _GAUSSIAN_GRID = 4096
 
 
+def random_numbers(seed: str, count: int, dtype: str) -> np.ndarray:
+    """Random integers from SHAKE-128. Unlike numpy's, they are the same in every release."""
+    return np.frombuffer(shake_128(seed.encode()).digest(count * np.dtype(dtype).itemsize), dtype)
+
+
 def _stream(kind: str, block: int, seed: int, part: int | str, dtype: str) -> np.ndarray:
     """A random number for each pixel of a block. `part` names the row or the permutation."""
-    size = block**2 * np.dtype(dtype).itemsize
-    return np.frombuffer(
-        shake_128(f"ccs {kind} {block} {seed} {part}".encode()).digest(size), dtype
-    )
+    return random_numbers(f"ccs {kind} {block} {seed} {part}", block**2, dtype)
 
 
 @cache
 def _quantiles() -> np.ndarray:
+    """The Gaussian value that each 16-bit number stands for."""
     inverse = NormalDist().inv_cdf
     exact = np.array([inverse((index + 0.5) / _QUANTILES) for index in range(_QUANTILES)])
     on_grid = np.rint(exact * _GAUSSIAN_GRID).astype(int)  # as integers, which have no -0
     return (on_grid / _GAUSSIAN_GRID).astype(np.float32)
 
 
-def _signs(numbers: np.ndarray) -> np.ndarray:
+def signs_of(numbers: np.ndarray) -> np.ndarray:
     """1 for even numbers, -1 for odd ones."""
     return np.where(numbers & 1, np.float32(-1), np.float32(1))
 
@@ -41,7 +44,7 @@ def _gaussian(rows: int, block: int, seed: int) -> np.ndarray:
 
 
 def _binary(rows: int, block: int, seed: int) -> np.ndarray:
-    return _signs(np.stack([_stream("binary", block, seed, row, "u1") for row in range(rows)]))
+    return signs_of(np.stack([_stream("binary", block, seed, row, "u1") for row in range(rows)]))
 
 
 def _hadamard(rows: int, block: int, seed: int) -> np.ndarray:
@@ -58,7 +61,7 @@ def _hadamard(rows: int, block: int, seed: int) -> np.ndarray:
     order = permutation("rows")
     # Row 0 comes first, as no other sees the brightness.
     taken = np.concatenate([order[order == 0], order[order != 0]])[:rows]
-    return _signs(np.bitwise_count(taken[:, None] & permutation("columns")))
+    return signs_of(np.bitwise_count(taken[:, None] & permutation("columns")))
 
 
 # Each makes float32 (rows, block²) from the rows, the block and the seed. A matrix with fewer rows

@@ -74,17 +74,17 @@ class Transform(CellOperator):
 class Patterns(Family):
     """Named patterns, on blocks of side `block`, or else on the whole scene, whatever its shape.
 
-    Readings come in groups: one pattern, a pair, or the phase steps of a fringe. As written here,
-    patterns are of ±1, the first is flat, and each group gives one coefficient.
+    Readings come in groups: one pattern, a pair, or the phase steps of a fringe. Unless a subclass
+    says otherwise, patterns are of ±1, the first is flat, and each group gives one coefficient.
 
     `ratio` counts coefficients, however many readings each takes. None leaves it to the number of
     readings, or to the default. `scene` is the height and width that the user gave, if any. It only
     saves giving them again: the patterns still sense an image of any other size.
     """
 
-    kind: str
-    ordering: str | None
-    shown: int
+    kind: str  # one of named.KINDS
+    ordering: str | None  # None if the kind has only one
+    shown: int  # SIGNED, ON_OFF or PAIRS; or the number of phase steps
     block: int | None = None
     ratio: Fraction | None = None
     scene: Sides | None = field(default=None, compare=False)
@@ -111,7 +111,7 @@ class Patterns(Family):
 
     @property
     def digest(self) -> str:
-        """The name by which files know them."""
+        """The name by which files know them. The format says "radial" for a kind's only order."""
         return sha256(f"ccs {self.kind} {self.ordering or 'radial'}".encode()).hexdigest()[:16]
 
     @cached_property
@@ -157,10 +157,9 @@ class Patterns(Family):
         # The first pattern is flat, so its own coefficient is the mean's.
         mean_gains[0] += own_gains[0, :, 0]
         own_gains[0] = 0
-        length = math.sqrt(math.prod(shape))
-        return Modulation(
-            length * mean_gains.round(12), length * own_gains
-        )  # so that cos(π/2) is 0
+        length = math.sqrt(math.prod(shape))  # of a pattern of ±1
+        # Rounding makes cos(π/2) exactly 0.
+        return Modulation(length * mean_gains.round(12), length * own_gains)
 
     def operators(self, ratio: Fraction | None, shape: Sides, planes: int) -> list[Transform]:
         groups = self.groups_at(shape, ratio or self.ratio or DEFAULT_RATIO)

@@ -78,6 +78,8 @@ def walsh_variances(shape: Sides, slope: float) -> np.ndarray:
 
 
 class _WalshTransform(Transform):
+    """The two-dimensional Walsh transform, as a matrix product along each axis."""
+
     def transform(self, planes: Array) -> Array:
         down, across = map(walsh_matrix, self.shape)
         return separable(down, planes, across)
@@ -96,6 +98,7 @@ class _WalshTransform(Transform):
         lines, columns = np.divmod(self.places, self.shape[1])
         down = _by_parity(self.shape[0], lines.max())[:, None]
         across = _by_parity(self.shape[1], columns.max())
+        # The smallest such array that holds all measured functions.
         box = 2, 2, down.shape[-2], across.shape[-2]
         places = np.ravel_multi_index((lines % 2, columns % 2, lines // 2, columns // 2), box)
         gains = np.ascontiguousarray(rows_first(to_cells(powers, 2)), np.float32)

@@ -134,7 +134,7 @@ class FixedSensor(Sensor):
         return self.family.cell_patterns(ratio)
 
     def measurements(self, page: Page, down: Span, across: Span) -> list[Measurements]:
-        """Those of a noisy page come with an operator that knows their noise."""
+        """As for any sensor. Those of a noisy page are weighted, so that all have one sigma."""
         header = page.header
         planes = super().measurements(page, down, across)
         if not (header.noise_map or any(header.noise)):
@@ -163,19 +163,18 @@ class FixedSensor(Sensor):
         self, source: Source, operators: Sequence[Operator], errors: Sequence[float] | None
     ) -> list[float]:
         """For each plane, a step whose error is small beside the linear image's squared error."""
-        if errors is None:
+        if errors is None:  # a few strips of the image are enough, if they can be sensed alone
             parts = [source.planes] if self.grid.covers_scene else source.planes.strips()
             errors = np.mean([self.linear_errors(part, operators) for part in parts], 0).tolist()
         header = source.page.header
         cell_area = self.grid.cell_area(header.height, header.width)
         noise_gain = (self._noise_gain or operators[0].noise_gain)()
-        white = MID_GREY * self.family.flat_gain(header)
+        white = MID_GREY * self.family.flat_gain(header)  # the brightness row of a white scene
         steps = []
         for error, operator in zip(errors, operators, strict=True):
             error = max(error, (_LEAST_ERROR * source.sample_spacing) ** 2)
-            step = (
-                math.sqrt(self.family.step_noise * error * cell_area / operator.rows) / noise_gain
-            )
+            squared_step = self.family.rounding_share * error * cell_area / operator.rows
+            step = math.sqrt(squared_step) / noise_gain
             # White is a whole number of steps, so that paper stays white.
             steps.append(white / math.ceil(white / step))
         return steps
@@ -201,10 +200,8 @@ class FixedSensor(Sensor):
         ys, errors = self.family.sense_image(operators, source.planes)
         if rate.plain:
             return page.with_planes(ys, [0.0] * len(ys))
-        steps = (
-            [rate.step] * len(ys) if rate.step else self._default_steps(source, operators, errors)
-        )
-        steps = list(map(as_stored, steps))
+        stated = [rate.step] * len(ys) if rate.step else None
+        steps = list(map(as_stored, stated or self._default_steps(source, operators, errors)))
         return filled(page, list(map(round_nearest, ys, steps)), steps, self.family)
 
     def _encode_to_size(self, sources: Sequence[Source], rate: Rate, budget: int) -> Sensed:
@@ -226,7 +223,7 @@ class FixedSensor(Sensor):
             sensed = fit(_USUAL_CHROMA_ROWS)
             if not any(map(_needs_more_chroma, sensed.pages)):
                 return sensed
-            del sensed
+            del sensed  # which frees its memory
         return fit(None)
 
     def encode(self, sources: Sequence[Source], rate: Rate) -> Sensed:
@@ -248,5 +245,5 @@ def lapped_sensor(tensors: Mapping[str, np.ndarray], digest: str) -> FixedSensor
 def global_sensor(tensors: Mapping[str, np.ndarray], digest: str) -> FixedSensor:
     """The sensor of the model `global`. Its operator is part of the format, and needs no tensor."""
     sensor = FixedSensor(GlobalGSM(), digest)
-    sensor.dead_zone = 0.5  # every file of this model was rounded to the nearest step
+    sensor.dead_zone = 0.5  # this model always rounds to the nearest step
     return sensor

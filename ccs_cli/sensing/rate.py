@@ -16,15 +16,16 @@ _COARSEST_STEP = 1024
 FINEST_FROM_PLAIN = 2.0**-9
 # A budget, in bytes or in bits per pixel, must be below this, which keeps infinity out.
 _MOST_BUDGET = 1e15
+# What adaptive sensing may be tuned for: how a picture looks, or its squared error.
 TUNES = "eye", "psnr"
 
 # The search takes log(amount) for a straight line against log(step). It starts with this slope,
 _USUAL_SLOPE = -0.9
-# and keeps the slopes that it measures between these two, so that no trial jumps too far.
+# and keeps the slopes that it measures between these two, so that no try jumps too far.
 _STEEPEST_SLOPE = -3.0
 _FLATTEST_SLOPE = -0.2
-# It gives up after this many trials, which bounds its time,
-_MOST_TRIALS = 16
+# It gives up after this many tries, which bounds its time,
+_MOST_TRIES = 16
 # or once a step that fits is within this factor of one that does not.
 _LEAST_STEP_RATIO = 1.001
 
@@ -100,9 +101,12 @@ def search_step(
     slope = _USUAL_SLOPE
     previous = None
     aim = target * (1 - slack / 2)
-    for _ in range(_MOST_TRIALS):
+    for _ in range(_MOST_TRIES):
         amount = amount_at(step)
-        too_fine, fitting = (step, fitting) if amount > target else (too_fine, step)
+        if amount > target:
+            too_fine = step
+        else:
+            fitting = step
         has_no_room = fitting <= max(finest, too_fine * _LEAST_STEP_RATIO) or too_fine >= coarsest
         if has_no_room or 1 - slack <= amount / target <= 1:
             break
@@ -112,6 +116,6 @@ def search_step(
             slope = min(max(slope, _STEEPEST_SLOPE), _FLATTEST_SLOPE)
         previous = step, amount
         step = min(max(step * (aim / amount) ** (1 / slope), finest), coarsest)
-        if not too_fine < step < fitting:
+        if not too_fine < step < fitting:  # the line leaves the bracket, so bisect instead
             step = math.sqrt(too_fine * fitting)
     return min(fitting, coarsest)

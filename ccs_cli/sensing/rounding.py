@@ -14,12 +14,12 @@ from ccs_cli.operators.family import RateRules
 from ccs_cli.operators.lapped import BLOCK
 from ccs_cli.sensing.rate import as_stored, search_step
 from ccs_cli.sensing.sensor import BIT_PRICE, ROUND_UP_FROM
-from ccs_cli.sensing.size import Sensed, Trial, fit_size, is_large, overhead, serialised
+from ccs_cli.sensing.size import Candidate, Sensed, fit_size, is_large, overhead, serialised
 
 # Measurements that are rounded at a time, which bounds the temporary memory.
 _CHUNK = 1 << 16
 
-# Ordered rows are rounded to 0 from at most this many steps.
+# The largest measurement of an ordered row that may be rounded to 0, in steps.
 WIDEST_DEAD_ZONE = 1.4
 # The coder's contexts come from a first rounding, which adds this many steps and rounds down.
 _FIRST_ROUNDING = 0.35
@@ -32,17 +32,19 @@ _WORTH_CODING = 0.9
 # What a 0 costs in a row that holds little else, in bits.
 _BITS_PER_ZERO = 0.006
 
-# The search for a step starts here, in grey levels: for cells, and for a whole scene.
+# The search for a step differs between a scene that has many cells, and one that is a single cell.
+# It starts at this step, in grey levels.
 _START_FOR_CELLS = 32.0
 _START_FOR_SCENE = 16.0
 # The coarsest step for cells, in grey levels.
 _COARSEST_FOR_CELLS = 512.0
-# The share of a budget that may stay unused: for cells, for a large image's, and for a scene.
+# The share of a budget that may stay unused. Less takes more tries.
 _SLACK_FOR_CELLS = 0.003
-_ROUGH_SLACK = 0.02
 _SLACK_FOR_SCENE = 0.004
-# A large image's first step is guessed from about so many cells, in strips of so many lines.
+_ROUGH_SLACK = 0.02  # for a large image, and for a first guess
+# A large image's first step is guessed from about so many cells,
 _SAMPLE_CELLS = 3000
+# which lie in strips that are so many cells high.
 _STRIP_CELLS = 4
 
 _Unrounded = Sequence[list[np.ndarray]]  # by page and plane: (rows, h, w) in grey levels
@@ -72,9 +74,8 @@ def _in_segments(
     """Prepares the whole steps of a scene that is one cell for their coder."""
     header = page.with_planes(values, steps).header
     segmented = by_segments.analyse([plane.ravel() for plane in values], rules.segments(header))
-    return _Rounded(
-        segmented.size, lambda: page.with_planes(values, steps, by_segments.encode(segmented))
-    )
+    with_code = partial(page.with_planes, values, steps)
+    return _Rounded(segmented.size, lambda: with_code(by_segments.encode(segmented)))
 
 
 def filled(
@@ -102,7 +103,7 @@ def _round_means(means: np.ndarray, step: float) -> np.ndarray:
 
 def _useful_rows(y: np.ndarray, step: float) -> int:
     """The number of rows past which the few large measurements do not repay coding the zeros."""
-    gains = []
+    gains = []  # for each row: the squared error that coding it saves, less the price of its bits
     for row in y:
         large = row[np.abs(row) > _WORTH_CODING * step] / step
         cost_of_zeros = BIT_PRICE * _BITS_PER_ZERO * row.size
@@ -118,6 +119,7 @@ def _round_ordered(ys: Sequence[np.ndarray], step: float) -> list[np.ndarray]:
         y = all_rows[: _useful_rows(all_rows, step)]
         values = np.empty(y.shape, np.int32)
         values[0] = _round_means(y[0], step)
+        # A first rounding tells which table will code each value, and so what a 1 costs there.
         magnitudes = np.empty(y.shape, np.uint8)
         of_means = np.abs(tokens.prediction_residuals(values[:1]))
         magnitudes[0] = np.minimum(of_means, _LARGEST_MAGNITUDE)
@@ -129,7 +131,7 @@ def _round_ordered(ys: Sequence[np.ndarray], step: float) -> list[np.ndarray]:
         for row in range(1, len(y)):
             magnitude = np.abs(y[row]) / step
             kept = magnitude >= _dead_zones().take(tables[row])
-            raised = np.maximum(magnitude + (1 - ROUND_UP_FROM), 1)
+            raised = np.maximum(magnitude + (1 - ROUND_UP_FROM), 1)  # a kept value is never 0
             values[row] = np.copysign(raised * kept, y[row])  # the cast rounds towards zero
         planes.append(values)
     return planes
@@ -147,21 +149,22 @@ def _round_page(page: Page, ys: list[np.ndarray], step: float, rules: RateRules)
     if grid.covers_scene:
         return _in_segments(page, values, steps, rules)
     symbols = by_rows.analyse(values, grid.ordered)
-    return _Rounded(
-        by_rows.estimate_size(symbols),
-        lambda: page.with_planes(values, steps, by_rows.encode(symbols, grid.ordered)),
-    )
+    size = by_rows.estimate_size(symbols)
+    with_code = partial(page.with_planes, values, steps)
+    return _Rounded(size, lambda: with_code(by_rows.encode(symbols, grid.ordered)))
 
 
-def _trial(pages: Sequence[Page], rules: RateRules, measured: _Unrounded, step: float) -> Trial:
+def _candidate(
+    pages: Sequence[Page], rules: RateRules, measured: _Unrounded, step: float
+) -> Candidate:
     """The file in which all pages are rounded with `step`."""
     rounded = [_round_page(page, ys, step, rules) for page, ys in zip(pages, measured, strict=True)]
     size = sum(each.size for each in rounded)
-    return Trial(size, lambda: serialised([each.page() for each in rounded]))
+    return Candidate(size, lambda: serialised([each.page() for each in rounded]))
 
 
 def _first_step(
-    trial: Callable[[_Unrounded, float], Trial],
+    candidate: Callable[[_Unrounded, float], Candidate],
     measured: _Unrounded,
     room: float,
     bounds: tuple[float, float],
@@ -179,7 +182,7 @@ def _first_step(
     share = sum(ys[0][0].size for ys in strips) / cells
 
     def size_at(step: float) -> float:
-        return trial(strips, step).size
+        return candidate(strips, step).size
 
     return search_step(size_at, room * share, _START_FOR_CELLS, bounds, _ROUGH_SLACK)
 
@@ -192,7 +195,7 @@ def fit_measurements(
     All share one step, which is at least `finest`.
     """
     grid = pages[0].header.grid
-    trial = partial(_trial, pages, rules)
+    candidate = partial(_candidate, pages, rules)
     room = max(budget - overhead(pages), 1.0)
     if grid.covers_scene:
         # One measurement may hold the brightness of the whole scene, and so be very large.
@@ -205,13 +208,14 @@ def fit_measurements(
     else:
         bounds = finest, _COARSEST_FOR_CELLS
         slack = _ROUGH_SLACK if is_large(pages) else _SLACK_FOR_CELLS
-        start = _first_step(trial, measured, room * (1 - slack / 4), bounds)
+        aim = room * (1 - slack / 4)  # a little below the room, so that the first try often fits
+        start = _first_step(candidate, measured, aim, bounds)
     try:
-        return fit_size(partial(trial, measured), budget, room, start, bounds, slack)
+        return fit_size(partial(candidate, measured), budget, room, start, bounds, slack)
     except LimitError:
         if not grid.ordered:
             raise
     # Even the coarsest step takes too many bytes, so only the cells' means are left.
     means = [[y[:1] for y in ys] for ys in measured]
     coarsest = bounds[1]
-    return fit_size(partial(trial, means), budget, room, coarsest, (coarsest, coarsest), slack)
+    return fit_size(partial(candidate, means), budget, room, coarsest, (coarsest, coarsest), slack)

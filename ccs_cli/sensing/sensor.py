@@ -47,13 +47,19 @@ class Measurements:
     values: Array
     taken: Array  # whether each measurement was taken
     step: Array  # 0 if they are not rounded
-    noise: Array  # its sigma
+    noise: Array  # the sigma of their error before rounding
     threshold: Array  # adaptive sensing skipped measurements that it expected to be below this
     fixed_rows: Array  # how many rows a fixed sensor took in every cell; 0 if they were chosen
     whole: Array = True  # false for cells that also saw pixels outside the tile
     dead_zone: float = 0.5  # in steps: how large a measurement that is stored as 0 may have been
     row_factors: Array = 1.0  # (n, 256, 1, 1): what multiplies the step of each row
     cell_factors: Array = 1.0  # (n, 1, h, w): what multiplies that of each cell, but for row 0
+
+    @classmethod
+    def unrounded(cls, operator: Operator, values: Array, noise: Array) -> "Measurements":
+        """Measurements that were all taken, with no step. `noise` is (n, 1, 1, 1)."""
+        zero = library(noise).zeros_like(noise)
+        return cls(operator, values, zero == 0, zero, noise, zero, zero, whole=zero == 0)
 
     @property
     def arrays(self) -> dict[str, Array]:
@@ -91,7 +97,10 @@ class Measurements:
 
     @property
     def sigma(self) -> Array:
-        """The error to expect in a measurement that was taken, at the usual step."""
+        """The error to expect in a measurement that was taken, before any factors on its step.
+
+        Rounding to a step has the variance step² / 12.
+        """
         return (self.step**2 / 12 + self.noise**2) ** 0.5
 
     @cached_property
@@ -150,7 +159,7 @@ class Sensor(ABC):
         """The same pages at a lower ratio or size."""
 
     def operator_for(self, ratio: Fraction | None, shape: Sides) -> Operator:
-        """As `operator_at`, for planes of that height and width."""
+        """As `operator_at`, for planes of `shape`. That matters if patterns cover the scene."""
         return self.operator_at(ratio)
 
     @abstractmethod

@@ -25,7 +25,7 @@ class Sensed(NamedTuple):
     data: bytes | None = None
 
 
-class Trial(NamedTuple):
+class Candidate(NamedTuple):
     """A file at one setting, which need not have been entropy-coded yet."""
 
     size: float  # the bytes of its measurements, exact or estimated
@@ -55,14 +55,14 @@ def is_large(pages: Sequence[Page]) -> bool:
 def _too_small(budget: int, least: int, pages: Sequence[Page]) -> LimitError:
     """The error for a budget below the `least` bytes that the pages can take."""
     pixels = pixel_count(page.header for page in pages)
-    bpp = math.ceil(8e4 * least / pixels) / 1e4  # rounded up to four decimals
+    bpp = math.ceil(8e4 * least / pixels) / 1e4  # bits per pixel, rounded up to four decimals
     return LimitError(
         f"{budget} bytes is too few; the minimum for this image is {least} ({bpp} bpp)"
     )
 
 
 def fit_size(
-    trial_at: Callable[[float], Trial],
+    candidate_at: Callable[[float], Candidate],
     budget: int,
     room: float,
     start: float,
@@ -75,24 +75,24 @@ def fit_size(
     within `bounds`, and may leave the share `slack` of the room unused. Where an estimate was too
     hopeful, it goes on with that much less room.
     """
-    latest: dict[float, Trial] = {}
+    latest: dict[float, Candidate] = {}
 
-    def trial(setting: float) -> Trial:
+    def candidate(setting: float) -> Candidate:
         if setting not in latest:
             latest.clear()  # first, so that two roundings of a large image are never held at once
-            latest[setting] = trial_at(setting)
+            latest[setting] = candidate_at(setting)
         return latest[setting]
 
     coarsest = bounds[1]
     while True:
-        setting = search_step(lambda each: trial(each).size, max(room, 1), start, bounds, slack)
-        pages, data = sensed = trial(setting).finish()
+        setting = search_step(lambda each: candidate(each).size, max(room, 1), start, bounds, slack)
+        pages, data = sensed = candidate(setting).finish()
         assert data is not None
         if len(data) <= budget:
             return sensed
         if setting >= coarsest:
             raise _too_small(budget, len(data), pages)
-        room = trial(setting).size - (len(data) - budget)
+        room = candidate(setting).size - (len(data) - budget)
         start = as_stored(setting) if room >= 1 else coarsest
 
 
@@ -107,8 +107,8 @@ def fit_file(
     file_at = cache(lambda setting: serialised(pages_at(setting)))
     fixed_bytes = overhead(file_at(start).pages)
 
-    def trial_at(setting: float) -> Trial:
+    def candidate_at(setting: float) -> Candidate:
         size = len(file_at(setting).data or b"") - fixed_bytes
-        return Trial(max(size, 1), partial(file_at, setting))
+        return Candidate(max(size, 1), partial(file_at, setting))
 
-    return fit_size(trial_at, budget, budget - fixed_bytes, start, bounds, slack)
+    return fit_size(candidate_at, budget, budget - fixed_bytes, start, bounds, slack)

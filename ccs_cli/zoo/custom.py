@@ -107,9 +107,8 @@ class CustomNetwork(SingleRatioNetwork):
         cells = math.ceil(_NOISE_PROBE_SIDE / self.block) * self.block // self.stride
         seeded = torch.Generator().manual_seed(0)
         noise = _NOISE_PROBE_SIGMA * torch.randn(1, self.rows, cells, cells, generator=seeded)
-        clean, noisy = (
-            self.in_grey_levels(self(self.in_own_units(y))[1]) for y in (0 * noise, noise)
-        )
+        results = (self(self.in_own_units(y)) for y in (0 * noise, noise))
+        clean, noisy = (self.in_grey_levels(final) for _, final in results)
         return max(((noisy - clean).norm() / noise.norm()).item(), 1.0)
 
     def sensor(self, weights: Weights) -> FixedSensor:
@@ -147,6 +146,7 @@ class _CustomSensor(FixedSensor):
 
 
 def _agree(first: Tensor, second: Tensor) -> bool:
+    """Says whether two results are equal but for rounding."""
     return bool((first - second).abs().max() <= _TOLERANCE * first.abs().max())
 
 

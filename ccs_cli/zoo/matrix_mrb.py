@@ -1,13 +1,12 @@
 """`matrix-mrb`: the MRBs of `multirate`, trained for one block matrix.
 
-It opens the weights that `train --matrix` of ccs 0.2.0 made.
+It decodes with the weights that `train --matrix` made in release 0.2.0.
 """
 
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ccs_cli.decoders.estimator import Network
@@ -15,9 +14,9 @@ from ccs_cli.decoders.mrb.driver import Conditioning, MRBStack, State
 from ccs_cli.decoders.mrb.layers import in_float32
 from ccs_cli.decoders.weights import ModelConfig
 from ccs_cli.entropy.by_rows import MOST_ROWS
-from ccs_cli.operators.arrays import Array
-from ccs_cli.operators.base import GridOperator, Operator
-from ccs_cli.operators.block import BlockOperator, Spectrum, estimate, spectrum
+from ccs_cli.operators.arrays import Array, Sides, padded
+from ccs_cli.operators.base import Operator
+from ccs_cli.operators.block import BlockOperator, WienerFilter, wiener_estimate, wiener_filter
 from ccs_cli.operators.matrix import read_matrix
 from ccs_cli.operators.prior import PHOTO_SPREAD
 from ccs_cli.sensing.sensor import Measurements
@@ -31,27 +30,25 @@ _WORTH_IN_ROWS = 192
 _COARSEST_SCALE = 8  # pixels: the side of a feature at the MRBs' coarsest scale
 
 
-def _padded(plane: Tensor) -> Tensor:
-    """Repeats the far edges of planes (n, H, W), out to a size that the MRBs take."""
-    below, beside = (-side % _COARSEST_SCALE for side in plane.shape[1:])
-    return F.pad(plane, (0, beside, 0, below), mode="replicate")
+def _padded_estimate(y: Tensor, wiener: WienerFilter, shape: Sides, noise_share: Tensor) -> Tensor:
+    """`wiener_estimate`, with its far edges repeated out to a size that the MRBs take."""
+    return padded(wiener_estimate(y, wiener, shape, noise_share), _COARSEST_SCALE, "replicate")
 
 
 class _Feedback(Operator):
     """The operator that the MRBs get, on padded planes of that many `cells`.
 
     Its `adjoint` is no transpose, but the best linear estimate of the error that left a residual.
-    `noise_share` is the variance of the measurements over that of this error.
+    `noise_share` is the variance of the measurements' noise over that of this error.
     """
 
     def __init__(
-        self, rows: GridOperator, errors: Spectrum, noise_share: Tensor, cells: torch.Size
+        self, operator: BlockOperator, errors: WienerFilter, noise_share: Tensor, cells: torch.Size
     ) -> None:
-        self.operator = rows
+        self.operator = operator
         self.errors = errors
         self.noise_share = noise_share
-        self.block = rows.grid.block
-        self.height, self.width = (count * self.block for count in cells)
+        self.height, self.width = (count * operator.grid.block for count in cells)
 
     def sense(self, x: Array) -> Array:
         with in_float32(x):
@@ -59,7 +56,7 @@ class _Feedback(Operator):
 
     def adjoint(self, y: Array) -> Array:
         with in_float32(y):
-            return _padded(estimate(y, self.errors, self.block, self.noise_share))
+            return _padded_estimate(y, self.errors, self.operator.shape, self.noise_share)
 
 
 class _EqualWeights(nn.Module):
@@ -91,17 +88,16 @@ class MatrixSensing(nn.Module):
     ) -> None:
         matrix = read_matrix(state_dict[f"{prefix}values"].numpy())
         self.values = torch.from_numpy(matrix.values)
-        self.register_buffer(
-            "unit_rows", torch.from_numpy(matrix.operator.matrix), persistent=False
-        )
-        for_errors = spectrum(matrix.operator.matrix, matrix.block, _ERROR_SLOPE)
+        unit_rows = matrix.operator.matrix
+        self.register_buffer("unit_rows", torch.from_numpy(unit_rows), persistent=False)
+        for_errors = wiener_filter(unit_rows, (matrix.block, matrix.block), _ERROR_SLOPE)
         for use, parts in (("photo", matrix.operator.for_photos), ("error", for_errors)):
             for name, part in parts._asdict().items():
                 self.register_buffer(f"{use}_{name}", torch.from_numpy(part), persistent=False)
 
-    def spectrum(self, use: str) -> Spectrum:
+    def wiener(self, use: str) -> WienerFilter:
         """The linear estimator for a "photo", or for the "error" of an estimate."""
-        return Spectrum(*(self.get_buffer(f"{use}_{name}") for name in Spectrum._fields))
+        return WienerFilter(*(self.get_buffer(f"{use}_{name}") for name in WienerFilter._fields))
 
 
 class MatrixNetwork(Network):
@@ -135,15 +131,14 @@ class MatrixNetwork(Network):
         conditions = self.conditions(measured)
         variance = conditions.step**2 / 12 + conditions.noise**2
         scale = conditions.typical_error()
-        of_photos, of_errors = map(self.sensing.spectrum, ("photo", "error"))
+        of_photos, of_errors = map(self.sensing.wiener, ("photo", "error"))
         feedback = _Feedback(self.operator, of_errors, variance / scale**2, y.shape[2:])
-        initial = _padded(estimate(y, of_photos, feedback.block, variance / PHOTO_SPREAD**2))
-        conditioning = Conditioning(feedback, self.decoder.embed(conditions.levels()), scale)
+        initial = _padded_estimate(y, of_photos, self.operator.shape, variance / PHOTO_SPREAD**2)
+        conditioning = Conditioning(feedback, self.decoder.embed(conditions.as_inputs()), scale)
         residual = y - feedback.sense(initial)
+        initial = initial[:, None]
         exits = [len(self.decoder.blocks)]
-        _, final = self.decoder.refine(
-            initial[:, None], residual, conditioning, exits, low_precision
-        )
+        _, final = self.decoder.refine(initial, residual, conditioning, exits, low_precision)
         return final[:, 0, : feedback.height, : feedback.width]
 
     def reconstruct(

@@ -22,7 +22,7 @@ from ccs_cli.operators.dct import dct_rows
 from ccs_cli.operators.lapped import BLOCK, ROWS, LappedOperator
 from ccs_cli.sensing.sensor import Measurements
 
-INPUTS = 3  # how many numbers `FixedConditions.levels` gives
+INPUTS = 3  # how many numbers `FixedConditions.as_inputs` gives
 _MAX_STEP = 160.0  # grey levels: the largest step in training, and the most that the MRBs are told
 _LEVEL_WIDTHS = 1, 4, 16, 64  # the channels that enter each level of the GSM
 # Before training, each row is a cosine plus up to this much of higher ones. That gives the
@@ -38,6 +38,7 @@ _ERROR_DECAY = 0.13
 
 def _starting_rows() -> Tensor:
     """Orthonormal rows near the lowest frequencies of the DCT, (128, 1, 16, 16)."""
+    # Each row leaks a random mixture of higher cosines, and later rows leak more.
     higher = F.normalize(torch.randn(ROWS, BLOCK**2).triu(1), dim=1)
     leak = higher * (torch.arange(ROWS)[:, None] / ROWS).sqrt()
     in_cosines = torch.linalg.qr((torch.eye(ROWS, BLOCK**2) + _LEAK * leak).T).Q.T
@@ -66,6 +67,7 @@ class GlobalSensing(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
+        # Each layer adds to a shortcut and starts at 0, so the pyramid starts as `_starting_rows`.
         self.stem = nn.Parameter(torch.zeros(1, 1, 3, 3))
         self.levels = nn.ParameterList(torch.zeros(4 * n, n, 4, 4) for n in _LEVEL_WIDTHS)
         rows = _starting_rows()
@@ -103,7 +105,7 @@ class FixedConditions(NamedTuple):
         in_measurement = self.step**2 / 24 + self.noise**2  # half the variance of rounding
         return (unmeasured**2 + self.rows / BLOCK**2 * in_measurement).sqrt()
 
-    def levels(self) -> Tensor:
+    def as_inputs(self) -> Tensor:
         """The conditions as the network's inputs, (n, 3), each scaled to a size near 1."""
         inputs = self.rows.log2() / 2 - 2, torch.log1p(self.step / 8), torch.log1p(self.noise / 2)
         return torch.cat(inputs, 1).flatten(1)
@@ -134,7 +136,7 @@ class _Luma(MRBStack):
         residual = mask * (measured.values - operator.sense(initial))
         residual = residual.contiguous(memory_format=torch.channels_last)
         conditions = FixedConditions.of(measured)
-        condition = self.embed(conditions.levels())
+        condition = self.embed(conditions.as_inputs())
         hints = (measured.rounded_to_zero.float(),)
         conditioning = Conditioning(operator, condition, conditions.typical_error(), hints, mask)
         return self.refine(initial[:, None], residual, conditioning, exits, low_precision)
@@ -150,9 +152,10 @@ class _Chroma(ChromaNetwork):
     def forward(self, measured: Measurements, luma: Tensor, low_precision: bool) -> Tensor:
         count = len(luma)
         conditions = FixedConditions.of(measured)
-        condition = self.embed(conditions.levels().view(count, -1))
+        condition = self.embed(conditions.as_inputs().view(count, -1))
         error = conditions.typical_error().view(count, 2, 1, 1)
         proposal = self.propose(measured, luma, error, condition, low_precision)
+        # The more exact a measurement is, the more of the network's change to it is undone.
         prior = _CHROMA_PRIOR * self.trust(condition).view(2 * count, ROWS, 1, 1).exp()
         prior = prior[:, : measured.values.shape[1]]
         total_variance = prior + conditions.step**2 / 12 + conditions.noise**2

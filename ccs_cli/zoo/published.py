@@ -15,7 +15,8 @@ from ccs_cli.zoo.single_ratio import SingleRatioNetwork
 WIDTH = 64  # channels in the deep reconstruction
 DEPTH = 8  # blocks in the deep reconstruction
 BLOCK = 32  # pixels: the side of the blocks that CSNet+ and RK-CCSNet sense apart
-# For each 1 / ratio: how often convolutional sensing halves the image, and its output channels.
+# For each 1 / ratio: the `levels` of convolutional sensing, each of which halves the image's sides,
+# and the `rows`, its output channels. So the ratio is rows / 4^levels.
 SHAPES = {2: (1, 2), 4: (2, 4), 8: (2, 2), 16: (3, 4), 32: (3, 2), 64: (4, 4)}
 
 
@@ -58,8 +59,8 @@ class PaperNet(SingleRatioNetwork):
     def pass_through(self) -> Iterator[tuple[nn.Conv2d, bool]]:
         """Tells training how to start the blocks near the identity.
 
-        Yields each layer that should start small, and whether it must also copy its last WIDTH
-        input channels to its output.
+        Yields each layer that should start with small weights. The flag with it is true if no
+        shortcut goes around the layer, so that it must also copy its last WIDTH input channels.
         """
 
     def compilable(self) -> Iterable[nn.Module]:

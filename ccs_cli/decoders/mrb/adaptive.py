@@ -33,14 +33,14 @@ from ccs_cli.sensing.sensor import Measurements
 MOST_STEP = 200.0  # grey levels
 MOST_THRESHOLD = 90.0  # grey levels
 
-_INPUTS = 4  # how many numbers `Conditions.levels` gives
+INPUTS = 4  # how many numbers `Conditions.as_inputs` gives
 _RMS_OVER_MEAN = 1.3  # for a measurement's size; a Gaussian has 1.25, and a Laplacian 1.41
 _PREDICTION_FLOOR = 0.1  # grey levels, added to a predicted size
 _CHROMA_ERROR = 0.7  # the typical error of chroma, over that of luma that is sensed alike
 _ZERO_EVIDENCE = 0.25  # steps: the most that the predictor assumes of a value rounded to zero
-# The network learns to weigh a residual more beyond this many steps plus this many sigmas.
-_INTERVAL_STEPS = 0.55
-_INTERVAL_SIGMAS = 2
+# The network learns to weigh a residual more once it passes the sum of these two.
+_INTERVAL_STEPS = 0.55  # steps
+_INTERVAL_SIGMAS = 2  # sigmas of the noise
 # Taking k fixed rows leaves about the error of the threshold _NO_ROWS_THRESHOLD × exp(-decay × √k).
 _NO_ROWS_THRESHOLD = 34  # grey levels
 _THRESHOLD_DECAY = 0.2
@@ -64,7 +64,7 @@ class Stages(NamedTuple):
     values: Tensor
     taken: Tensor
     predicted: Tensor  # the size that each measurement was expected to have
-    evidence: Tensor  # the size that later stages assumed it had
+    evidence: Tensor  # the size that later stages assumed it had: its own, or else the predicted
 
 
 def beside(x: Tensor) -> list[Tensor]:
@@ -98,8 +98,9 @@ def walk_stages(
     most_if_zero = _ZERO_EVIDENCE * step.expand(*step.shape[:3], ROWS)
     # The evidence of row 0 is not a cell's brightness, but how it differs from its neighbours'.
     contrast = (torch.stack(beside(means)) - means).abs().mean(0)
-    evidence = means.new_empty(*means.shape[:3], ROWS, 3)
+    evidence = means.new_empty(*means.shape[:3], ROWS, 3)  # the last axis is `with_neighbours`
     evidence[..., :1, :] = with_neighbours(contrast)
+    # For each stage: its values, which of them were taken, and their predicted sizes.
     parts = [(means, torch.ones_like(means, dtype=torch.bool), contrast)]
     for stage, rows in enumerate(STAGES):
         weight = predictor.weight[rows, : rows.start].flatten(1)
@@ -146,7 +147,7 @@ class Conditions(NamedTuple):
         from_noise = 0.5 * self.noise**2
         return (1 + from_missing_rows + from_rounding + from_noise).sqrt()
 
-    def levels(self) -> Tensor:
+    def as_inputs(self) -> Tensor:
         """The conditions as the network's inputs, (n, 4), each scaled to a size near 1."""
         threshold = 1.5 - 0.6 * torch.log1p(self.threshold / 2)
         inputs = threshold, torch.log1p(self.step / 8), torch.log1p(self.noise / 2), self.fixed
@@ -189,11 +190,11 @@ class _ResidualWeights(nn.Module):
             weight = torch.addcmul(if_untaken, taken, if_measured - if_untaken)
             return weight.addcmul(is_zero, if_zero - if_measured)
 
-        weights = self.weigh(conditioning.condition).float().tanh().T[:, :, None, None, None]
-        weight = by_kind(1 + weights[0], 1 + weights[1], weights[2])
-        weight = weight.addcmul(size, by_kind(*weights[3:6]))
+        learned = self.weigh(conditioning.condition).float().tanh().T[:, :, None, None, None]
+        of_measured, of_zero, of_untaken, *slopes, of_excess = learned
+        weight = by_kind(1 + of_measured, 1 + of_zero, of_untaken).addcmul(size, by_kind(*slopes))
         excess = residual - residual.clamp(-interval, interval)
-        return (weight * residual).addcmul(weights[6] * taken, excess)
+        return (weight * residual).addcmul(of_excess * taken, excess)
 
 
 def _expected_errors(measured: Measurements, conditions: Conditions, predicted: Tensor) -> ErrorMap:
@@ -217,7 +218,7 @@ class _Luma(MRBStack):
         scale = conditions.typical_error() * errors.by_pixel.sqrt()
         # There is no mask: a row that was not taken is likely to be small, so it has a residual.
         hints = _hints(measured, conditions, predicted)
-        conditioning = Conditioning(operator, self.embed(conditions.levels()), scale, hints)
+        conditioning = Conditioning(operator, self.embed(conditions.as_inputs()), scale, hints)
         initial = operator.adjoint(measured.values)[:, None]
         residual = torch.zeros_like(measured.values)  # as the rows are orthonormal
         return self.refine(initial, residual, conditioning, exits, low_precision, errors)
@@ -227,13 +228,13 @@ class AdaptiveChroma(ChromaNetwork):
     """Proposes detail for Cb and Cr, and takes back what their measurements contradict."""
 
     def __init__(self) -> None:
-        super().__init__(_INPUTS)
+        super().__init__(INPUTS)
         self.doubt = _ResidualWeights()  # `doubt` is its key in weights files
 
     def forward(self, measured: Measurements, luma: Tensor, low_precision: bool) -> Tensor:
         """Estimates (n, 2, H, W) from Cb and Cr of each image in turn, and its decoded luma."""
         conditions = Conditions.of(measured)
-        condition = self.embed(conditions.levels())
+        condition = self.embed(conditions.as_inputs())
         error = conditions.typical_error()
         error_of_cb = _CHROMA_ERROR * error[::2]  # the conditions of Cb serve for both
         proposal = self.propose(measured, luma, error_of_cb, condition[::2], low_precision)
@@ -244,17 +245,24 @@ class AdaptiveChroma(ChromaNetwork):
         return proposal.corrected(measured.operator, weigh, low_precision)
 
 
-class _FixedParts(nn.Module):
-    """Holds the lattice and the predictors. They are part of the format, and are not stored."""
+class LatticeBuffers(nn.Module):
+    """Holds the lattice, so that it moves to a network's device. Weights files do not store it."""
 
     overlap: Tensor
     matrix: Tensor
 
     def __init__(self) -> None:
         super().__init__()
-        self.register_buffer("checksum", torch.tensor(list(_LATTICE_NAME), dtype=torch.float32))
         for name, matrix in zip(("overlap", "matrix"), lattice_matrices(), strict=True):
             self.register_buffer(name, torch.tensor(matrix), persistent=False)
+
+
+class _FixedParts(LatticeBuffers):
+    """Holds the predictors too, which are likewise part of the format."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("checksum", torch.tensor(list(_LATTICE_NAME), dtype=torch.float32))
         for group in range(len(GROUPS)):
             places, guide, bias = map(torch.tensor, predictor_of(group))
             weight = places.permute(1, 2, 0).contiguous()
@@ -278,7 +286,7 @@ class AdaptiveNetwork(ColourNetwork):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.sensing = _FixedParts()
-        self.decoder = _Luma(config, _INPUTS, _ResidualWeights, reads_errors=True)
+        self.decoder = _Luma(config, INPUTS, _ResidualWeights, reads_errors=True)
         self.chroma = AdaptiveChroma()
 
     @property

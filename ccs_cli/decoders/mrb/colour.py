@@ -44,7 +44,7 @@ _BRIGHTNESS_GAIN = 2
 
 _OUTPUT_GAIN = 0.1  # on the network's outputs, so that they too can be of unit size
 _SLOPE_SHARE = 0.5  # how far the local slope is believed before the network corrects it
-_FLAT_TOLERANCE = 0.004  # grey levels: just above the rounding error of sensing in float32
+FLAT_TOLERANCE = 0.004  # grey levels: just above the rounding error of sensing in float32
 
 
 def _local_mean(squares: Tensor) -> Tensor:
@@ -133,6 +133,7 @@ class ChromaNetwork(nn.Module):
         coarse_luma = operator.adjoint(known * of_luma).reshape(shape)
         inputs, slope = _inputs(initial / 255, luma / 255, coarse_luma / 255)
         with bfloat16_if(low_precision, luma):
+            # A small U-Net: one layer at the squares' size, one at half of that, and then the rest.
             features = self.head(inputs.contiguous(memory_format=torch.channels_last))
             features = self.fine[0](features, condition)
             features = add_conv(features, self.up, self.coarse(self.down(features), condition))
@@ -156,7 +157,7 @@ def _busy_cells(y: Tensor) -> Tensor:
     change = torch.maximum(brightest - brightness, brightness - darkest)
     if y.shape[1] > 1:
         change = torch.maximum(change, most_around(y[:, 1:].abs().amax(1, keepdim=True)))
-    return (change > _FLAT_TOLERANCE).float()
+    return (change > FLAT_TOLERANCE).float()
 
 
 def _keeping_flat_areas(measured: Measurements, decode: Callable[[], Tensor]) -> Tensor:
@@ -176,7 +177,7 @@ def _with_rows(measured: Measurements, operator: GridOperator) -> Measurements:
     rows = measured.values.shape[1]
     if rows == operator.rows:
         return measured
-    padding = 0, 0, 0, 0, 0, operator.rows - rows
+    padding = 0, 0, 0, 0, 0, operator.rows - rows  # F.pad lists the last axis first
     taken = F.pad(measured.taken.expand(-1, rows, -1, -1), padding)
     return replace(measured, operator=operator, values=F.pad(measured.values, padding), taken=taken)
 
@@ -215,7 +216,8 @@ class ColourNetwork(Network):
         self, planes: Sequence[Measurements], fast: bool, low_precision: bool
     ) -> Sequence[Tensor]:
         (grey,) = self._with_equal_rows(planes[:1])
-        exits = [len(self.decoder.blocks[: EARLY_EXIT if fast else None])]
+        blocks = len(self.decoder.blocks)
+        exits = [min(blocks, EARLY_EXIT) if fast else blocks]
         luma = _keeping_flat_areas(grey, lambda: self.decode_luma(grey, exits, low_precision)[-1])
         if len(planes) == 1:
             return [luma[:, 0]]

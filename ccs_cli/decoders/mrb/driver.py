@@ -62,14 +62,14 @@ class Conditioning(NamedTuple):
 
 
 class Fusion(Refinement):
-    """One scale of an MRB. `take` adds features of the residual, and a call refines the sum."""
+    """One scale of an MRB. `absorb` adds features of the residual, and a call refines the sum."""
 
     def __init__(self, inputs: int, width: int, attention: bool) -> None:
         super().__init__(width)
         self.inject = nn.Conv2d(inputs, width, 1, bias=False)
         self.attend = zeroed(nn.Conv2d(width, width, 1, bias=False)) if attention else None
 
-    def take(self, features: Tensor, measured: Tensor) -> Tensor:
+    def absorb(self, features: Tensor, measured: Tensor) -> Tensor:
         """Adds `measured` to the features. With attention, they gate it by a factor of 0 to 2."""
         if self.attend is None:
             return add_conv(features, self.inject, measured)
@@ -94,6 +94,7 @@ class ReuseBlock(nn.Module):
         self.down8 = nn.Conv2d(width4, width8, 2, stride=2, bias=False)
         self.up4 = nn.ConvTranspose2d(width8, width4, 2, stride=2, bias=False)
         self.up2 = nn.ConvTranspose2d(width4, width2, 2, stride=2, bias=False)
+        # It gives two planes: new detail, and each pixel's correction to the step size.
         self.out = zeroed(nn.Conv2d(width2, 2 * 2**2, 1, bias=False))
         self.trust = zeroed(nn.Linear(CONDITION, 1))  # gives the logit of the step size
 
@@ -109,11 +110,11 @@ class ReuseBlock(nn.Module):
 
         measured = (back_projection * (_RESIDUAL_GAIN / scale)).to(at2.dtype)
         so_far = (correction / scale).to(at2.dtype)
-        at2 = self.at2.take(at2, to_depth(torch.cat([measured, so_far], 1), 2))
+        at2 = self.at2.absorb(at2, to_depth(torch.cat([measured, so_far], 1), 2))
         at4 = add_conv(at4, self.down4, at2, _CROSS_SCALE_GAIN)
-        at4 = self.at4.take(at4, to_depth(measured, 4))
+        at4 = self.at4.absorb(at4, to_depth(measured, 4))
         at8 = add_conv(at8, self.down8, at4, _CROSS_SCALE_GAIN)
-        at8 = self.at8.take(at8, to_depth(measured, 8))
+        at8 = self.at8.absorb(at8, to_depth(measured, 8))
 
         at8 = self.at8(at8, condition)
         at4 = self.at4(add_conv(at4, self.up4, at8, _CROSS_SCALE_GAIN), condition)
@@ -155,7 +156,7 @@ class MRBStack(nn.Module):
     features also hold an `ErrorMap`.
     """
 
-    block = ReuseBlock
+    block = ReuseBlock  # the class of its MRBs
 
     def __init__(
         self,
@@ -167,7 +168,7 @@ class MRBStack(nn.Module):
         super().__init__()
         self.widths = widths = config.widths
         self.embed = embedding(inputs)
-        self.head = nn.Conv2d(8, widths[0], 3, padding=1)
+        self.head = nn.Conv2d(2 * 2**2, widths[0], 3, padding=1)  # reads `_head_input`
         if reads_errors:  # these read ErrorMap.by_row and ErrorMap.by_pixel
             self.unsure_of_rows = zeroed(nn.Conv2d(CELL**2, 4 * widths[2], 1, bias=False))
             self.unsure_here = zeroed(nn.Conv2d(1, widths[0], 1, bias=False))

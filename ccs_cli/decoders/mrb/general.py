@@ -7,33 +7,34 @@ coefficients, (n, 256, h, w), in grey levels.
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ccs_cli.decoders.base import tile_progress
 from ccs_cli.decoders.estimator import Network, in_orthonormal_rows, part_of
-from ccs_cli.decoders.mrb.adaptive import AdaptiveChroma
+from ccs_cli.decoders.mrb.adaptive import AdaptiveChroma, LatticeBuffers
+from ccs_cli.decoders.mrb.colour import FLAT_TOLERANCE
 from ccs_cli.decoders.mrb.general_pass import Pass, Problem, Project
 from ccs_cli.decoders.mrb.layers import switch_to_eight_bits
 from ccs_cli.decoders.weights import ModelConfig
 from ccs_cli.errors import ModelError
 from ccs_cli.images.planes import Span
-from ccs_cli.operators.arrays import Array, rows_first
+from ccs_cli.operators.arrays import Array, padded, rows_first
 from ccs_cli.operators.base import MOST_NOISE, Operator
-from ccs_cli.operators.lattice import CELL, Lattice, lattice_matrices
+from ccs_cli.operators.lattice import CELL, Lattice
 from ccs_cli.sensing.sensor import Measurements
 
 # The limits below are ones that we picked.
 _PROBED_CELLS = 64  # an unknown coverage is estimated from at least this many cells of random signs
 _REGION_MARGIN = 2  # cells around a region that the network is shown
-_WELL_COVERED = 0.3  # from this coverage on, a pass finds a row of chroma better than luma tells it
-_FLAT_TOLERANCE = 0.004  # grey levels: just above the rounding error of sensing in float32
+_WELL_COVERED = 0.3  # above this coverage, a row of chroma is taken from a pass, not from luma
+_MIN_COVERAGE = 1.6e-5  # an estimated coverage is kept above 0, as energies are divided by it
 _MAX_ASYMMETRY = 1e-3  # between <Φx, y> and <x, Φᵀy>, relative to |Φx||y|
 
 # Small planes run as one batch, up to this many pixels. More would no longer fit a CPU's cache.
@@ -68,19 +69,6 @@ class PlaneProblem(NamedTuple):
     size: tuple[int, int]  # the plane's height and width in pixels
 
 
-class _Sensing(nn.Module):
-    """Holds the lattice's matrices, so that they move to the network's device."""
-
-    overlap: Tensor
-    matrix: Tensor
-    values: Tensor  # only in a `MatrixGeneralNetwork`: the matrix that it was trained for
-
-    def __init__(self) -> None:
-        super().__init__()
-        for name, matrix in zip(("overlap", "matrix"), lattice_matrices(), strict=True):
-            self.register_buffer(name, torch.tensor(matrix), persistent=False)
-
-
 def _seeded_signs(shape: Sequence[int], like: Tensor) -> Tensor:
     """Random signs that are the same each time, so that a file always gives the same picture."""
     bits = torch.randint(2, shape, generator=torch.Generator().manual_seed(0))
@@ -107,7 +95,7 @@ def first_problem(
 
 
 def _pixels(measured: Measurements) -> int:
-    """The size of one plane."""
+    """How many pixels one plane of the batch has."""
     return measured.operator.adjoint(measured.values[:1]).numel()
 
 
@@ -154,7 +142,7 @@ def _has_diverged(estimate: Tensor, back_projection: Tensor, coverage: Tensor) -
 class GeneralNetwork(Network):
     """The passes, and a chroma network that is used with the global GSM."""
 
-    sensing: _Sensing
+    sensing: LatticeBuffers
     cpu_tile = 1088
     bytes_per_pixel = 500
     margin = fast_margin = 32
@@ -163,7 +151,7 @@ class GeneralNetwork(Network):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.sensing = _Sensing()
+        self.sensing = LatticeBuffers()
         self.name_operator()
         self.decoder = Pass(config)
         self.chroma = AdaptiveChroma()
@@ -180,11 +168,6 @@ class GeneralNetwork(Network):
 
     def own(self, operator: Operator) -> Operator:
         return operator
-
-    def _coefficients(self, plane: Tensor) -> Tensor:
-        """The coefficients of planes (n, H, W), which are padded with zeros to whole cells."""
-        below, beside = (-side % CELL for side in plane.shape[1:])
-        return self.operator.sense(F.pad(plane, (0, beside, 0, below)))
 
     def problem_from_back_projection(
         self, back_projection: Tensor, coverage: np.ndarray, noise: Array
@@ -209,16 +192,17 @@ class GeneralNetwork(Network):
 
         def project(coefficients: Tensor, mask: Tensor = mask) -> Tensor:
             plane = self.operator.adjoint(coefficients)[:, :height, :width]
-            return self._coefficients(operator.adjoint(operator.sense(plane) * mask))
+            seen = operator.adjoint(operator.sense(plane) * mask)
+            return self.operator.sense(padded(seen, CELL))
 
-        back_projection = self._coefficients(as_plane)
+        back_projection = self.operator.sense(padded(as_plane, CELL))
         _, rows, down, across = back_projection.shape
         # A row's coverage is the share of white noise's power that P leaves in it.
         probe_shape = math.ceil(_PROBED_CELLS / (down * across)), down, across, rows
         probes = rows_first(_seeded_signs(probe_shape, back_projection))
         coverage = project(probes, mask[:1]).square().mean((0, 2, 3), keepdim=True)
         estimate = self.decoder.linear_estimate(back_projection, project, noise)
-        coverage = coverage.clamp(_FLAT_TOLERANCE**2, 1)
+        coverage = coverage.clamp(_MIN_COVERAGE, 1)
         problem = first_problem(back_projection, estimate, coverage, noise)
         all_cells = slice(0, down), slice(0, across)
         return PlaneProblem(problem, [Region(all_cells, project)], (height, width))
@@ -246,7 +230,7 @@ class GeneralNetwork(Network):
         return self.problem_from_measurements(y, orthogonal, noise, mask)
 
     def _pass_on_region(
-        self, whole: Problem, region: Region, checks_energy: bool, low_precision: bool
+        self, whole: Problem, checks_energy: bool, low_precision: bool, region: Region
     ) -> bool:
         """Runs a pass on one region of `whole`, in place, and says whether it diverged.
 
@@ -276,17 +260,18 @@ class GeneralNetwork(Network):
         after_region: Callable[[int], None] = lambda regions: None,
         known: Tensor | None = None,
     ) -> PlaneProblem:
-        """Runs the passes on one plane. `after_region` is told how many regions the plane has."""
+        """Runs the passes on a batch of planes, and returns their problem with its last estimate.
+
+        `after_region` is called after each pass on each region, with the number of regions.
+        """
         plane = self.plane_problem(measured, known)
         problem, regions, _ = plane
         checks_energy = measured.operator.lattice_form() is not None
+        run_pass = partial(self._pass_on_region, problem, checks_energy, low_precision)
         diverged = [False] * len(regions)  # a region that has diverged gets no further pass
         for _ in range(0 if self._is_flat(plane) else passes):
-            for i, region in enumerate(regions):
-                if not diverged[i]:
-                    diverged[i] = self._pass_on_region(
-                        problem, region, checks_energy, low_precision
-                    )
+            for index, region in enumerate(regions):
+                diverged[index] = diverged[index] or run_pass(region)
                 after_region(len(regions))
             problem.passes.add_(1)
         # Only passes need the memory, which is as large as the plane.
@@ -295,20 +280,20 @@ class GeneralNetwork(Network):
     def _is_flat(self, plane: PlaneProblem) -> bool:
         """Says whether a plane has one level, as neutral chroma has. Then it needs no network."""
         brightness, detail = plane.problem.estimate.split([1, CELL**2 - 1], 1)
-        return bool(max(detail.abs().max(), brightness.max() - brightness.min()) < _FLAT_TOLERANCE)
+        return bool(max(detail.abs().max(), brightness.max() - brightness.min()) < FLAT_TOLERANCE)
 
     def chroma_from_luma(
-        self, known: Tensor, rows: int | Tensor, noise: Tensor, luma: Tensor, low_precision: bool
+        self, chroma: Tensor, rows: int | Tensor, noise: Tensor, luma: Tensor, low_precision: bool
     ) -> Tensor:
         """Estimates the planes Cb and Cr of each image in turn, (2n, H, W).
 
-        It uses the first `rows` of their `known` coefficients, whose errors have the sigma `noise`,
-        and takes finer detail from the planes `luma`, (n, H, W).
+        It uses the first `rows` of their coefficients `chroma`, whose errors have the sigma
+        `noise`, and takes finer detail from the planes `luma`, (n, H, W).
         """
         row = torch.arange(CELL**2, device=noise.device)[:, None, None]
-        taken = (row < rows).expand(len(known), -1, -1, -1)
-        zero = torch.zeros_like(noise)
-        measured = Measurements(self.operator, known * taken, taken, zero, noise, zero, zero + rows)
+        taken = (row < rows).expand(len(chroma), -1, -1, -1)
+        measured = Measurements.unrounded(self.operator, chroma * taken, noise)
+        measured = replace(measured, taken=taken, fixed_rows=torch.zeros_like(noise) + rows)
         return self.chroma(measured, luma[:, None], low_precision).flatten(0, 1)
 
     def _add_luma_detail(
@@ -323,10 +308,11 @@ class GeneralNetwork(Network):
         noise = torch.cat([problem.noise for problem in problems])
         for index, (cells, _) in enumerate(chroma[0].regions):
             window, core = _with_margin(cells)
-            known = torch.cat([problem.estimate[..., *window] for problem in problems])
+            cb_cr = torch.cat([problem.estimate[..., *window] for problem in problems])
             guide = self.operator.adjoint(luma[..., *window])
-            planes = self.chroma_from_luma(known, known_rows, noise, guide, low_precision)
+            planes = self.chroma_from_luma(cb_cr, known_rows, noise, guide, low_precision)
             guesses = self.operator.sense(planes)[..., *core].split(1)
+            # The guesses are then brought back to agree with the measurements.
             for (problem, regions, _), guess in zip(chroma, guesses, strict=True):
                 residual = problem.back_projection[..., *cells] - regions[index].project(guess)
                 residual[:, :whole_rows] = 0  # the network has weighed those against their noise
@@ -337,7 +323,7 @@ class GeneralNetwork(Network):
     ) -> tuple[list[Tensor], tuple[int, int]]:
         """Returns the estimated coefficients of each plane, and the size of the planes."""
         # The global GSM measures the first rows of chroma wholly. Luma then tells more about the
-        # other rows than further passes would.
+        # other rows than further passes would, so chroma gets at most one.
         borrows_from_luma = planes[0].operator.lattice_form() is not None
         chroma_passes = min(luma_passes - 1, 1) if borrows_from_luma else luma_passes
         total_passes = luma_passes + chroma_passes * (len(planes) - 1)
@@ -368,9 +354,8 @@ class GeneralNetwork(Network):
             self._planes([part_of(plane, batch) for plane in planes], passes, low_precision)
             for batch in _batches(planes[0])
         ]
-        return (
-            by_batch[0] if len(by_batch) == 1 else list(map(torch.cat, zip(*by_batch, strict=True)))
-        )
+        by_plane = zip(*by_batch, strict=True)
+        return [torch.cat(parts) if len(parts) > 1 else parts[0] for parts in by_plane]
 
     def planes_from(
         self, measured: Measurements, known: Tensor | None, passes: int, low_precision: bool

@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ccs_cli.decoders.mrb.adaptive import Conditions, threshold_like
+from ccs_cli.decoders.mrb.adaptive import INPUTS, Conditions, threshold_like
 from ccs_cli.decoders.mrb.driver import Conditioning, ErrorMap, MRBStack, ReuseBlock, State
 from ccs_cli.decoders.mrb.layers import CONDITION, bfloat16_if, in_float32, zeroed
 from ccs_cli.decoders.weights import ModelConfig
@@ -44,7 +44,8 @@ _NEIGHBOUR_SHARE = 0.4  # the weight of the mean of 3×3 cells, against that of 
 _ACTIVITY_SHARE = 0.1  # of a cell's mean energy, added to each of its rows
 _ERROR_SCALE = 0.7  # the error to expect, over the root of the power that was not measured
 
-_NOISE_WEIGHT = 4  # of noise against the network's own error in the last step, before training
+# The last step adds the residual with the gain 1 / (1 + this × noise² / error²), before training.
+_NOISE_WEIGHT = 4
 
 # The linear estimate, from which the first pass starts.
 _LINEAR_ITERATIONS = 24  # at most
@@ -120,6 +121,7 @@ class _Amplifier(nn.Module):
         """Returns the amplified residual, and the next memory."""
         coverage, log_signal = conditioning.hints
         learned = self.mixing(conditioning.condition).float().T[:, :, None, None, None]
+        # Four learned corrections for each plane, which are 0 before training.
         more_memory, more_gain, more_offset, more_residual = learned
         kept_share = torch.sigmoid(2 * more_memory + _MEMORY_LOGIT)
         memory = torch.addcmul(state.residual, kept_share, state.memory)
@@ -158,10 +160,10 @@ class Pass(MRBStack):
     block = _AmplifyingBlock
     spectrum: Tensor  # (256, 1, 1): each row's usual variance in photos
     band_means: Tensor  # (bands, 256): averages the rows of each band
-    row_smoothing: Tensor
+    row_smoothing: Tensor  # (256, 256): averages each row with those of like frequency
 
     def __init__(self, config: ModelConfig) -> None:
-        super().__init__(config, 4, partial(_Amplifier, config.widths[2]), reads_errors=True)
+        super().__init__(config, INPUTS, partial(_Amplifier, config.widths[2]), reads_errors=True)
         inputs = len(BANDS) + 3 + TRAINED_PASSES  # as `_describe` makes them
         self.describe = nn.Sequential(
             nn.Linear(inputs, CONDITION), nn.SiLU(), zeroed(nn.Linear(CONDITION, CONDITION))
@@ -187,6 +189,7 @@ class Pass(MRBStack):
         # 0 if each row is measured wholly or not at all, and 1 if all rows are covered alike.
         partly_covered = (coverage * (1 - coverage)).mean(1, keepdim=True)
         evenness = partly_covered / (ratio * (1 - ratio) + 1e-3)
+        # Even coverage wastes measurements on weak rows, so it is worth only half as many.
         rows = _ROWS * ratio * (1 - 0.5 * evenness**2)
         step, is_fixed = torch.zeros_like(noise), torch.ones_like(noise)
         conditions = Conditions(threshold_like(rows), step, noise * ratio.sqrt(), is_fixed)
@@ -197,7 +200,7 @@ class Pass(MRBStack):
         number = problem.passes.flatten(1).clamp(max=TRAINED_PASSES - 1)
         which_pass = number == torch.arange(TRAINED_PASSES, device=noise.device)
         inputs = torch.cat([by_band, overall.flatten(1), which_pass], 1)
-        condition = self.embed(conditions.levels()) + self.describe(inputs)
+        condition = self.embed(conditions.as_inputs()) + self.describe(inputs)
         return condition, conditions.typical_error(), rows
 
     def _local_spectrum(self, problem: Problem, rows: Tensor) -> tuple[Tensor, Tensor]:
@@ -214,6 +217,8 @@ class Pass(MRBStack):
         activity = (energy * coverage).sum(1, keepdim=True) / coverage.sum(1, keepdim=True)
         signal = energy.add(activity, alpha=_ACTIVITY_SHARE) * spectrum + _POWER_FLOOR
 
+        # What was not measured is taken to be no stronger than the first row that would be lacking,
+        # if the operator were so many first rows.
         first_lacking = spectrum.take(rows.long().clamp(1, _ROWS - 1))
         unmeasured = torch.minimum(spectrum, first_lacking) * (1 - coverage)
         from_noise = rows_last(problem.noise**2 * coverage)

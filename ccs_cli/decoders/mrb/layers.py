@@ -1,7 +1,7 @@
 """The layers that our decoders share, and their fast forms for decoding on x86 CPUs.
 
 There a convolution runs in 8-bit integers, or is fused with the sum or the activation that follows
-it. torch has no public way to call those kernels of oneDNN, so each is used only if a trial call
+it. torch has no public way to call those kernels of oneDNN, so each is used only if a test call
 gives the right answer.
 """
 
@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ccs_cli.operators.arrays import passes_trial, times
+from ccs_cli.operators.arrays import kernel_works, times
 
 CONDITION = 64  # the length of the vector that tells a decoder how its planes were measured
 Layer = TypeVar("Layer", bound=nn.Module)
@@ -24,8 +24,8 @@ _MAX_UINT8 = 255
 _MIN_RANGE = 1e-12  # keeps the scale of an array of zeros above 0
 _GEOMETRY_3X3 = [1, 1], [1, 1], [1, 1], 1  # stride, padding, dilation and groups, for oneDNN
 _FLOAT_OUTPUT = 1.0, 0, torch.float32  # the scale, zero point and type of a result, likewise
-_TRIAL_CHANNELS = 16
-_TRIAL_TOLERANCE = 0.03  # relative error: rounding to 8 bits stays below it, a wrong kernel not
+_TEST_CHANNELS = 16  # of the small layer on which the fast kernels are tested
+_TEST_TOLERANCE = 0.03  # relative error: rounding to 8 bits stays below it, a wrong kernel not
 
 
 def _quantised(x: Tensor) -> tuple[Tensor, float, int]:
@@ -69,16 +69,16 @@ class EightBitConv:
         return total.add_(self._convolve(x, self.scales, None, "none"))
 
 
-def _trial_inputs() -> tuple[nn.Conv2d, Tensor, Tensor, Tensor]:
+def _test_inputs() -> tuple[nn.Conv2d, Tensor, Tensor, Tensor]:
     """A random layer, its input, and a gain and a bias for each channel."""
     with torch.random.fork_rng([]):
-        layer = nn.Conv2d(_TRIAL_CHANNELS, _TRIAL_CHANNELS, 3, padding=1, bias=False)
-        x = torch.randn(1, _TRIAL_CHANNELS, 8, 8).contiguous(memory_format=torch.channels_last)
-        return layer, x, torch.randn(_TRIAL_CHANNELS), torch.randn(_TRIAL_CHANNELS)
+        layer = nn.Conv2d(_TEST_CHANNELS, _TEST_CHANNELS, 3, padding=1, bias=False)
+        x = torch.randn(1, _TEST_CHANNELS, 8, 8).contiguous(memory_format=torch.channels_last)
+        return layer, x, torch.randn(_TEST_CHANNELS), torch.randn(_TEST_CHANNELS)
 
 
-def _trial_answer(layer: nn.Conv2d, x: Tensor, gain: Tensor, bias: Tensor) -> Tensor:
-    """What a trial of the fast kernels must give, by torch's ordinary ones."""
+def _test_answer(layer: nn.Conv2d, x: Tensor, gain: Tensor, bias: Tensor) -> Tensor:
+    """What a test of the fast kernels must give, by torch's ordinary ones."""
     return x + layer(F.silu(gain[:, None, None] * layer(x) + bias[:, None, None]))
 
 
@@ -86,14 +86,14 @@ def _trial_answer(layer: nn.Conv2d, x: Tensor, gain: Tensor, bias: Tensor) -> Te
 @torch.no_grad()
 def has_eight_bits() -> bool:
     """Says whether `EightBitConv` works with this torch and this CPU."""
-    layer, x, gain, bias = inputs = _trial_inputs()
+    layer, x, gain, bias = inputs = _test_inputs()
 
-    def trial() -> Tensor:
+    def test() -> Tensor:
         eight_bit = EightBitConv(layer)
         return eight_bit.add_to(x.clone(), eight_bit.modulated_silu(x, gain, bias))
 
     with warnings.catch_warnings(action="ignore"):  # torch has deprecated quantize_per_tensor
-        return passes_trial(trial, _trial_answer(*inputs), _TRIAL_TOLERANCE)
+        return kernel_works(test, _test_answer(*inputs), _TEST_TOLERANCE)
 
 
 def _geometry(layer: nn.Conv2d) -> tuple:
@@ -120,16 +120,17 @@ def _fused_silu(layer: nn.Conv2d, x: Tensor, gain: Tensor, bias: Tensor) -> Tens
 @cache
 def has_fused_kernels(dtype: torch.dtype) -> bool:
     """Says whether the two fused kernels work for that type, with this torch and this CPU."""
-    layer, x, gain, bias = inputs = _trial_inputs()
+    layer, x, gain, bias = inputs = _test_inputs()
 
-    def trial() -> Tensor:
+    def test() -> Tensor:
         hidden = _fused_silu(layer, x.to(dtype), gain, bias)
         return _fused_add(x.to(dtype, copy=True), layer, hidden, 1.0)
 
-    return passes_trial(trial, _trial_answer(*inputs), _TRIAL_TOLERANCE)
+    return kernel_works(test, _test_answer(*inputs), _TEST_TOLERANCE)
 
 
 def _can_fuse(x: Tensor) -> bool:
+    """Says whether the fused kernels may take `x`. They have no gradients."""
     return x.is_cpu and not torch.is_grad_enabled() and has_fused_kernels(x.dtype)
 
 

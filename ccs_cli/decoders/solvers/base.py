@@ -21,7 +21,8 @@ class _Padded(Operator):
     """An operator on planes that are padded to a `multiple`. It does not measure the padding."""
 
     def __init__(self, inner: Operator, height: int, width: int, multiple: int) -> None:
-        self.inner, self.height, self.width = inner, height, width
+        self.inner = inner
+        self.height, self.width = height, width
         self.padding = 0, -width % multiple, 0, -height % multiple
 
     def sense(self, x: Array) -> Array:
@@ -64,11 +65,6 @@ class Solver(Estimator):
 
     def reconstruct(self, planes: Sequence[Measurements]) -> Sequence[Tensor]:
         return [self._solve_plane(plane) for plane in planes]
-
-
-def project(operator: Operator, plane: Tensor, y: Tensor) -> Tensor:
-    """Returns the nearest plane that has the measurements `y`: one Landweber step."""
-    return plane + operator.adjoint(y - operator.sense(plane))
 
 
 def rms(x: Tensor) -> float:

@@ -12,22 +12,27 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ccs_cli.decoders.solvers.base import Solver, project, rms
+from ccs_cli.decoders.solvers.base import Solver, rms
 from ccs_cli.operators.base import Operator
 from ccs_cli.operators.dct import dct_rows
 
 _SIDE = 8  # pixels: of the DCT's squares
-_SHIFT = _SIDE // 2
+_SHIFT = _SIDE // 2  # pixels, down or across or both
 _MEDIAN_OVER_SIGMA = 0.6745  # the median size of a Gaussian variable, in sigmas
 _MIN_VARIANCE = 1e-6  # grey levels²; keeps the Wiener filter from dividing by 0
 
 # The threshold is λ × sigma × √(2 ln pixels). λ falls each time that the iteration settles. These
-# are values that we picked: a higher start and more stages take longer, and converge better.
+# are values that we picked: a higher start and more values of λ take longer, and converge better.
 _FIRST_LAMBDA = 14.0
 _LAMBDA_DECAY = 0.6
-_STAGES = 5
-_TOLERANCE = 0.02  # grey levels: a stage ends when the RMS change is smaller
-_MAX_ITERATIONS = 200  # in each stage
+_LAMBDAS = 5  # how many values it takes
+_TOLERANCE = 0.02  # grey levels: it has settled when the RMS change is smaller
+_MAX_ITERATIONS = 200  # for each λ
+
+
+def _project(operator: Operator, plane: Tensor, y: Tensor) -> Tensor:
+    """Returns the nearest plane that has the measurements `y`: one Landweber step."""
+    return plane + operator.adjoint(y - operator.sense(plane))
 
 
 def _wiener(plane: Tensor) -> Tensor:
@@ -41,7 +46,7 @@ def _wiener(plane: Tensor) -> Tensor:
 
 
 def _threshold(plane: Tensor, basis: Tensor, factor: float) -> Tensor:
-    """Sets small DCT coefficients to zero, and averages the results of the four shifts."""
+    """Sets small DCT coefficients to zero, and averages the four shifts. `factor` is λ."""
     padded = F.pad(plane[None], (_SHIFT,) * 4, mode="reflect")[0]
     total = torch.zeros_like(padded)
     sigmas = factor * math.sqrt(2 * math.log(plane.numel()))
@@ -62,12 +67,12 @@ def solve_bcs_spl(operator: Operator, y: Tensor, noise: float = 0.0) -> Tensor:
     """Finds one plane from its measurements. With `noise`, it leaves out the last projection."""
     basis = torch.from_numpy(dct_rows(_SIDE)).to(y.device)
     plane = operator.adjoint(y)
-    for stage in range(_STAGES):
+    for decays in range(_LAMBDAS):
         for _ in range(_MAX_ITERATIONS):
             before = plane
-            smoothed = project(operator, _wiener(plane), y)
-            sparse = _threshold(smoothed, basis, _FIRST_LAMBDA * _LAMBDA_DECAY**stage)
-            plane = project(operator, sparse, y)
+            smoothed = _project(operator, _wiener(plane), y)
+            sparse = _threshold(smoothed, basis, _FIRST_LAMBDA * _LAMBDA_DECAY**decays)
+            plane = _project(operator, sparse, y)
             if rms(plane - before) < _TOLERANCE:
                 break
     return sparse if noise else plane
