@@ -97,8 +97,8 @@ def recognise(rows: np.ndarray) -> tuple[np.ndarray, Modulation] | None:
     seen = rows @ (probe - probe.mean()) / np.where(own_gains, own_gains, np.inf)
     are_pairs = len(rows) % 2 == 0 and np.allclose(seen[::2], -seen[1::2], atol=10 * _TOLERANCE)
     signs = np.array([1, -1] if are_pairs else [1])
-    own_gains = own_gains.reshape(-1, len(signs)) * signs
-    modulation = Modulation(mean_gains.reshape(own_gains.shape), own_gains[..., None])
+    by_group = own_gains.reshape(-1, len(signs)) * signs
+    modulation = Modulation(mean_gains.reshape(by_group.shape), by_group[..., None])
 
     # The basis is the flat pattern, and the first row of each group without its mean.
     firsts = np.flatnonzero(modulation.has_own) * len(signs)

@@ -6,6 +6,7 @@ from scipy.linalg import hadamard
 
 import ccs_cli
 from ccs_cli import encode, export_patterns, import_measurements, load, sensing_matrix
+from ccs_cli.operators.modulation import recognise
 from ccs_cli.operators.prior import cosine_powers, filtered
 
 
@@ -60,3 +61,26 @@ def test_trimming_an_import_gives_its_first_readings_and_their_gaps(small, kind)
     assert 31 <= trimmed.headers[0].rows[0] <= 32 and np.isnan(first).sum() == each
     np.testing.assert_array_equal(first, every[: len(first)])
     assert np.isfinite(ccs_cli.Decoder(initial=True).decode(trimmed)).all()
+
+
+@pytest.mark.parametrize("in_pairs", [False, True])
+def test_the_basis_behind_patterns_of_0_and_1_is_recognised(in_pairs):
+    signed = hadamard(64)[:20]
+    shown = np.stack([signed, -signed], 1).reshape(-1, 64) if in_pairs else signed
+    rows = sensing_matrix((shown > 0).astype(float)).operator.matrix
+    basis, modulation = recognise(rows)
+    np.testing.assert_allclose(basis, signed / 8, atol=1e-6)
+    scene = np.random.default_rng(0).normal(size=64)
+    np.testing.assert_allclose(modulation.readings(basis @ scene), rows @ scene, atol=1e-5)
+
+
+@pytest.mark.parametrize("in_pairs", [False, True])
+def test_over_a_thousand_own_patterns_of_0_and_1_are_inverted(in_pairs):
+    signed = hadamard(2048)[: 520 if in_pairs else 1040]
+    shown = np.stack([signed, -signed], 1).reshape(-1, 2048) if in_pairs else signed
+    operator = sensing_matrix((shown > 0).astype(float), shape=(32, 64)).operator
+    scene = np.random.default_rng(0).normal(0, 40, (1, 32, 64)).astype(np.float32)
+    orthonormal, combine, _ = operator.orthonormalised(noise=0.0)
+    found = combine(operator.sense(scene)).ravel()
+    np.testing.assert_allclose(found, signed @ scene.ravel() / 2048**0.5, atol=0.01)
+    np.testing.assert_allclose(found, orthonormal.sense(scene).ravel(), atol=0.01)
