@@ -18,26 +18,28 @@ from scipy.optimize import nnls
 from torch import Tensor
 
 from ccs_cli.decoders.base import RunOptions, silent_progress, tile_progress
+from ccs_cli.decoders.device import deterministic
 from ccs_cli.decoders.error_estimate import squared_errors
 from ccs_cli.decoders.estimator import Estimator, NetworkEstimator, in_orthonormal_rows
 from ccs_cli.decoders.held_out import HeldOut
 from ccs_cli.decoders.low_rank import PATCH, self_similar
 from ccs_cli.decoders.mrb.general import GeneralNetwork
-from ccs_cli.decoders.teaching import CROPS_PER_LESSON, Pupil
+from ccs_cli.decoders.teaching import CROPS_PER_ROUND, TaughtCopy
 from ccs_cli.operators.base import Operator
 from ccs_cli.sensing.sensor import Measurements
 
 _MAX_ROUNDS = 4
 _MIN_GAIN = 0.06  # of the held-out squared error; a round that gains less is the last
-# The usual weights of the general decoder, its taught copy, and low rank. They count for as much
-# as so many held-out readings.
-_USUAL_BLEND = np.array([0.3, 0.45, 0.25])
-_USUAL_BLEND_WORTH = 6.0
+# The weights of the general decoder, its taught copy and low rank, before any evidence. They count
+# for as much as so many held-out readings.
+_PRIOR_BLEND = np.array([0.3, 0.45, 0.25])
+_PRIOR_WORTH = 6.0
 _SUM_WEIGHT = 1e3  # of the equation that makes the weights add up to 1
 # The thresholds of low rank, in turn, as multiples of the picture's estimated RMS error.
 _THRESHOLDS = np.geomspace(0.9, 0.4, 8)
 _MIN_HIDDEN = 16  # with fewer held-out readings, nothing can be judged
 _MIN_ERROR = 0.3  # grey levels; a picture that is this near the truth is left as it is
+_TINY = 1e-6  # grey levels², so that an exact prediction causes no division by 0
 
 
 def _blend(misses: Tensor) -> list[float]:
@@ -45,10 +47,10 @@ def _blend(misses: Tensor) -> list[float]:
 
     They are at least 0, and add up to 1.
     """
-    scaled = (misses / misses.square().mean(1).min().sqrt()).T.double().cpu().numpy()
-    prior = _USUAL_BLEND_WORTH**0.5 * np.eye(len(_USUAL_BLEND))
-    equations = np.vstack([scaled, prior, np.full(len(_USUAL_BLEND), _SUM_WEIGHT)])
-    wanted = np.concatenate([np.zeros(len(scaled)), prior @ _USUAL_BLEND, [_SUM_WEIGHT]])
+    scaled = (misses / (misses.square().mean(1).min() + _TINY).sqrt()).T.cpu().double().numpy()
+    prior = _PRIOR_WORTH**0.5 * np.eye(len(_PRIOR_BLEND))
+    equations = np.vstack([scaled, prior, np.full(len(_PRIOR_BLEND), _SUM_WEIGHT)])
+    wanted = np.concatenate([np.zeros(len(scaled)), prior @ _PRIOR_BLEND, [_SUM_WEIGHT]])
     weights, _ = nnls(equations, wanted)
     return (weights / weights.sum()).tolist()
 
@@ -58,7 +60,10 @@ def _mixture(weights: Sequence[float], pictures: Sequence[Tensor]) -> Tensor:
 
 
 class _Refinement:
-    """The work on one plane. Pictures are (1, H, W), and `known` is None for all measurements."""
+    """The work on one plane. Pictures are (1, H, W).
+
+    `known` is the mask of the directions that a step may use. With None, it uses all of them.
+    """
 
     def __init__(self, general: NetworkEstimator, measured: Measurements) -> None:
         self.general = general
@@ -87,47 +92,46 @@ class _Refinement:
         return torch.cat([self.held_out.misses(each[:, None], self.measured) for each in pictures])
 
     def run(
-        self, usual: Tensor, untaught: GeneralNetwork, report: Callable[[float], None]
+        self, default: Tensor, untaught: GeneralNetwork, report: Callable[[float], None]
     ) -> Tensor:
-        """Improves the general decoder's `usual` picture, and reports the share that is done."""
-        if self.held_out.count < _MIN_HIDDEN or min(usual.shape[1:]) < 2 * PATCH:
-            return usual
-        squared, _ = squared_errors(self.general, self.measured, usual)
+        """Improves the general decoder's `default` picture, and reports the share that is done."""
+        if self.held_out.count < _MIN_HIDDEN or min(default.shape[1:]) < 2 * PATCH:
+            return default
+        squared, _ = squared_errors(self.general, self.measured, default)
         error = squared.mean().sqrt().item()
         if error < _MIN_ERROR:
-            return usual
+            return default
         crops_done = count(1)
 
         def after_crop() -> None:
-            report(next(crops_done) / CROPS_PER_LESSON / (_MAX_ROUNDS + 1))
+            report(next(crops_done) / CROPS_PER_ROUND / (_MAX_ROUNDS + 1))
 
         known = ~self.held_out.hidden
         network = cast(GeneralNetwork, self.general.network)
-        pupil = Pupil(
-            untaught, self.measured, (usual.shape[1], usual.shape[2]), self.general.low_precision
-        )
-        first = (self.decode(network, known) + self.decode(network, known, -1)) / 2
-        taught = best = first
-        miss = self.misses([first]).square().mean().item()
+        _, height, width = default.shape
+        learner = TaughtCopy(untaught, self.measured, (height, width), self.general.low_precision)
+        general = (self.decode(network, known) + self.decode(network, known, -1)) / 2
+        taught = best = general
+        squared_miss = self.misses([general]).square().mean().item() + _TINY
         for _ in range(_MAX_ROUNDS):
             similar = self.low_rank(best, known, error)
-            pictures = first, taught, similar
-            pupil.take_lesson(_mixture(_blend(self.misses(pictures)), pictures), after_crop)
-            taught = self.decode(pupil.network, known)
-            pictures = first, taught, similar
+            pictures = general, taught, similar
+            learner.learn_from(_mixture(_blend(self.misses(pictures)), pictures), after_crop)
+            taught = self.decode(learner.network, known)
+            pictures = general, taught, similar
             weights = _blend(self.misses(pictures))
             best = _mixture(weights, pictures)
-            miss_before = miss
-            miss = self.misses([best]).square().mean().item()
-            error *= (miss / miss_before) ** 0.5
-            if miss > (1 - _MIN_GAIN) * miss_before:
+            squared_before = squared_miss
+            squared_miss = self.misses([best]).square().mean().item() + _TINY
+            error *= (squared_miss / squared_before) ** 0.5
+            if squared_miss > (1 - _MIN_GAIN) * squared_before:
                 break
 
         # The same three estimates once more, with no reading held out.
-        first = (usual + self.decode(network, None, -1)) / 2
-        taught = self.decode(pupil.network, None)
+        general = (default + self.decode(network, None, -1)) / 2
+        taught = self.decode(learner.network, None)
         similar = self.low_rank((taught + best) / 2, None, error)
-        return _mixture(weights, [first, taught, similar])
+        return _mixture(weights, [general, taught, similar])
 
 
 class Best(Estimator):
@@ -138,6 +142,7 @@ class Best(Estimator):
         # The copy keeps layers that can learn. Those of the decoder may run in 8-bit integers.
         self.untaught = copy.deepcopy(network).requires_grad_(False).to(self.device)
         self.general = NetworkEstimator(network, options)
+        self.untaught.passes = network.passes
         self.tile = network.cpu_tile
         self.margin = network.margin
 
@@ -156,6 +161,6 @@ class Best(Estimator):
 
     def reconstruct(self, planes: Sequence[Measurements]) -> Sequence[Tensor]:
         report = tile_progress.get()
-        with silent_progress():
+        with silent_progress(), deterministic(self.device):
             luma, *chroma = self.general.reconstruct(planes)
             return [_Refinement(self.general, planes[0]).run(luma, self.untaught, report), *chroma]

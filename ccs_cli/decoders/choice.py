@@ -11,40 +11,41 @@ import torch
 from torch import Tensor
 
 from ccs_cli.decoders.base import NoiseKnowledge
-from ccs_cli.decoders.device import exact_float32
 from ccs_cli.decoders.estimator import Estimator, upload
 from ccs_cli.decoders.held_out import HeldOut, Trial, repeated
 from ccs_cli.images.planes import MID_GREY
 from ccs_cli.operators.base import MOST_NOISE
 from ccs_cli.sensing.sensor import Measurements
 
-_MIN_HIDDEN = 4  # directions; fewer are no evidence for anything
 # One decoder is clearly better than another if it wins by this many standard errors.
 _CLEAR_LEAD = 2.0
 # Grey levels. A decoder's own inexactness causes misses this small, so they show neither noise nor
 # that another decoder would be better.
 _NEGLIGIBLE_MISS = 0.5
 
-# A network knows pictures that lie within black and white. Another range is tried if a trial's
-# picture reaches further than this from mid-grey, in grey levels; or not even that far.
-_HIGHEST_PEAK = 1.25 * MID_GREY
+# A network knows pictures that span black to white. So another range is tried if the greatest
+# distance of a trial's picture from mid-grey is not between these two, in grey levels.
 _LOWEST_PEAK = 0.4 * MID_GREY
+_HIGHEST_PEAK = 1.25 * MID_GREY
 _MAX_RANGE_TRIALS = 2
 _MAX_GAIN = 8.0  # in one trial, so that a flat scene does not become its own rounding errors
 
 _MEDIAN_OF_NORMAL = 0.6745  # the median size of a standard normal number
-# A decoder's misses hold the noise and its own error, so their sigma bounds the noise. These
-# factors allow for chance: in the bound that the search starts from, and in its result.
+# A decoder's misses hold the noise and its own error, so their sigma is a ceiling for the noise.
+# These factors allow for chance: in the ceiling of the search, and in that of its result.
 _SEARCH_ALLOWANCE = 1.1
 _RESULT_ALLOWANCE = 1.2
-_RUNGS = 0.0, 0.35, 1.0  # the sigmas that are tried, as shares of the bound
-_SHARES = np.linspace(0, 1, 21)  # those that are judged, with misses interpolated between rungs
-_PRIOR = (_SHARES + 0.1) ** -0.5  # how likely each of them is before any trial
-_EVIDENCE_PER_MISS = 2.0  # the weight of each held-out reading against that prior
-_FAINT_NOISE = 1.0  # grey levels; a result below this is taken as 0, if 0 predicted best
-# Misses count as log(miss² + this × the median miss²), so that a few large ones do not decide.
-_OUTLIER_SCALE = 3.0
-_TINY = 1e-4  # grey levels², which keeps that logarithm finite
+# Sigmas, as fractions of the ceiling. A few get a trial, and misses are interpolated for the rest.
+_TRIED = 0.0, 0.35, 1.0
+_CANDIDATES = np.linspace(0, 1, 21)
+# How likely each candidate is before any trial. Most of a ceiling is usually the decoder's error.
+_PRIOR = 1 / np.sqrt(_CANDIDATES + 0.1)
+# Misses are taken to have Student's distribution, so that a few large ones do not decide. The
+# likelihood of one is (miss² + _TAIL_START × the median miss²) to the power of -_TAIL_EXPONENT.
+_TAIL_START = 3.0
+_TAIL_EXPONENT = 2.0
+_TINY = 1e-4  # grey levels², added so that the likelihood stays finite
+_FAINT_NOISE = 1.0  # grey levels; a result below this is taken as 0, if 0 is the likeliest
 
 
 class Choice(NamedTuple):
@@ -61,6 +62,7 @@ def _robust_sigma(misses: Tensor) -> float:
 
 
 def _is_negligible(misses: Tensor) -> bool:
+    """Whether the decoder predicts as well as any can."""
     return bool(misses.square().mean() < _NEGLIGIBLE_MISS**2)
 
 
@@ -71,13 +73,13 @@ def _is_clearly_better(misses: Tensor, than: Tensor) -> bool:
     return bool(lead.mean() > _CLEAR_LEAD * standard_error and misses.norm() < than.norm())
 
 
-def _weigh_shares(misses: np.ndarray) -> np.ndarray:
-    """The probability of each of the `_SHARES`, from the misses at each rung, (rungs, count)."""
-    interpolation = np.transpose([np.interp(_SHARES, _RUNGS, rung) for rung in np.eye(len(_RUNGS))])
-    squared = np.square(interpolation @ misses)
-    floor = _OUTLIER_SCALE * np.median(squared, 1).min() + _TINY
-    losses = np.log(squared + floor).sum(1)
-    weights = _PRIOR * np.exp(_EVIDENCE_PER_MISS * (losses.min() - losses))
+def _posterior(misses: np.ndarray) -> np.ndarray:
+    """The probability of each candidate sigma, from the misses of the tried ones, (3, count)."""
+    interpolation = [np.interp(_CANDIDATES, _TRIED, one) for one in np.eye(len(_TRIED))]
+    squared = np.square(np.transpose(interpolation) @ misses)
+    tail_start = _TAIL_START * np.median(squared, 1).min() + _TINY
+    log_likelihoods = -_TAIL_EXPONENT * np.log(squared + tail_start).sum(1)
+    weights = _PRIOR * np.exp(log_likelihoods - log_likelihoods.max())
     return weights / weights.sum()
 
 
@@ -116,31 +118,31 @@ class _Trials:
     ) -> tuple[float, Tensor]:
         """The sigma that predicts best, and the smallest misses of any trial.
 
-        `noise_free` are the misses with a sigma of 0. `measured_noise` is an upper bound, if any.
+        `noise_free` are the misses with a sigma of 0. `measured_noise` is what `import` measured
+        from redundant readings, if it had any. That is kept unless a lower one is clearly better.
         """
-        # A direction's noise is this many times that of a measurement.
-        noise_gain = self.held_out.noise_gain
+        per_sigma = self.held_out.noise_per_sigma
         hidden_values = self.held_out.values(self.measured)
-        bound = _SEARCH_ALLOWANCE * min(_robust_sigma(noise_free), _robust_sigma(hidden_values))
-        bound = min(bound, MOST_NOISE / gain) / noise_gain
-        is_plausible = measured_noise is not None and measured_noise < _RESULT_ALLOWANCE * bound
-        if measured_noise is not None and is_plausible:
-            bound = measured_noise
-        if gain * noise_gain * bound < _NEGLIGIBLE_MISS:
-            return (bound if is_plausible else 0.0), noise_free
+        ceiling = _SEARCH_ALLOWANCE * min(_robust_sigma(noise_free), _robust_sigma(hidden_values))
+        ceiling = min(ceiling, MOST_NOISE / gain) / per_sigma
+        is_measured = measured_noise is not None and measured_noise < _RESULT_ALLOWANCE * ceiling
+        if measured_noise is not None and is_measured:
+            ceiling = measured_noise
+        if gain * per_sigma * ceiling < _NEGLIGIBLE_MISS:
+            return (ceiling if is_measured else 0.0), noise_free
 
-        noisy = self.run(decoder, gain, [rung * bound for rung in _RUNGS[1:]]).misses
+        noisy = self.run(decoder, gain, [fraction * ceiling for fraction in _TRIED[1:]]).misses
         misses = torch.cat([noise_free[None], noisy])
-        if is_plausible and not any(_is_clearly_better(lower, misses[-1]) for lower in misses):
-            return bound, misses[-1]
-        probabilities = _weigh_shares(misses.double().cpu().numpy())
-        tighter_bound = _RESULT_ALLOWANCE * min(map(_robust_sigma, misses)) / noise_gain
-        noise = min(float(probabilities @ _SHARES) * bound, tighter_bound)
-        is_none = probabilities.argmax() == 0 and gain * noise_gain * noise < _FAINT_NOISE
-        return (0.0 if is_none else noise), min(misses, key=torch.norm)
+        if is_measured and not any(_is_clearly_better(lower, misses[-1]) for lower in misses):
+            return ceiling, misses[-1]
+        posterior = _posterior(misses.cpu().double().numpy())
+        most = _RESULT_ALLOWANCE * min(map(_robust_sigma, misses)) / per_sigma
+        noise = min(float(posterior @ _CANDIDATES) * ceiling, most)
+        if posterior.argmax() == 0 and gain * per_sigma * noise < _FAINT_NOISE:
+            noise = 0.0
+        return noise, min(misses, key=torch.norm)
 
 
-@torch.inference_mode()
 def choose(
     measured: Measurements,
     decoder: Estimator,
@@ -153,25 +155,25 @@ def choose(
     `rival` replaces `decoder` if it is clearly better. Without `may_rescale`, the gain is 1.
     """
     gain, noise = 1.0, measured.noise.item()
-    is_measured = knowledge is NoiseKnowledge.MEASURED
-    is_stated = knowledge is NoiseKnowledge.STATED or (is_measured and noise < _NEGLIGIBLE_MISS)
-    with exact_float32(decoder.device):
+    measured_noise = noise if knowledge is NoiseKnowledge.MEASURED else None
+    is_faint = measured_noise is not None and measured_noise < _NEGLIGIBLE_MISS
+    keeps_noise = knowledge is NoiseKnowledge.STATED or is_faint
+    with decoder.running():
         trials = _Trials(upload(measured, decoder.device))
-        if trials.held_out.count < _MIN_HIDDEN:
+        if not trials.held_out.is_evidence:
             return Choice(decoder, gain, noise)
-        first_noise = noise if is_stated else 0.0
+        first_noise = noise if keeps_noise else 0.0
         best = trials.run(decoder, gain, [first_noise])
         if may_rescale:
             gain, best = trials.fit_range(decoder, first_noise, best)
         misses = best.misses[0]
-        bound = noise if is_measured else None
-        if not is_stated:
-            noise, misses = trials.fit_noise(decoder, gain, misses, bound)
+        if not keeps_noise:
+            noise, misses = trials.fit_noise(decoder, gain, misses, measured_noise)
         if not rival or _is_negligible(gain * misses):
             return Choice(decoder, gain, noise)
         if not _is_clearly_better(trials.run(rival, gain, [noise]).misses[0], misses):
             return Choice(decoder, gain, noise)
-        if not is_stated:  # the better decoder is also the better judge of the noise
+        if not keeps_noise:  # the better decoder is also the better judge of the noise
             noise_free = trials.run(rival, gain, [0.0]).misses[0]
-            noise, _ = trials.fit_noise(rival, gain, noise_free, bound)
+            noise, _ = trials.fit_noise(rival, gain, noise_free, measured_noise)
         return Choice(rival, gain, noise)

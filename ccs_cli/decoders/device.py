@@ -145,6 +145,19 @@ def exact_float32(device: torch.device) -> Iterator[None]:
             torch.set_float32_matmul_precision(old_precision)
 
 
+@contextmanager
+def deterministic(device: torch.device) -> Iterator[None]:
+    """Makes a GPU add up in the same order each time, as a CPU does."""
+    if device.type == "cpu" or torch.are_deterministic_algorithms_enabled():
+        yield
+        return
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
 def seed_device(device: torch.device, seed: int) -> None:
     """Seeds the CPU and `device`. `torch.manual_seed` would seed every other device too."""
     torch.default_generator.manual_seed(seed)

@@ -14,11 +14,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ccs_cli.decoders.base import silent_progress
-from ccs_cli.decoders.device import exact_float32
 from ccs_cli.decoders.estimator import Estimator, has_directions, part_of
 from ccs_cli.decoders.held_out import HeldOut, random_scenes, seeded_generator
+from ccs_cli.operators.arrays import padded
 from ccs_cli.operators.base import Operator
-from ccs_cli.operators.lattice import CELL, Lattice, lattice_matrices
+from ccs_cli.operators.lattice import CELL, full_lattice
 from ccs_cli.sensing.sensor import Measurements
 
 # The constants were chosen on training photos.
@@ -38,7 +38,7 @@ _MAP_WINDOW = 7  # pixels: the side of the square over which the map is averaged
 # The evenness of their coverage is near 1. For the first Walsh or Fourier patterns it is below 0.6.
 _MIN_EVENNESS = 0.75
 _NEARLY_COMPLETE = 0.9  # a ratio from which little is left unseen, whatever the patterns
-_TINY = 1e-12
+_TINY = 1e-12  # grey levels², which keeps an exact picture from a division by 0
 
 
 class TileErrors(NamedTuple):
@@ -74,21 +74,22 @@ def sensed_like(measured: Measurements, scenes: Tensor) -> Measurements:
 
 def _is_rough(operator: Operator, planes: Tensor) -> bool:
     """Whether the operator measures coarse detail and stops, so that no reading shows the rest."""
-    if operator.mixes_bands or not has_directions(operator):
-        return not operator.mixes_bands
+    if operator.mixes_bands:
+        return False
+    if not has_directions(operator):  # a network's own operator, which learnt what is coarse
+        return True
     rows = operator.orthonormalised(noise=0.0).operator
     seen = rows.adjoint(rows.sense(random_scenes(planes, spectrum=1.0)))
-    below, beside = (-side % CELL for side in seen.shape[1:])
-    coefficients = Lattice(*lattice_matrices()).sense(F.pad(seen, (0, beside, 0, below)))
-    coverage = coefficients.square().mean((0, 2, 3))
+    coverage = full_lattice().sense(padded(seen, CELL)).square().mean((0, 2, 3))
     ratio = coverage.mean()
+    # Coverage varies most, by ratio × (1 − ratio), if each row is measured wholly or not at all.
     evenness = 1 - coverage.var() / (ratio * (1 - ratio))
     return bool(ratio < _NEARLY_COMPLETE and evenness < _MIN_EVENNESS)
 
 
 def _decoder_misses(held_out: HeldOut, misses: Tensor, measured: Measurements) -> Tensor:
     """For each plane, the mean squared miss less what is due to noise."""
-    variance = (held_out.noise_gain * measured.sigma.flatten()) ** 2
+    variance = (held_out.noise_per_sigma * measured.sigma.flatten()) ** 2
     mean_square = misses.square().sum(1) / max(held_out.count, 1)
     return torch.maximum(mean_square - variance, _MIN_SHARE_OF_NOISE * variance) + _MIN_SQUARED_MISS
 
@@ -99,28 +100,32 @@ def squared_errors(
     """The fields of `TileErrors` for the `pictures` that the decoder made of `measured`."""
     held_out = HeldOut(measured)
     trial = held_out.trial(decoder, measured)
+    cells = held_out.measured_cells[None, None].float()
+    is_measured = F.interpolate(cells, pictures.shape[1:])[0]
+
+    def mean_where_measured(planes: Tensor) -> Tensor:
+        return (planes * is_measured).sum((1, 2)) / is_measured.sum().clamp(min=1) + _TINY
 
     some = slice(None, None, -(-len(pictures) // _MAX_STAND_INS))
     truths = stand_ins(pictures[some])
     stand_in = sensed_like(part_of(measured, some), truths)
     (decoded,) = decoder.stand_in_decoder.estimate([stand_in], consistent=True)
-    its_error = (decoded - truths).square().mean((1, 2))
-    its_misses = _decoder_misses(held_out, held_out.trial(decoder, stand_in).misses, stand_in)
-    is_rough = _is_rough(measured.operator, pictures)
+    stand_in_error = mean_where_measured((decoded - truths).square())
+    stand_in_misses = _decoder_misses(held_out, held_out.trial(decoder, stand_in).misses, stand_in)
+    is_rough = not held_out.is_evidence or _is_rough(measured.operator, pictures)
     calibration = _ROUGH_CALIBRATION if is_rough else _CALIBRATION
-    error_per_miss = calibration * (its_error / its_misses).mean()
+    error_per_miss = calibration * (stand_in_error / stand_in_misses).mean()
     mean_squared = error_per_miss * _decoder_misses(held_out, trial.misses, measured)
 
     change = (trial.pictures - pictures[:, None]).square().mean(1) + _TINY
     change = F.avg_pool2d(change, _MAP_WINDOW, 1, _MAP_WINDOW // 2, count_include_pad=False)
-    shape = change**_MAP_EXPONENT
-    return shape * (mean_squared / shape.mean((1, 2)))[:, None, None], is_rough
+    profile = change**_MAP_EXPONENT
+    return profile * (mean_squared / mean_where_measured(profile))[:, None, None], is_rough
 
 
-@torch.inference_mode()
 def estimate_errors(decoder: Estimator, luma: Measurements, decoded: np.ndarray) -> TileErrors:
     """The errors of the planes that `decoder` made of `luma`: (n, H, W) in centred grey levels."""
-    with exact_float32(decoder.device), silent_progress():
+    with decoder.running(), silent_progress():
         pictures = torch.tensor(decoded, device=decoder.device)
         squared, is_rough = squared_errors(decoder, decoder.prepare(luma), pictures)
     return TileErrors(squared.cpu().numpy(), is_rough)

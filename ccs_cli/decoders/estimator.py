@@ -4,7 +4,8 @@ They run in torch, and the guarantee holds each of them to its measurements.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache
 
@@ -123,19 +124,24 @@ class Estimator(Reconstructor):
         estimates = self.reconstruct(planes)
         return make_consistent(estimates, planes, self.spoils_patterns) if consistent else estimates
 
-    @torch.inference_mode()
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Decoding runs within this: exact float32, no gradients, one error for a full device."""
+        try:
+            with torch.inference_mode(), exact_float32(self.device):
+                yield
+        except torch.OutOfMemoryError as error:
+            raise TooLargeError from error
+
     def levels(
         self, planes: Sequence[Measurements], eight_bit: bool, consistent: bool
     ) -> np.ndarray:
-        try:
-            with exact_float32(self.device):
-                estimates = self.estimate([self.prepare(plane) for plane in planes], consistent)
+        with self.running():
+            estimates = self.estimate([self.prepare(plane) for plane in planes], consistent)
             channels = list(to_channels(*estimates))
             if eight_bit:
                 channels = [channel.round_().clamp_(0, 255).byte() for channel in channels]
             levels = torch.stack(channels, 3)
-        except torch.OutOfMemoryError as error:
-            raise TooLargeError from error
         if levels.is_cuda:  # the download is quicker into pinned memory
             levels = torch.empty(levels.shape, dtype=levels.dtype, pin_memory=True).copy_(levels)
         return levels.cpu().numpy()

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ccs_cli.decoders.estimator import Estimator, directions_of
-from ccs_cli.operators.lattice import CELL, Lattice, lattice_matrices, usual_spectrum
+from ccs_cli.operators.lattice import CELL, full_lattice, usual_spectrum
 from ccs_cli.sensing.sensor import Measurements
 
 # The finer half of the directions is dealt into this many folds, and a trial hides one fold: a
@@ -22,6 +22,7 @@ _TRIAL_PIXELS = 2 * 64 * 64
 # The directions are ranked by what they see of random scenes, with at least this many cells in all.
 _PROBED_CELLS = 256
 _MIN_PROBES = 4  # scenes
+_MIN_HIDDEN = 4  # directions; fewer are no evidence for anything
 _MIN_SQUARED_LENGTH = 0.05  # of a direction that may be hidden; a usual one has 1
 
 
@@ -43,7 +44,7 @@ def random_scenes(like: Tensor, spectrum: Tensor | float) -> Tensor:
     down, across = -(-height // CELL), -(-width // CELL)
     count = max(_PROBED_CELLS // (down * across), _MIN_PROBES)
     coefficients = torch.randn(count, CELL**2, down, across, generator=seeded_generator())
-    scenes = Lattice(*lattice_matrices()).adjoint((coefficients * spectrum**0.5).to(like))
+    scenes = full_lattice().adjoint((coefficients * spectrum**0.5).to(like))
     return scenes[:, :height, :width]
 
 
@@ -58,8 +59,8 @@ class HeldOut:
 
     def __init__(self, measured: Measurements, max_folds: int = _FOLDS) -> None:
         """`measured` is on the decoder's device."""
-        # Any noise above 0 weighs the directions alike, so that each has about the same noise.
-        self.operator, self.combine, self.noise_gain = directions_of(measured, noise=1.0)
+        # The directions are weighed to have one noise: `noise_per_sigma` times a measurement's.
+        self.operator, self.combine, self.noise_per_sigma = directions_of(measured, noise=1.0)
         planes = self.operator.adjoint(self.combine(measured.values[:1]))
         spectrum = torch.tensor(usual_spectrum())[:, None, None]
         of_photos, of_white = (
@@ -67,8 +68,10 @@ class HeldOut:
             for each in (spectrum, 1.0)
         )
         # A direction that the patterns hardly measure has been shortened, and holds mostly noise.
-        is_usable = (of_white > _MIN_SQUARED_LENGTH) & measured.whole[0]
-        coarseness = of_photos / of_white
+        is_usable = of_white > _MIN_SQUARED_LENGTH
+        self.measured_cells = is_usable.any(0)  # (h, w)
+        is_usable &= measured.whole[0]  # a cell at a tile's edge may see pixels outside it
+        coarseness = of_photos / of_white  # photos have more power in coarser detail
         is_fine = is_usable & (coarseness <= coarseness[is_usable].median())
 
         order = torch.randperm(int(is_fine.sum()), generator=seeded_generator())
@@ -78,6 +81,7 @@ class HeldOut:
         folds = min(max(_TRIAL_PIXELS // pixels, 1), max_folds)
         self.hidden = torch.stack([fold_of == fold for fold in range(folds)])  # (folds, rows, h, w)
         self.count = int(self.hidden.sum())
+        self.is_evidence = self.count >= _MIN_HIDDEN
 
     def values(self, measured: Measurements) -> Tensor:
         """The measurements in the hidden directions, (n, count)."""

@@ -1,4 +1,4 @@
-"""Self-similarity: a group of like patches from one picture is a matrix of low rank.
+"""Self-similarity: like patches from one picture, stacked as a *group*, have a low rank.
 
 Patches are matched across the picture, and each group loses its small singular values. Alternating
 that with the measurements (ADMM) restores a letter, a window or a weave from its other copies.
@@ -17,11 +17,14 @@ from ccs_cli.images.planes import Span, tiles
 
 PATCH = 8  # pixels a side
 _STRIDE = 6  # pixels between the reference patches, each of which gets a group
+# Where the grid of reference patches starts in each round, down and across. Rounds that follow
+# each other have unlike grids, so that their errors differ.
+_OFFSETS = (1, 0), (4, 1), (1, 2), (4, 3), (1, 4), (4, 5), (2, 1), (5, 2), (2, 3), (5, 4)
 _GROUP = 32  # patches
 _REACH = 24  # pixels: how far from its reference a patch is sought, at least
 _REFERENCES_ACROSS = 8  # a square of so many reference patches a side is matched in one product
 _MEAN_IGNORED = 0.9  # the share of a patch's mean that does not count in matching
-_SHARPENINGS = 3  # smoothsteps that turn a Wiener filter into nearly a projection
+_SHARPENINGS = 3  # steps of P → 3P² − 2P³, which moves eigenvalues towards 0 and 1
 _ITERATIONS = 3  # of ADMM, for each set of groups
 _AVERAGED = 3  # the results with the last so many sets of groups are averaged
 _TILE = 320  # pixels: the longest side of a part that is filtered at one time, which bounds memory
@@ -120,13 +123,15 @@ class _TileFilter:
         return self._overlaid(filtered.flatten(0, 1))
 
 
-def low_rank_filter(plane: Tensor, threshold: float, seed: int) -> Callable[[Tensor], Tensor]:
+def low_rank_filter(
+    plane: Tensor, threshold: float, round_number: int
+) -> Callable[[Tensor], Tensor]:
     """The linear filter that makes the groups of `plane` of low rank.
 
-    It drops what noise could explain whose sigma is `threshold`. Each `seed` puts the reference
+    It drops what noise could explain whose sigma is `threshold`. Each round puts the reference
     patches elsewhere.
     """
-    offsets = (3 * seed + 1) % _STRIDE, (seed + seed // _STRIDE) % _STRIDE
+    offsets = _OFFSETS[round_number % len(_OFFSETS)]
     parts = tiles(len(plane), plane.shape[1], 1, _TILE, _REACH + PATCH)
     filters = [_TileFilter(plane, tile, threshold, offsets) for tile in parts]
     counts = torch.zeros_like(plane)
@@ -152,14 +157,14 @@ def self_similar(
     """
     dual = torch.zeros_like(plane)
     results: deque[Tensor] = deque(maxlen=_AVERAGED)
-    for seed, threshold in enumerate(thresholds.tolist()):
-        low_rank = low_rank_filter(plane + dual, threshold, seed)
-        trust = threshold**2 / (threshold**2 + noise**2)
+    for round_number, threshold in enumerate(thresholds.tolist()):
+        low_rank = low_rank_filter(plane + dual, threshold, round_number)
+        wiener_gain = threshold**2 / (threshold**2 + noise**2)
         for _ in range(_ITERATIONS):
             filtered = low_rank(plane + dual)
             dual += plane - filtered
             plane = filtered - dual
-            plane += trust * correction(plane)
+            plane += wiener_gain * correction(plane)
         results.append(filtered)
         del low_rank  # so that two filters are never in memory
     mean = torch.stack(list(results)).mean(0)

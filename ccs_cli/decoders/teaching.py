@@ -1,4 +1,4 @@
-"""Teaching a copy of the general decoder on one picture, so that it knows what comes again there.
+"""Teaching a copy of the general decoder on one picture: internal learning, at test time.
 
 The picture is the best estimate so far. Crops of it are sensed as the scene was, and the copy
 learns to bring them back. The constants were chosen on training photos.
@@ -20,18 +20,18 @@ from ccs_cli.operators.lattice import CELL
 from ccs_cli.operators.mixing import WHOLE, Mixing
 from ccs_cli.sensing.sensor import Measurements
 
-_CROP = 128  # pixels: about the side of a crop. The time of a lesson does not grow with the picture
+_CROP = 128  # pixels: about the side of a crop. The time of a round does not grow with the picture
 _MARGIN = 8  # pixels by which a crop may pass the picture's edge, so that even a small one shifts
-CROPS_PER_LESSON = 14
+CROPS_PER_ROUND = 14
 _LEARNING_RATE = 4e-4  # Adam's, at its peak
-_WARM_UP_CROPS = 2
+_WARM_UP_CROPS = 2  # over which that rate rises
 _FIRST_BLOCK = 2  # the MRBs before this one do not learn, which saves a fifth of the time
 
 
 def _crop_sensing(
     network: GeneralNetwork, measured: Measurements, shape: Sides
 ) -> tuple[Measurements, Sides]:
-    """How crops of a plane of that `shape` are sensed, and their own shape. The values are void.
+    """How crops of a plane of that `shape` are sensed, and their own shape. It holds no values yet.
 
     If the plane's cells are no larger than a crop, that is its own operator. Otherwise it is a
     small global GSM, which measures as much of each band.
@@ -49,11 +49,12 @@ def _crop_sensing(
         noise = problem.noise
     everywhere = torch.ones_like(noise, dtype=torch.bool)
     zero = torch.zeros_like(noise)
-    sensing = Measurements(operator, zero, everywhere, zero, noise, zero, zero, everywhere)
+    sensing = replace(measured, operator=operator, taken=everywhere, whole=everywhere)
+    sensing = replace(sensing, values=zero, step=zero, noise=noise)
     return sensing, (height, width)
 
 
-class Pupil:
+class TaughtCopy:
     """A copy of the network that learns. The original and torch's random state stay as they are."""
 
     def __init__(
@@ -89,6 +90,7 @@ class Pupil:
                 problem = self.network.decoder(problem, project, lattice, self.low_precision)
                 error = lattice.adjoint(problem.estimate)[:, :height, :width] - truth
                 self.optimiser.zero_grad()
+                # The logarithm lets calm and busy crops count alike, as they do in PSNR.
                 error.square().mean().log1p().backward()
             self.optimiser.step()
             problem = problem._replace(
@@ -97,13 +99,14 @@ class Pupil:
 
     @torch.inference_mode(False)
     @torch.no_grad()
-    def take_lesson(self, picture: Tensor, after_crop: Callable[[], None]) -> None:
+    def learn_from(self, picture: Tensor, after_crop: Callable[[], None]) -> None:
         """Learns from crops of `picture`, (1, H, W)."""
         below, beside = np.subtract(self.crop_shape, picture.shape[1:]).clip(0).tolist()
         framed = F.pad(picture, (0, beside, 0, below), "replicate")
         framed = F.pad(framed, (_MARGIN,) * 4, "reflect")
-        for number in range(CROPS_PER_LESSON):
-            share = min((number + 1) / _WARM_UP_CROPS, 1) * (1 - number / CROPS_PER_LESSON)
-            self.optimiser.param_groups[0]["lr"] = share * _LEARNING_RATE
+        for number in range(CROPS_PER_ROUND):
+            warm_up = min((number + 1) / _WARM_UP_CROPS, 1)
+            decay = 1 - number / CROPS_PER_ROUND
+            self.optimiser.param_groups[0]["lr"] = warm_up * decay * _LEARNING_RATE
             self._learn(self._crop(framed))
             after_crop()

@@ -13,7 +13,7 @@ from ccs_cli.decoders.low_rank import low_rank_filter
 
 @pytest.fixture(autouse=True)
 def short_lessons(monkeypatch):
-    monkeypatch.setattr(teaching, "CROPS_PER_LESSON", 1)
+    monkeypatch.setattr(teaching, "CROPS_PER_ROUND", 1)
 
 
 def page(side):
@@ -75,6 +75,6 @@ def test_the_filter_covers_every_pixel_and_removes_noise_from_a_weave(shape):
     down, across = np.indices(shape)
     weave = torch.tensor(40 * np.sin(down) * np.cos(across * np.pi / 3), dtype=torch.float32)
     noisy = weave + 5 * torch.randn(shape, generator=torch.Generator().manual_seed(0))
-    filtered = low_rank_filter(noisy, 5.0, seed=1)(noisy)
+    filtered = low_rank_filter(noisy, 5.0, round_number=1)(noisy)
     assert filtered.isfinite().all()
     assert (filtered - weave).std() < (0.5 if min(shape) > 16 else 1.02) * (noisy - weave).std()

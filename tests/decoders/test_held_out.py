@@ -166,3 +166,17 @@ def test_frames_come_out_alike_in_one_file_and_in_a_file_each(ccs_here, photo):
         alone = np.asarray(Image.open(f"each/video.decoded.{number}.pnm"))
         assert np.abs(alone - whole.clip(0, 255)).max() <= 0.51
         assert psnr(alone, frames[number - 1]) > 25
+
+
+def test_blocks_that_were_not_measured_do_not_count(photo):
+    scene = grey(photo, 48) / 255
+    phi = np.random.default_rng(0).normal(size=(128, 256))
+    blocks = scene.reshape(3, 16, 3, 16).transpose(1, 3, 0, 2).reshape(256, 9)
+    y = phi @ blocks
+    y[:, 6:] = np.nan
+    encoded = ccs_cli.import_measurements(y, phi, scene.shape, noise=0, value_range=(0, 1))
+    (checked,) = ccs_cli.Decoder(matrix=phi, method="general").check(encoded)
+    assert np.isnan(checked.error_map[32:]).all()
+    assert checked.estimated_psnr == pytest.approx(
+        psnr(checked.picture.pixels[:32], scene[:32], 1), abs=3
+    )
