@@ -10,4 +10,7 @@ Imported readings flow one way, and `importing.py` leads them through these step
 
 Steps 2 and 3 ask `structure.py` whether readings show a picture, which `rig.py` draws for them.
 None of this needs torch.
+
+`reconstructing.py` imports and decodes in one call. It hands operators that are too large for a
+matrix to `matrix_free.py`.
 """

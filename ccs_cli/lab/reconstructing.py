@@ -9,74 +9,19 @@ from typing import Any
 import numpy as np
 
 from ccs_cli.codec.decode import Decoder
-from ccs_cli.codec.models import load_reconstructor
-from ccs_cli.codec.table import GENERAL_METHOD
 from ccs_cli.decoders.base import RunOptions
 from ccs_cli.errors import OptionError
-from ccs_cli.lab.arranging import Places
 from ccs_cli.lab.importing import checked_shape, import_measurements
 from ccs_cli.lab.noise import Noise
-from ccs_cli.lab.rig import OperatorRig
-from ccs_cli.lab.storing import linear_scenes, working_ranges
 from ccs_cli.operators import seeded
 from ccs_cli.operators.foreign import Foreign, is_foreign
 from ccs_cli.operators.matrix import MatrixChoice, scene_of, sensing_matrix
 from ccs_cli.operators.transform import Patterns
-from ccs_cli.sensing.sensor import Measurements
 
 # Another library's operator within both limits is written out as a matrix, which tells most about
 # its readings. Beyond them, factorising it would take longer than iterating with it.
 _MOST_ROWS = 2048
 _MOST_NUMBERS = 1 << 24
-# Patterns of 0 and 1 see a flat scene far more strongly than any other. From this gain on, over
-# that of a usual scene, iterations would settle the mean and little else.
-_MOST_GAIN_OF_MEAN = 4.0
-
-
-def _with_weak_mean(operator: Foreign, frames: np.ndarray) -> tuple[Foreign, np.ndarray]:
-    """An equivalent operator that sees a flat scene no more strongly than others, and its readings.
-
-    Both operators' readings are in the user's units.
-    """
-    pixels = math.prod(operator.shape)
-    of_flat = operator.measure(np.full(pixels, pixels**-0.5))
-    gain = float(np.linalg.norm(of_flat))
-    if gain < _MOST_GAIN_OF_MEAN * max(operator.rows / pixels, 1) ** 0.5:
-        return operator, frames
-
-    def weakened(y: np.ndarray) -> np.ndarray:
-        return y - (1 - 1 / gain) / gain**2 * (y @ of_flat)[..., None] * of_flat
-
-    def forward(scene: np.ndarray) -> np.ndarray:
-        return operator.length * weakened(operator.measure(scene))
-
-    def backward(y: np.ndarray) -> np.ndarray:
-        return operator.length * operator.spread(weakened(y))
-
-    return Foreign(forward, backward, operator.shape, is_batch=False), weakened(frames)
-
-
-def _without_matrix(
-    operator: Foreign, frames: np.ndarray, noise: float | None, options: RunOptions
-) -> list[np.ndarray]:
-    """The scene of each of the `frames`, (n, rows), by the general decoder."""
-    operator, frames = _with_weak_mean(operator, frames)
-    frames, rig = frames / operator.length, OperatorRig(operator, operator.shape)
-    sigmas = [operator.unexplained(y) if noise is None else noise / operator.length for y in frames]
-    linear = linear_scenes(rig, frames[:, None], Places(operator.shape, (1, 1), np.arange(1)))
-    ranges = working_ranges(linear, np.array(sigmas)[:, None])
-    decoder, scenes = load_reconstructor(GENERAL_METHOD, options), []
-    zero = np.zeros((1, 1, 1, 1), np.float32)
-    for y, sigma, (low, high) in zip(frames, sigmas, ranges.tolist(), strict=True):
-        levels_per_unit = 255 / (high - low)
-        values = (y - (low + high) / 2 * rig.sums) * levels_per_unit
-        values, sigma = values.astype(np.float32).reshape(1, -1, 1, 1), sigma * levels_per_unit
-        measured = Measurements(
-            operator, values, zero == 0, zero, zero + sigma, zero, zero, zero == 0
-        )
-        levels = decoder.levels([measured], False, True)[0, ..., 0]
-        scenes.append((low + levels.astype(np.float64) / levels_per_unit).astype(np.float32))
-    return scenes
 
 
 def _so_far(
@@ -129,8 +74,10 @@ def reconstruct(
             if options or not is_one_sigma or np.isnan(frames).any():
                 allowed = "one sigma as its noise, no NaN, and no other options"
                 raise OptionError(f"an operator this large takes {allowed}")
+            from ccs_cli.lab.matrix_free import scenes_of
+
             run = RunOptions(device, passes=passes)
-            return _stacked(_without_matrix(foreign, frames, noise, run))  # type: ignore[arg-type]
+            return _stacked(scenes_of(foreign, frames, noise, run))  # type: ignore[arg-type]
         y, operator = frames.T, foreign.patterns()
     elif isinstance(y, np.ndarray) and y.ndim == 1:
         y, operator = _so_far(y, operator, shape, options.get("pairs", False))

@@ -9,7 +9,9 @@ import h5py
 import numpy as np
 import pytest
 import simulation
+from conftest import psnr
 from PIL import Image
+from scipy import sparse
 from scipy.linalg import hadamard
 from scipy.signal import lfilter
 from scipy.sparse.linalg import aslinearoperator
@@ -281,3 +283,15 @@ def test_named_patterns_that_have_their_shape_need_it_nowhere_else():
     assert patterns.shape == (256, 16, 32)
     assert import_measurements(y, named).headers[0].width == 32
     assert np.abs(ccs_cli.reconstruct(y[:200], named) - scene).mean() < 0.03
+
+
+@pytest.mark.parametrize("orthogonal", [True, False])
+def test_the_noise_of_a_large_operator_is_found_by_held_out_readings(orthogonal):
+    scene, random = photo(48), np.random.default_rng(0)
+    rows = sparse.eye_array(48**2) + (0 if orthogonal else 0.5) * sparse.eye_array(48**2, k=7)
+    y = rows @ scene.ravel() + random.normal(0, 0.04, 48**2)
+    ignored, stated, found = (
+        psnr(ccs_cli.reconstruct(y, rows.tocsr(), scene.shape, noise=noise, passes=1), scene, 1)
+        for noise in (0, np.float64(0.04), None)
+    )
+    assert found > stated - 1 > ignored + 1
