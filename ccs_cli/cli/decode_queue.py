@@ -67,8 +67,9 @@ class DecodeQueue:
         with ThreadPoolExecutor(_WRITER_THREADS) as writer:
             for output in self._outputs(jobs):
                 if self._add_to_batch(output):
-                    self._decode_batch(writer)
-            self._decode_batch(writer)
+                    self._decode(self._batch, writer)
+                    self._batch = []
+            self._decode(self._batch, writer)
             self._wait_for_writes()
 
     @contextmanager
@@ -151,9 +152,8 @@ class DecodeQueue:
             return not (has_room and (reconstructor.mixes_files or output.has_next_frame))
         return False
 
-    def _decode_batch(self, writer: ThreadPoolExecutor) -> None:
-        """Decodes the waiting outputs, and hands their pictures to the writer's threads."""
-        batch, self._batch = self._batch, []
+    def _decode(self, batch: list[_Output], writer: ThreadPoolExecutor) -> None:
+        """Decodes the outputs together, and hands their pictures to the writer's threads."""
 
         def show_progress(share_of_batch: float) -> None:
             files_done = self.tally.seen + len(self._writing) + share_of_batch * len(batch)
@@ -164,6 +164,11 @@ class DecodeQueue:
             with plain_errors():
                 decoded = self.decoder.run(files, list(map(self._checks, files)), show_progress)
         except FAILURES as error:
+            sources = dict.fromkeys(output.job.source for output in batch)
+            if len(sources) > 1:  # perhaps only one input is at fault, so each is tried alone
+                for source in sources:
+                    self._decode([each for each in batch if each.job.source == source], writer)
+                return
             for output in batch:
                 self.tally.add(Result.failure(output.job, error))
             return
@@ -176,8 +181,8 @@ class DecodeQueue:
         from ccs_cli.codec.checked import error_map_file, summarise
         from ccs_cli.images.write import metadata_notice
 
-        job, encoded, image_format, _ = output
-        pictures, checked = decoded
+        job, encoded, image_format, has_next_frame = output
+        pictures, checked, choice_notice = decoded
         try:
             data = encoded.image_file(pictures, image_format, self.quality)
             deliver(job, data, self.force)
@@ -199,8 +204,10 @@ class DecodeQueue:
             estimate, estimate_facts = summarise(checked)
             summary += f"; {estimate}"
             facts |= estimate_facts
-        notices = {metadata_notice(picture, image_format) for picture in pictures} - {""}
-        return Result(job, "done", summary, facts, sorted(notices))
+        notices = {metadata_notice(picture, image_format) for picture in pictures}
+        if not has_next_frame:  # all frames share one choice, so it is told once
+            notices.add(choice_notice)
+        return Result(job, "done", summary, facts, sorted(notices - {""}))
 
     def _wait_for_writes(self) -> None:
         """Reports the images that are being written, in order, as each is finished."""

@@ -11,15 +11,19 @@ from typing import NamedTuple, cast
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from ccs_cli.codec.tiling import OUT_OF_MEMORY
 from ccs_cli.container.header import Header
 from ccs_cli.container.imported import Origin
 from ccs_cli.container.page import Page
-from ccs_cli.decoders.base import NoiseKnowledge, Reconstructor
+from ccs_cli.decoders.base import NoiseKnowledge, Reconstructor, TooLargeError
+from ccs_cli.errors import CcsError
 from ccs_cli.images.planes import Span
 from ccs_cli.sensing.sensor import Sensor
 
 # Pixels a side. Of a larger scene in blocks, a part of this size is enough to choose by.
 _PART_SIDE = 256
+# The solver that takes over from the general decoder where it predicts held-out readings better.
+RIVAL = "tv"
 
 
 class Settings(NamedTuple):
@@ -28,6 +32,7 @@ class Settings(NamedTuple):
     reconstructor: Reconstructor
     gain: float = 1.0  # the working range is narrower than the header's by this factor
     noise: float | None = None  # a sigma in the scene's units, in place of the header's
+    notice: str = ""  # tells the user of a noise or a decoder that held-out readings chose
 
     def applied_to(self, page: Page) -> Page:
         """The same scene, with the chosen noise and in the chosen range."""
@@ -80,7 +85,7 @@ def choose_settings(
 ) -> Settings:
     """Chooses once for all frames of an imported file, on the one with the most energy.
 
-    `rival` loads a decoder that may replace the `reconstructor`. `is_noise_stated` is true if the
+    `rival` loads the RIVAL, which may replace the `reconstructor`. `is_noise_stated` is true if the
     pages hold a noise that was given at decoding.
     """
     readings = pages[0].header.readings
@@ -99,7 +104,15 @@ def choose_settings(
     page = max(pages, key=lambda each: _energy_by_cell(each).sum())
     luma, *_ = sensor.measurements(page, *_busiest_part(page))
     decoders = cast(tuple[Estimator, Estimator | None], (reconstructor, rival and rival()))
-    choice = choose(luma, *decoders, knowledge, may_rescale)
+    try:
+        choice = choose(luma, *decoders, knowledge, may_rescale)
+    except TooLargeError as error:
+        raise CcsError(OUT_OF_MEMORY) from error
     is_kept = knowledge is NoiseKnowledge.STATED or choice.noise == luma.noise.item()
     noise = None if is_kept else choice.noise * units_per_level(page.header)
-    return Settings(choice.decoder, choice.gain, noise)
+    chosen = [] if choice.decoder is reconstructor else [f"--method {RIVAL}"]
+    if not is_kept and page.header.readings and page.header.noise[0]:
+        in_readings = page.header.readings.noise * choice.noise / page.header.noise[0]
+        chosen.append(f"noise of sigma {in_readings:.3g}" if in_readings else "no noise")
+    notice = f"held-out readings chose {', and '.join(chosen)}" if chosen else ""
+    return Settings(choice.decoder, choice.gain, noise, notice)

@@ -13,7 +13,7 @@ import numpy as np
 
 from ccs_cli import atomic
 from ccs_cli.codec.checked import Checked, with_errors
-from ccs_cli.codec.choosing import Settings, choose_settings
+from ccs_cli.codec.choosing import RIVAL, Settings, choose_settings
 from ccs_cli.codec.encoded import Encoded, load
 from ccs_cli.codec.models import ModelChoice, identify, load_reconstructor
 from ccs_cli.codec.table import GENERAL_METHOD, METHODS, SOLVERS
@@ -44,8 +44,6 @@ _MAX_PASSES = 20
 _MAX_NOISE = 255
 # One instance serves all files, so that their pages can be grouped by reconstructor.
 _LINEAR = Linear()
-# The solver that takes over from the general decoder where it predicts held-out readings better.
-_RIVAL = "tv"
 
 
 class Decoded(NamedTuple):
@@ -53,6 +51,7 @@ class Decoded(NamedTuple):
 
     pictures: list[Picture]
     checked: list[Checked]
+    notice: str  # what held-out readings chose, if anything
 
 
 def _ignore_progress(share_done: float) -> None:
@@ -185,14 +184,15 @@ class Decoder:
     ) -> list[Decoded]:
         """As `batch`. `checks` says for each file whether to estimate its errors too."""
         results = []
-        for outputs in self._decode_pages(files, checks, as_levels=False, progress=progress):
+        by_file = self._decode_pages(files, checks, as_levels=False, progress=progress)
+        for encoded, outputs in zip(files, by_file, strict=True):
             pages = [output.page for output in outputs]
             arrays = [self._at_final_size(output, as_levels=False) for output in outputs]
             pictures = finish_pictures(arrays, pages, self.view)
             its_pages = by_picture([page.header for page in pages])
             pairs = zip(pictures, its_pages, strict=True) if outputs[0].errors else ()
             checked = [with_errors(picture, outputs[some]) for picture, some in pairs]
-            results.append(Decoded(pictures, checked))
+            results.append(Decoded(pictures, checked, self._settings(encoded).notice))
         return results
 
     def why_unchecked(self, encoded: Encoded) -> str | None:
@@ -261,7 +261,7 @@ class Decoder:
             options = self._options
             names_decoder = self.model or self.method or options.fast or options.passes
             may_choose = whole.headers[0].matrix and not names_decoder
-            rival = partial(load_reconstructor, _RIVAL, options) if may_choose else None
+            rival = partial(load_reconstructor, RIVAL, options) if may_choose else None
             pages = [self._with_stated_noise(page) for page in whole.pages]
             self._settings_by_file[whole] = choose_settings(
                 pages, sensor, reconstructor, rival, is_noise_stated=self.noise is not None

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 # Pixels a side. If a device runs out of memory, tiles are halved down to this limit of our
 # choice. Smaller ones would consist mostly of margin.
 _MIN_TILE_SIDE = 128
+OUT_OF_MEMORY = "the device has too little free memory; use --device cpu"
 
 # Is told the share of the work that is done, from 0 to 1.
 Progress = Callable[[float], None]
@@ -82,7 +83,7 @@ class TiledReconstruction:
             except TooLargeError:
                 side //= 2
             if side < _MIN_TILE_SIDE:
-                raise CcsError("the device has too little free memory; use --device cpu")
+                raise CcsError(OUT_OF_MEMORY)
             # Later files start from the smaller side, and do not run out of memory again.
             self.reconstructor.tile = min(side, self.reconstructor.tile)
 

@@ -31,7 +31,7 @@ def exhaust_the_gpu(*arguments, **options):
 def test_running_out_of_memory(ccs_here, monkeypatch, small, exhaust):
     for name in ("a.ccs", "b.ccs"):
         encode(small).save(name)
-    monkeypatch.setattr(Decoder, "batch", exhaust)
+    monkeypatch.setattr(Decoder, "run", exhaust)
     monkeypatch.setattr("ccs_cli.training.loop.dataset_images", exhaust)
     first, second = ccs_here(
         "decode", "a.ccs", "b.ccs", "--initial", "-q", status=1
