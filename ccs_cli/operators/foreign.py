@@ -187,4 +187,10 @@ class Foreign(CellOperator):
         # Directions that are measured weakly are noisy, and the ridge makes them count for less.
         ridge = max(_LEAST_RIDGE, (noise / MOST_NOISE) ** 2, _NOISY_RIDGE * min(noise**2, 1))
         row_space = RowSpace(lambda x: self.least_squares(self.sense(x), ridge))
+        if noise:
+            # Least squares amplify noise. White readings beside a white scene show by how much.
+            white = np.random.default_rng(0).standard_normal
+            of_readings = self.least_squares(white((1, self.rows, 1, 1)), ridge)
+            of_scene = row_space.sense(white((1, *self.shape)))
+            noise *= float(np.linalg.norm(of_readings) / np.linalg.norm(of_scene))
         return Orthonormalised(row_space, lambda y: self.least_squares(y, ridge), noise)

@@ -250,6 +250,7 @@ class LatticeBuffers(nn.Module):
 
     overlap: Tensor
     matrix: Tensor
+    values: Tensor  # only in a network that was trained for a user's matrix: that matrix
 
     def __init__(self) -> None:
         super().__init__()
