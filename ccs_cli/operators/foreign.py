@@ -70,13 +70,16 @@ def _maps_of_scipy(operator: Any, shape: Sides) -> tuple[_Map, _Map]:
             f"the operator is {spell(linear.shape)}, but the scene has {math.prod(shape)} pixels"
         )
 
+    # Given a vector of float64, numpy would convert a whole matrix of float32 at every call.
+    dtype = np.float32 if linear.dtype == np.float32 else None
+
     def backward(values: np.ndarray) -> np.ndarray:
         try:
-            return linear.rmatvec(values)
+            return linear.rmatvec(np.asarray(values, dtype))
         except NotImplementedError:
             raise OptionError("the operator needs its transpose, rmatvec") from None
 
-    return linear.matvec, backward
+    return lambda x: linear.matvec(np.asarray(x, dtype)), backward
 
 
 class Foreign(CellOperator):
@@ -173,13 +176,6 @@ class Foreign(CellOperator):
             _MOST_ITERATIONS,
             has_converged=lambda residual: (residual**2).sum() <= enough,
         ).x
-
-    def unexplained(self, y: np.ndarray) -> float:
-        """The sigma of what no scene explains in these readings. Their noise is at least that."""
-        residual = y.reshape(1, -1, 1, 1).astype(float)
-        for _ in range(2):  # the second round takes what the ridge held back
-            residual = residual - self.sense(self.least_squares(residual, _LEAST_RIDGE))
-        return float(residual.std())
 
     def orthonormalised(self, noise: float, weighted: bool = False) -> Orthonormalised:
         if self.orthonormal:
