@@ -31,6 +31,8 @@ _SPIKE_REACH = 15
 # Under Walsh patterns, a texture's strongest coefficients look like bad readings too. Without
 # totals to confirm a fault, leaving readings out must halve the picture's local energy.
 _LEAST_SPIKE_GAIN = math.log(2) / 2
+# Nor are they bad if the suspects that stay hold this share of what is left, as in a grating.
+_SPARSE_ENERGY = 0.95
 # A residual below this share of the largest reading is rounding.
 _ROUNDING = 1e-6
 # In each block, so many suspects are tried, the worst first; or until so many in a row were good.
@@ -117,7 +119,7 @@ def _without_spikes(whole: Excerpt, y: np.ndarray, sigmas: np.ndarray | float) -
     excerpt = Excerpt(whole.rig, Places(whole.rig.cell, (1, 1), np.arange(1)), given)
     # A refined prediction would make the picture calmer even in place of a good reading.
     fill = partial(excerpt.rig.filled, refined=False)
-    cleaned = given.copy()
+    cleaned, suspects = given.copy(), suspicion > 0
     # For each block: its least roughness so far, and how many suspects in a row proved good.
     calmest, cleared = np.zeros((2, len(given)))
     calmest[active] = excerpt.roughness(fill(given[active]))
@@ -142,7 +144,9 @@ def _without_spikes(whole: Excerpt, y: np.ndarray, sigmas: np.ndarray | float) -
         before, after = (excerpt.structure(fill(each[changed])) for each in (given, cleaned))
         gains = excerpt.roughness(fill(given[changed])) - calmest[changed]
         is_real = after.beats(before._replace(sigma=0 * before.sigma)) & (gains > _LEAST_SPIKE_GAIN)
-        restored = changed[~is_real]
+        energy = excerpt.rig.residuals(fill(cleaned[changed]))[:, 0, 1:] ** 2
+        is_sparse = (energy * suspects[changed, 1:]).sum(1) > _SPARSE_ENERGY * energy.sum(1)
+        restored = changed[~is_real | is_sparse]
         cleaned[restored] = given[restored]
     return cleaned.reshape(y.shape)
 

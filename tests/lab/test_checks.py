@@ -84,9 +84,11 @@ def test_a_mistake_is_put_right_with_a_notice(mistake):
         (ACROSS[:16, :16] // 4 % 2 * 1.0, "hadamard on-off"),
         (0.1 + 0.8 * (ACROSS % 8 < 4), "walsh pairs"),
         (0.1 + 0.8 * (ACROSS % 8 < 4), "walsh on-off"),
+        (0.1 + 0.8 * (ACROSS % 8 < 4), "gsm on-off"),
+        (0.1 + 0.8 * (ACROSS % 6 < 3), "walsh signed"),
         (photo(64) * (ACROSS >= 32), "walsh on-off"),
     ],
-    ids=["beam", "grating", "Ronchi in pairs", "Ronchi", "half dark"],
+    ids=["beam", "grating", "Ronchi in pairs", "Ronchi", "Ronchi by gsm", "bars of 3", "half dark"],
 )
 @pytest.mark.parametrize("noise_level", [0, 0.01])
 def test_scenes_unlike_photographs_get_no_correction(scene, kind, noise_level):
