@@ -112,6 +112,7 @@ def decode(
     if first.named and first.target and first.target.suffix:
         wanted = _format_for_name(first.target, wanted)
     check_quality(quality, wanted or "png")
+    # In a folder, a format that holds only one page gets a file for each.
     writes_to_folder = output is not None and first.target is not None and not first.named
     splits_pages = writes_to_folder and wanted is not None and not FORMATS[wanted].pages
     map_job = None
@@ -123,7 +124,7 @@ def decode(
         for image in (first, with_format(first, "tiff")):
             check_targets([image, map_job], also_read)
         check_free(error_map, force)
-    protected = inputs_of(jobs, also_read)
+    protected = inputs_of(jobs, also_read)  # of all processes
     jobs, device_index = _share_of_this_process(jobs)
 
     if not initial:

@@ -19,7 +19,7 @@ _ROUNDING_VARIANCE = 1 / 12
 _MAX_PSNR = 100.0  # dB; float32 resolves little more
 _FIGURE_INCHES = 5.0  # the longer side of a coloured map
 _FIGURE_DPI = 150
-_TOP_PERCENTILE = 99.5  # of a map, which gets the brightest colour
+_TOP_PERCENTILE = 99.5  # errors from this percentile of a map upwards get the brightest colour
 
 
 class Checked(NamedTuple):

@@ -1,6 +1,7 @@
 """Settling what `import` could only estimate, before a scene is decoded.
 
-decoders/choice.py makes the choice. Here it gets a part of one page, and is applied to all pages.
+That is the noise, the working range and the decoder. decoders/choice.py chooses them by held-out
+readings, on a part of one page. Its choice is then applied to all pages.
 """
 
 import math
@@ -103,7 +104,7 @@ def choose_settings(
 
     page = max(pages, key=lambda each: _energy_by_cell(each).sum())
     luma, *_ = sensor.measurements(page, *_busiest_part(page))
-    decoders = cast(tuple[Estimator, Estimator | None], (reconstructor, rival and rival()))
+    decoders = cast(tuple[Estimator, Estimator | None], (reconstructor, rival() if rival else None))
     try:
         choice = choose(luma, *decoders, knowledge, may_rescale)
     except TooLargeError as error:

@@ -260,8 +260,8 @@ class Decoder:
             sensor, reconstructor = self.parts(whole)
             options = self._options
             names_decoder = self.model or self.method or options.fast or options.passes
-            may_choose = whole.headers[0].matrix and not names_decoder
-            rival = partial(load_reconstructor, RIVAL, options) if may_choose else None
+            has_rival = whole.headers[0].matrix and not names_decoder
+            rival = partial(load_reconstructor, RIVAL, options) if has_rival else None
             pages = [self._with_stated_noise(page) for page in whole.pages]
             self._settings_by_file[whole] = choose_settings(
                 pages, sensor, reconstructor, rival, is_noise_stated=self.noise is not None
@@ -304,7 +304,8 @@ class Decoder:
                 raise OptionError(reason)
             sensor, _ = self.parts(encoded)
             settings = self._settings(encoded)
-            file = None if settings.reconstructor.mixes_files else encoded.whole or index
+            # Unless a batch may mix files, each file is a group, with all that was split from it.
+            file = None if settings.reconstructor.mixes_files else (encoded.whole or index)
             outputs = []
             for page in encoded.pages:
                 if self._makes_thumbnail(sensor, page.header):

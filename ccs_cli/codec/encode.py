@@ -73,18 +73,9 @@ def _source(part: Part, sensor: Sensor) -> Source:
     # The sensor replaces these placeholders for each plane's rows, step and noise.
     rows = (1,) * planes.count
     zeros = (0.0,) * planes.count
+    sensing = sensor.digest, rows, zeros, zeros, sensor.grid
     samples = picture.pixels.dtype.name, planes.value_range
-    header = Header(
-        height,
-        width,
-        sensor.digest,
-        rows,
-        zeros,
-        zeros,
-        sensor.grid,
-        *samples,
-        channel=part.channel,
-    )
+    header = Header(height, width, *sensing, *samples, channel=part.channel)
     if not header.begins_picture:  # alpha and metadata are stored once, with the first channel
         picture = Picture(picture.pixels, None, Appearance(no_data=picture.appearance.no_data))
     page = Page(header, Plain(()), picture.alpha, picture.appearance, part.aside)

@@ -127,8 +127,8 @@ class Encoded:
             )
         if rate.size is not None and len(self.to_bytes()) <= rate.size:
             return self
-        # Other models have fixed rows, which are dropped without the operator. So a file that was
-        # made with a user's own weights is trimmed without them.
+        # A model whose operator is not part of the format has fixed rows, which can be dropped
+        # without the operator. So a file of a user's own weights is trimmed without them.
         model = format_model(self.headers[0])
         trim_pages = find_sensor(model).trim if model else resolve("sensing.fixed:trim_pages")
         trimmed = Encoded(*trim_pages(self.pages, rate))

@@ -74,7 +74,10 @@ def _weights_of(name: str) -> list[Weights]:
 
 
 def _at_ratio(name: str, ratio: Fraction | None) -> Weights:
-    """Picks a model's weights for a ratio. Of single-ratio networks, that is the next one below."""
+    """Picks a model's weights for a ratio. Of single-ratio networks, that is the next one below.
+
+    A *divisor* is 1 / the ratio that weights were trained for, and 0 if they take any ratio.
+    """
     divisors = find_model(name).divisors
     candidates = _weights_of(name)
     if divisors:
@@ -84,7 +87,7 @@ def _at_ratio(name: str, ratio: Fraction | None) -> Weights:
         ratio = Fraction(1, min(lower))
         candidates = [weights for weights in candidates if weights.config.divisor == min(lower)]
     elif ratio:
-        # A divisor of 0 stands for weights that take any ratio.
+        # Weights for a higher ratio than the wanted one do not fit.
         fitting = (each for each in candidates if not 0 < ratio * each.config.divisor < 1)
         candidates = sorted(fitting, key=lambda weights: weights.config.divisor)
     if candidates:
@@ -168,8 +171,8 @@ def load_network(weights: Weights, config: ModelConfig | None = None) -> "Networ
     no_fit = ModelError(f"{weights.path} does not fit the network that it names")
     # A small file must not make us build a huge network.
     stored = sum(array.size for array in tensors.values())
-    usual = _min_parameters(ModelConfig(weights.config.architecture))
-    if _min_parameters(weights.config) > max(stored, usual):
+    of_default = _min_parameters(ModelConfig(weights.config.architecture))
+    if _min_parameters(weights.config) > max(stored, of_default):
         raise no_fit
     try:
         with torch.random.fork_rng([]):  # loading must not disturb the caller's random numbers

@@ -7,7 +7,6 @@ only the parts that it needs. This is the codec's only way into zoo/.
 import pkgutil
 import re
 from collections.abc import Callable
-from contextlib import suppress
 from fractions import Fraction
 from functools import cache
 from typing import Any, NamedTuple, TypeGuard
@@ -171,8 +170,12 @@ def users_factories(name: str = "") -> dict[str, Factory]:
             f"{name} is built in; "
             "after a file's colon goes the name of a network that you registered"
         )
-    found = {name: find_model(name)} if name else {}
-    for each in () if name else model_names():
-        with suppress(ModelError):  # a broken package must not get in the way of others
-            found[each] = find_model(each)
-    return {each: model.factory for each, model in found.items() if model.factory}
+    factories = {}
+    for each in [name] if name else model_names():
+        try:
+            if factory := find_model(each).factory:
+                factories[each] = factory
+        except ModelError:
+            if name:  # otherwise a broken package must not get in the way of others
+                raise
+    return factories

@@ -115,9 +115,9 @@ class TiledReconstruction:
             for tile in self._tiles(output, side):
                 shape = region_shape((tile.down.window, tile.across.window))
                 # A map of noise is part of the operator, and differs from tile to tile.
-                place = tile.down.window.start, tile.across.window.start
-                weights = header.noise_map and (header.noise_map, place)
-                kind = shape, header.eight_bit, rows, header.sensing, weights, output.errors is None
+                corner = tile.down.window.start, tile.across.window.start
+                noise = (header.noise_map, corner) if header.noise_map else None
+                kind = shape, header.eight_bit, rows, header.sensing, noise, output.errors is None
                 tiles_by_kind[kind].append(tile)
         batches = []
         for (shape, *_), tiles in tiles_by_kind.items():

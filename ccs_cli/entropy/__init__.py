@@ -5,8 +5,10 @@ the token, and codes it with rANS (`rans`). They differ in how they pick the tab
 
 - `by_network` (coder 4) serves adaptive sensing, with the context model in `network`.
 - `by_stages` (coder 2) reads the adaptive pages of format version 2, with that in `predictor`.
-- `by_rows` serves fixed sensing on a grid of cells.
-- `by_segments` serves operators on a whole scene.
+- `by_rows` (coder 1) serves fixed sensing on a grid of cells.
+- `by_segments` (coder 3) serves operators on a whole scene.
+
+A file names its coder by that number. What rANS calls a *symbol* is always a token.
 """
 
 from functools import cache

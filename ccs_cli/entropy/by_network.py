@@ -2,11 +2,13 @@
 
 formats/adaptive.md defines the stream, and `by_stages` explains places, quiet places and escapes.
 With every row, steps may differ between rows, by the page's *tilt*, and between cells, by each
-cell's *step level*.
+cell's *step level*. Row 0 and the step levels come first, as residuals of a prediction from the
+neighbouring cells.
 
 rANS lanes would waste bytes if they started empty. So they start from raw bits, which the decoder
-gets back once it has read the last symbol. Those are taken from the *late* raw bits: the ones of
-the stages' coded places. Row 0, the step levels and the escapes need theirs at once.
+gets back once it has read the last symbol. Only the *late* raw bits can wait that long: those of
+the stages' coded places, whose tokens alone give the evidence. The *early* ones, of row 0, the step
+levels and the escapes, are needed to decode what follows them.
 """
 
 import math
@@ -29,11 +31,13 @@ LEVELS_PER_OCTAVE = 4
 TILT_PER_OCTAVE = 16
 _TILT_ROWS = 1, 4, 16, 64, 255  # a tilt gives the steps of row 0 and these, and interpolates
 _TILT_NUMBERS = 1 + len(_TILT_ROWS)  # for each group
-_CLASS_OFFSETS = np.arange(-ROW_ZERO_CLASSES, ROW_ZERO_CLASSES)  # a patch picks one for each half
+# For each `_Half` of row 0, the encoder picks one of these to add to the classes of its cells.
+_CLASS_OFFSETS = np.arange(-ROW_ZERO_CLASSES, ROW_ZERO_CLASSES)
 # (offsets, classes): each class plus each of those offsets, within the range of the tables.
 _SHIFTED = (np.arange(ROW_ZERO_CLASSES) + _CLASS_OFFSETS[:, None]).clip(0, ROW_ZERO_CLASSES - 1)
 
-# These are the encoder's choice. More lanes decode faster, until they leave the processor's cache.
+# These are the encoder's choice. A lane is *free* if raw bits fill its first state. More lanes
+# decode faster, until they leave the processor's cache.
 _MAX_FREE_LANES = 4096
 # The lanes carry at most this share of the late raw bits. Those come out only at the end of the
 # patch, and a thumbnail, which reads the first stages alone, should not have to wait for them.
@@ -96,6 +100,7 @@ class Run(NamedTuple):
 
 
 def _run(tables: np.ndarray | int, places: np.ndarray, values: np.ndarray) -> Run:
+    """The run that codes signed `values` under those `tables`."""
     codes = tokens.tokenise(np.abs(values)) + np.asarray(tables * TOKENS, np.uint16)
     return Run(codes, places, values[values != 0])
 
@@ -154,8 +159,8 @@ def stage_runs(rounded: RoundedStage) -> Iterator[Run]:
     yield Run(rounded.codes, rounded.coded, rounded.values)
     if len(rounded.escapes):
         escapes, values = rounded.escapes, rounded.escape_values
-        gaps = escapes - rounded.coded.searchsorted(escapes) + 1  # counted in quiet places
-        gaps[1:] -= gaps[:-1].copy()
+        gaps = escapes - rounded.coded.searchsorted(escapes) + 1  # from the start, in quiet places
+        gaps[1:] -= gaps[:-1].copy()  # from the escape before
         octave = by_stages.gap_octave(rounded.size - len(rounded.coded), len(gaps))
         yield _run(network.GAP_TABLES + octave, escapes, gaps * np.sign(values))
         yield _run(network.ESCAPE_TABLE, escapes, np.abs(values) - 1)
@@ -217,7 +222,7 @@ def _prepare(patch: RoundedPatch) -> _Prepared:
     codes = [run.codes for run in runs]
     states, kept_bits = _start_lanes(sum(map(len, codes)), _raw_bits(late))
 
-    used = [each[: np.flatnonzero(each).max(initial=-1) + 1].tolist() for each in counts]
+    used = [np.trim_zeros(each, "b").tolist() for each in counts]
     setting = patch.coarseness if patch.quiet_class is None else patch.quiet_class
     numbers = [len(states), len(kept_bits), setting, int(patch.levels is not None), *offsets]
     for each in used:
@@ -243,6 +248,7 @@ class _Reader(by_stages.PatchReader):
     def _open_symbols(self, coded: bytes, lanes: int) -> rans.SymbolReader:
         states, used = rans.states_from_bits(self.raw.bits, lanes)
         self.raw.take(used)
+        # These are the late raw bits that the lanes do not carry.
         self.kept_bits = self.raw.take(self.number(len(self.raw.bits)))
         return rans.SymbolReader(coded, states, network.frequencies())
 
@@ -277,7 +283,7 @@ class _ReadStage(NamedTuple):
 def _read_stage(
     reader: _Reader, context: Context, quiet_class: int, stage: int, group: int, count: int
 ) -> _ReadStage:
-    """Reads one stage of a group, and leaves its evidence in `context`."""
+    """Reads a stage of a group, with its `PatchReader.counts`, and records its evidence."""
     if not context.chosen and count == 0:
         return _ReadStage(group)
     predicted = context.predict(stage, group)
@@ -316,7 +322,7 @@ def decode(
     reader = _Reader(data, planes * math.prod(cells))
     quiet_class = reader.number(network.CLASSES - 1) if every_row else 0
     coarseness = 0 if every_row else reader.number(by_stages.MAX_COARSENESS)
-    has_levels = reader.number(most=int(every_row))
+    has_levels = reader.number(most=1 if every_row else 0)
     offsets = [reader.number(len(_CLASS_OFFSETS) - 1) for _ in range(2 * (planes + has_levels))]
     counts = reader.counts(planes, math.prod(cells), every_row)
     found = reader.row_zero(offsets, planes, cells)

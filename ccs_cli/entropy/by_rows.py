@@ -99,7 +99,7 @@ def tables_of_plane(plane: int, magnitudes: np.ndarray, guide: np.ndarray) -> np
     own_and_beside = np.concatenate([weights.own[:, :rows], weights.beside[:, :rows]])
     tables, lines = np.empty_like(magnitudes), max(_CELLS_AT_ONCE // width, 4)
     for top in range(0, height, lines):
-        above = min(top, 1)
+        above = min(top, 1)  # how many lines above these are read, as their neighbours
         with_neighbours = np.s_[:, top - above : top + lines + 1]
         weighted = np.tensordot(own_and_beside, magnitudes[with_neighbours].astype(np.float32), 1)
         score, beside = weighted.reshape(2, rows, -1, width)
@@ -115,7 +115,7 @@ def tables_of_plane(plane: int, magnitudes: np.ndarray, guide: np.ndarray) -> np
 
 @dataclass
 class Symbols:
-    """A plane that is ready to code. Each field is (rows, h, w)."""
+    """A plane that is ready to code. Each field has an (h, w) array for each row."""
 
     residuals: list[np.ndarray]  # the integers to code: the values, less any prediction
     tokens: np.ndarray

@@ -87,7 +87,7 @@ def encode(segmented: Segmented) -> bytes:
 def decode(data: bytes, counts: Sequence[int]) -> list[np.ndarray]:
     """The int32 vectors in a stream, given the length of each."""
     numbers, coded, raw = sections.split(data, 2, rest=True)
-    lanes, *pairs = [*sections.unpack_numbers(numbers)] or [0]
+    lanes, *pairs = [*sections.unpack_numbers(numbers)] or [0]  # no lanes are refused below
     lengths, kinds, total = pairs[::2], pairs[1::2], sum(counts)
     lengths_fit = len(lengths) == len(kinds) and sum(lengths) == total and min(lengths) > 0
     lanes_fit = lanes * rans.MAX_SYMBOLS_PER_LANE >= total

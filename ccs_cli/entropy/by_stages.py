@@ -18,7 +18,8 @@ from ccs_cli.entropy.predictor import EDGES, GAP_OCTAVES, GROUPS, ROWS, STAGES, 
 from ccs_cli.errors import FormatError
 from ccs_cli.images.planes import MID_GREY
 
-# A patch's *coarseness* is how many octaves its unit of evidence lies above the usual one.
+# A patch whose threshold is many steps has large magnitudes, which would saturate the evidence. So
+# they are first divided by a power of two, whose exponent is the patch's *coarseness*.
 MAX_COARSENESS = 30  # set by the format
 NO_PLACES = np.empty(0, np.intp)
 _WHITE = 16 * MID_GREY  # row 0 of a white cell, in centred grey levels
@@ -90,7 +91,7 @@ class PatchReader:
         among_quiet = np.abs(gaps).cumsum(dtype=np.int64) - 1
         if not gaps.all() or among_quiet[-1] >= quiet:
             raise FormatError("damaged: an escape lies outside its stage")
-        quiet_before = coded - np.arange(len(coded))
+        quiet_before = coded - np.arange(len(coded))  # for each coded place
         places = among_quiet + quiet_before.searchsorted(among_quiet, "right")
         magnitudes = np.abs(self.values(np.full(count, self.first_gap_table + GAP_OCTAVES))) + 1
         return places, np.sign(gaps) * magnitudes

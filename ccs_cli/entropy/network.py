@@ -1,8 +1,9 @@
 """The context model of coder 4: a tiny network that predicts the magnitude of each measurement.
 
-Each stage of luma and of chroma has its own three layers. They read *evidence*: for each earlier
-measurement, the square root of its magnitude as an integer. A prediction is in the same unit, and
-its *class* picks the rANS table.
+`predictor` defines stages and groups. Each stage of each group has its own three layers. They read
+*evidence*: for each earlier measurement, the square root of its magnitude as an integer. A
+prediction is in the same unit. Predictions are sorted by size into *classes*, each with an rANS
+table.
 
 Inputs and weights are integers whose sums stay under 2**24, so float32 computes them exactly, on
 any machine. formats/adaptive.md sets all constants here, and formats/fit/network.py is the fit.
@@ -31,13 +32,13 @@ FLAG = 64  # the value of the constant, and of a flag that is set
 _LEVEL_GAIN = 4  # the input for one step level
 _SIDES = 4  # next, each plane has the contrast of its row 0 to each side; then come the rows
 
-# The rANS tables come in families, and these are the first of each. The tables for predicted
-# magnitudes lead: luma and chroma of pages with every row, then both of pages that were chosen.
+# The rANS tables begin with four sets of CLASSES: for luma and chroma of pages with every row, and
+# then of pages whose measurements were chosen. Each ..._TABLES is the first of a further set.
 CLASSES = 48  # of predicted magnitude, four to the octave
 ROW_ZERO_CLASSES = 40  # of the residuals of row 0 and of the step levels, two to the octave
-MEAN_TABLES = 4 * CLASSES
-LEVEL_TABLES = MEAN_TABLES + ROW_ZERO_CLASSES
-GAP_TABLES = LEVEL_TABLES + ROW_ZERO_CLASSES
+MEAN_TABLES = 4 * CLASSES  # for row 0, which holds the means of the cells
+LEVEL_TABLES = MEAN_TABLES + ROW_ZERO_CLASSES  # for the step levels
+GAP_TABLES = LEVEL_TABLES + ROW_ZERO_CLASSES  # for the gaps between escapes
 ESCAPE_TABLE = GAP_TABLES + GAP_OCTAVES  # for an escape's magnitude less one
 TABLE_COUNT = ESCAPE_TABLE + 1
 
@@ -101,9 +102,9 @@ def _table_of_bits(first_table: int, coarseness: int) -> np.ndarray:
     return (first_table + classes.clip(0, CLASSES - 1)).astype(np.uint16)
 
 
-def class_floor(size_class: int) -> np.float32:
+def class_floor(class_number: int) -> np.float32:
     """The least prediction that falls into a class, at coarseness 0."""
-    return np.int32((size_class + _FIRST_CLASS) << _CLASS_SHIFT).view(np.float32)
+    return np.int32((class_number + _FIRST_CLASS) << _CLASS_SHIFT).view(np.float32)
 
 
 class Context:
@@ -142,20 +143,20 @@ class Context:
             self.inputs.append(inputs)
             self.rows.append(inputs[first:].reshape(ROWS - 1, -1))
 
-    def root(self, steps: np.ndarray | float) -> np.ndarray:
+    def root(self, magnitudes: np.ndarray | float) -> np.ndarray:
         """Converts magnitudes from steps to the unit of evidence and predictions."""
-        return np.sqrt(steps * (ROOT_UNIT**2 / 2**self.coarseness))
+        return np.sqrt(magnitudes * (ROOT_UNIT**2 / 2**self.coarseness))
 
-    def evidence(self, steps: np.ndarray) -> np.ndarray:
-        """The evidence that magnitudes of so many steps leave."""
-        return np.minimum(np.rint(self.root(steps)), MOST_EVIDENCE).astype(np.float32)
+    def evidence(self, magnitudes: np.ndarray) -> np.ndarray:
+        """The evidence that measurements leave, from their magnitudes in steps."""
+        return np.minimum(np.rint(self.root(magnitudes)), MOST_EVIDENCE).astype(np.float32)
 
     def magnitudes(self, group: int, rows: int, cells: np.ndarray) -> np.ndarray:
         """What the evidence says of the first `rows` in some cells, in 2**coarseness steps.
 
         The result is (rows, planes × cells). Its row 0 is the mean contrast to the neighbours.
         """
-        planes = group + 1
+        planes = group + 1  # one of luma, or two of chroma
         end = first_row_input(planes) + (rows - 1) * planes
         evidence = self.inputs[group][_SHARED_INPUTS:end].take(cells, 1)
         magnitudes = np.square(evidence / ROOT_UNIT).reshape(-1, planes * len(cells))
@@ -165,15 +166,15 @@ class Context:
     def predict(self, stage: int, group: int) -> np.ndarray:
         """The evidence that each measurement of a stage is expected to leave."""
         first, second, last = layers_of(stage, group)
-        guide = self.inputs[0][guide_inputs(stage)] if group else ()
-        width, own_inputs = len(first), first.shape[1] - len(guide)
+        guide = self.inputs[0][guide_inputs(stage)] if group else ()  # chroma also reads luma
+        units, own_inputs = len(first), first.shape[1] - len(guide)
         # The second layer reads the first one's units, and sums of some of them over neighbours.
         hidden = np.empty((second.shape[1], self.cells), np.float32)
-        np.matmul(first[:, :own_inputs], self.inputs[group][:own_inputs], out=hidden[:width])
+        np.matmul(first[:, :own_inputs], self.inputs[group][:own_inputs], out=hidden[:units])
         if group:
-            hidden[:width] += first[:, own_inputs:] @ guide
-        vertical, horizontal = hidden[width:].reshape(2, -1)
-        shared = _activate(hidden[:width]).ravel()[: len(vertical)]
+            hidden[:units] += first[:, own_inputs:] @ guide
+        vertical, horizontal = hidden[units:].reshape(2, -1)
+        shared = _activate(hidden[:units]).ravel()[: len(vertical)]
         lines, columns = self._shape
         _sum_neighbours(shared, lines, columns, vertical)
         _sum_neighbours(shared, columns, 1, horizontal)
@@ -184,7 +185,7 @@ class Context:
         return predicted.ravel()
 
     def _evidence_before(self, stage: int, group: int) -> np.ndarray:
-        """That of the stage before, or for the first, the contrasts: (rows, planes × cells)."""
+        """The previous stage's evidence, (rows, planes × cells). Stage 0 gets the contrasts."""
         contrasts = self.inputs[group][_SHARED_INPUTS : first_row_input(group + 1)]
         evidence = self.of_stage(stage - 1, group) if stage else contrasts
         return evidence.reshape(-1, (group + 1) * self.cells)
@@ -199,6 +200,6 @@ class Context:
         return self.rows[group][STAGES[stage].start - 1 : STAGES[stage].stop - 1].reshape(-1)
 
     def as_untaken(self, stage: int, group: int, predicted: np.ndarray) -> np.ndarray:
-        """The same view, filled with what an untaken measurement leaves: its own prediction."""
+        """Records a stage as not taken, which leaves its predictions, and returns `of_stage`."""
         evidence = self.of_stage(stage, group)
         return np.rint(predicted).clip(np.float32(0), np.float32(MOST_EVIDENCE), out=evidence)

@@ -1,8 +1,9 @@
 """The layout of an adaptive page, in stages and patches; and the linear predictor of magnitudes.
 
-The predictor is the context model of coder 2. It also lets the encoder plan a budget, and tells the
-decoder what to expect. It reads *evidence*: for each earlier measurement, an integer that says how
-large it was, or if it was not taken, how large it was expected to be.
+The predictor is the context model of coder 2: it predicts a measurement's magnitude from those that
+were coded before it. It also lets the encoder plan a budget, and tells the decoder what to expect.
+It reads *evidence*: for each earlier measurement, an integer that says how large it was, or if it
+was not taken, how large it was expected to be.
 
 Evidence and weights are integers whose sums stay under 2**24, so float32 computes them exactly, on
 any machine. All constants here are set by formats/adaptive.md.
@@ -58,6 +59,7 @@ def groups_of(planes: int) -> tuple[slice, ...]:
 
 
 def _even_parts(length: int, longest: int) -> list[slice]:
+    """Cuts a length into the fewest nearly equal parts that are no longer than `longest`."""
     count = -(-length // longest)
     return [slice(length * i // count, length * (i + 1) // count) for i in range(count)]
 
@@ -88,7 +90,7 @@ def largest(predicted: np.ndarray, count: int) -> np.ndarray:
 class Predictor(NamedTuple):
     """The weights that predict each row's magnitude, for luma or for chroma."""
 
-    places: np.ndarray  # (3, row, earlier row): for the cell itself, north + south, west + east
+    nearby: np.ndarray  # (3, row, earlier row): for the cell itself, north + south, west + east
     guide: np.ndarray  # (row, row of luma); only chroma uses it
     bias: np.ndarray  # (row, 1)
 
@@ -98,9 +100,9 @@ def predictor_of(group: int) -> Predictor:
     """The stored weights of a group, with each row divided by its stored power of two."""
     stored = {name: array[group] for name, array in stored_tensors("predictor").items()}
     scale = np.ldexp(np.float32(1), -stored["shift"].astype(np.int32))[:, None]
-    places = np.stack([stored["own"], stored["vertical"], stored["horizontal"]])
+    nearby = np.stack([stored["own"], stored["vertical"], stored["horizontal"]])
     bias = stored["bias"][:, None].astype(np.float32)
-    return Predictor(places * scale, stored["guide"] * scale, bias * scale)
+    return Predictor(nearby * scale, stored["guide"] * scale, bias * scale)
 
 
 def contrast(means: np.ndarray) -> np.ndarray:
@@ -123,13 +125,14 @@ class Evidence:
             self.by_group.append(np.zeros((ROWS, *means[planes].shape), np.float32))
             self.by_group[-1][0] = self._in_units(contrast(means[planes]))
 
-    def _in_units(self, steps: np.ndarray) -> np.ndarray:
-        return np.minimum(np.rint(steps * (EVIDENCE_PER_STEP / 2**self.coarseness)), _MAX_EVIDENCE)
+    def _in_units(self, in_steps: np.ndarray) -> np.ndarray:
+        units_per_step = EVIDENCE_PER_STEP / 2**self.coarseness
+        return np.minimum(np.rint(in_steps * units_per_step), _MAX_EVIDENCE)
 
     def predict(self, stage: int, group: int) -> np.ndarray:
         """The expected magnitude of each measurement of a stage, in units of evidence."""
         rows, evidence, predictor = STAGES[stage], self.by_group[group], predictor_of(group)
-        weights = predictor.places[:, rows, : rows.start].reshape(-1, rows.start)
+        weights = predictor.nearby[:, rows, : rows.start].reshape(-1, rows.start)
         weighted = weights @ evidence[: rows.start].reshape(rows.start, -1)
         predicted, vertical, horizontal = weighted.reshape(3, *evidence[rows].shape)
         add_neighbours(predicted, vertical, horizontal)
@@ -175,6 +178,6 @@ def frequencies() -> np.ndarray:
     return stored_tensors("tables")["frequencies"].astype(np.int64)
 
 
-def class_floor(size_class: int) -> np.float32:
+def class_floor(class_number: int) -> np.float32:
     """The least prediction that falls into a class, at coarseness 0."""
-    return np.int32((size_class + _FIRST_CLASS) << _CLASS_SHIFT).view(np.float32)
+    return np.int32((class_number + _FIRST_CLASS) << _CLASS_SHIFT).view(np.float32)

@@ -2,7 +2,8 @@
 
 Many independent coders, called *lanes*, share one stream of words, so that numpy can advance them
 all at once. A *run* is a list of symbols whose tables are known beforehand, and symbol i of a run
-goes to lane i mod lanes. rANS is a stack: the encoder goes through the symbols backwards.
+goes to lane i mod lanes. In one *round*, each lane codes one symbol. rANS is a stack:
+the encoder goes through the symbols backwards.
 
 All constants here are set by the format, in formats/ccs.md and formats/adaptive.md.
 """
@@ -37,7 +38,7 @@ def _lowest_bits(lengths: np.ndarray) -> np.ndarray:
 
 def bits_of_states(states: np.ndarray) -> np.ndarray:
     """Writes states as single bits: all their lengths, then each one's bits below its leading 1."""
-    lengths = np.frexp(states)[1] - 1
+    lengths = np.frexp(states)[1] - 1  # without the leading 1
     length_bits = ((lengths[:, None] - _EMPTY_BITS) >> np.arange(_LENGTH_BITS)) & 1
     bits = np.unpackbits(states.astype("<u8").view(np.uint8), bitorder="little").reshape(-1, 64)
     return np.concatenate([length_bits.astype(np.uint8).ravel(), bits[_lowest_bits(lengths)]])
@@ -48,13 +49,13 @@ def states_from_bits(bits: np.ndarray, lanes: int) -> tuple[np.ndarray, int]:
 
     Any bits make valid states, so lanes that start from other data carry it at no cost.
     """
-    most = lanes * MAX_STATE_BITS
-    bits = np.concatenate([bits[:most], np.zeros(most, bits.dtype)])
-    head = lanes * _LENGTH_BITS
-    lengths = _EMPTY_BITS + bits[:head].reshape(lanes, -1) @ (1 << np.arange(_LENGTH_BITS))
-    used = head + int(lengths.sum())
+    most_used = lanes * MAX_STATE_BITS
+    bits = np.concatenate([bits[:most_used], np.zeros(most_used, bits.dtype)])
+    length_bits = bits[: lanes * _LENGTH_BITS].reshape(lanes, -1)
+    lengths = _EMPTY_BITS + length_bits @ (1 << np.arange(_LENGTH_BITS))
+    used = length_bits.size + int(lengths.sum())
     by_lane = np.zeros((lanes, 64), np.uint8)
-    by_lane[_lowest_bits(lengths)] = bits[head:used]
+    by_lane[_lowest_bits(lengths)] = bits[length_bits.size : used]
     return np.packbits(by_lane, bitorder="little").view("<i8") | (1 << lengths), used
 
 
@@ -67,6 +68,7 @@ def _push(
     for run in runs_last_first:
         run = run.astype(np.intp)
         starts, frequencies = all_starts.take(run), tables.take(run)
+        # A state at its ceiling would overflow, so it first gives a word to the stream.
         ceilings = frequencies << (8 * _STATE_BYTES - PRECISION)
         complements = TOTAL - frequencies
         for first in reversed(range(0, len(starts), lanes)):
@@ -134,7 +136,11 @@ def encode_together(streams: Sequence[Stream], tables: np.ndarray) -> list[bytes
 
 @lru_cache(4)
 def _symbol_of_slot(frequencies: bytes, symbols: int) -> np.ndarray:
-    """The decoder's look-up table, flat: for each table, the symbol of each of its TOTAL slots."""
+    """The decoder's look-up table, flat: for each table, the symbol of each of its TOTAL slots.
+
+    A state's lowest bits are its slot, and a symbol owns as many slots as its frequency. The
+    frequencies come as bytes, so that they can be the key of the cache.
+    """
     counts = np.frombuffer(frequencies, np.int64)
     return np.repeat((np.arange(len(counts)) % symbols).astype(np.uint8), counts)
 

@@ -3,7 +3,8 @@
 - For a ratio, it chooses measurements stage by stage, as an adaptive camera would.
 - For a quality or a size, it takes every row, and so works as a transform codec.
 
-Steps and thresholds are in grey levels.
+Steps and thresholds are in grey levels. `selection` explains thresholds and policies. A *budget* is
+a number of measurements, and `places` is that of a page or a patch with every row.
 """
 
 import math
@@ -149,7 +150,7 @@ def _split_budget(budget: int, demands: np.ndarray, places: np.ndarray) -> list[
     least = places // ROWS
     shares = np.clip(demands, least, places)
     excess = shares.sum() - budget
-    room = shares - least if excess > 0 else places - shares
+    room = shares - least if excess > 0 else places - shares  # how far each share can move
     shares -= excess * room / (room.sum() or 1)
     return np.diff(np.rint(shares.cumsum()), prepend=0).astype(int).tolist()
 
@@ -157,7 +158,7 @@ def _split_budget(budget: int, demands: np.ndarray, places: np.ndarray) -> list[
 def at_ratio(scene: Scene, ratio: Fraction, step: float | None, finest: float) -> Page:
     """A rounded page with that ratio of measurements.
 
-    With no `step`, the step is about the threshold. Neither is then below `finest`.
+    Without a `step`, the threshold serves as the step. `finest` is the least threshold.
     """
     places = scene.page.header.places
     budget = measurements_at(ratio, places)
@@ -188,6 +189,7 @@ def unrounded(scene: Scene, ratio: Fraction) -> Page:
 
 
 def _usual_step(quality: float, offset: float, gain: float, power: float) -> float:
+    """The step for a JPEG quality, on one of the step curves above."""
     table_factor = 50 / quality if quality < 50 else 2 - quality / 50  # libjpeg's formula
     return offset + gain * table_factor**power
 
@@ -234,7 +236,7 @@ def _step_for_size(scenes: Sequence[Scene], size: int, slack: float, finest: flo
 
 
 def _tuning_for(page: Page, tune: str | None) -> Tuning:
-    """That which `--tune` names. By default, only ordinary 8-bit pictures are tuned for the eye."""
+    """The tuning that `tune` names. By default, only ordinary 8-bit pictures get the eye's."""
     is_ordinary = page.header.eight_bit and not (page.appearance.stack or page.appearance.no_data)
     is_for_the_eye = tune == "eye" if tune else is_ordinary
     return FOR_THE_EYE if is_for_the_eye else FOR_PSNR

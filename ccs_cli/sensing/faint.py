@@ -4,7 +4,7 @@ A cell is 16 pixels wide, so such detail leaves a little in many rows, and at th
 that rounds to zero. One rule prevents it. The *kept energy* of a rounded signal is its inner
 product with the original, so the kept share of the energy is also the kept share of the contrast.
 JPEG's is found by rounding the 8×8 DCT as JPEG does. A cell that would keep clearly less than that
-loses its dead zone, and gets a finer step until it keeps enough.
+is *guarded*: it loses its dead zone, and gets a finer step until it keeps enough.
 
 No constant here is part of the format. They were chosen on drawn pictures and on training photos,
 to keep two thirds of what JPEG keeps for few bytes.
@@ -15,6 +15,7 @@ from io import BytesIO
 
 import numpy as np
 from PIL import Image
+from PIL.JpegImagePlugin import JpegImageFile
 
 from ccs_cli.entropy.by_network import LEVELS_PER_OCTAVE, cell_factors
 from ccs_cli.sensing.selection import WIDEST_DEAD_ZONE
@@ -49,7 +50,8 @@ def _jpeg_transform(quality: int) -> tuple[np.ndarray, np.ndarray]:
     """
     jpeg = BytesIO()
     Image.new("L", (JPEG_BLOCK, JPEG_BLOCK)).save(jpeg, "JPEG", quality=quality)
-    steps = np.array(Image.open(jpeg, formats=["JPEG"]).quantization[0])  # type: ignore[attr-defined]
+    jpeg.seek(0)
+    steps = np.array(JpegImageFile(jpeg).quantization[0])
     index = np.arange(JPEG_BLOCK)
     dct = np.cos(np.pi * np.outer(index, index + 0.5) / JPEG_BLOCK)
     dct /= np.linalg.norm(dct, axis=1, keepdims=True)
@@ -81,6 +83,7 @@ def _our_energies(
     rows_at_once = _VALUES_AT_ONCE // len(cell_steps)
     for first in range(0, len(detail), rows_at_once):
         rows = slice(first, first + rows_at_once)
+        # Each row is divided by its factor, to meet the cell's dead zone; `weights` undoes that.
         weights = row_factors[rows, 0] ** 2
         scaled_squares = np.square(detail[rows])
         scaled_squares *= 1 / weights[:, None]
@@ -132,17 +135,17 @@ def keep_faint_detail(y: np.ndarray, tuning: Tuning, step: float, by_jpeg: np.nd
 
     cells = np.flatnonzero(is_guarded)
     wanted = _REFINE_UNTIL * kept_as_by_jpeg - negligible
-    sizes = np.abs(detail.take(cells, 1))
-    levels.flat[cells] -= _refinements(sizes, row_factors * cell_steps[cells], wanted[cells])
+    magnitudes = np.abs(detail.take(cells, 1))
+    levels.flat[cells] -= _refinements(magnitudes, row_factors * cell_steps[cells], wanted[cells])
     return scaled(y, tuning, levels)._replace(guarded=is_guarded.reshape(levels.shape))
 
 
-def _refinements(sizes: np.ndarray, steps: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+def _refinements(magnitudes: np.ndarray, steps: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     """How many levels finer each cell's steps must be to keep the `wanted` energy.
 
-    `sizes` and `steps` are (rows, cells), in grey levels. There is no dead zone.
+    `magnitudes` and `steps` are (rows, cells), in grey levels. There is no dead zone.
     """
-    in_steps, energy_per_step = sizes / steps, sizes * steps
+    in_steps, energy_per_step = magnitudes / steps, magnitudes * steps
     refinements = np.zeros(len(wanted), np.int32)
     is_short = np.ones(len(wanted), bool)
     for factor in cell_factors(np.arange(_MOST_REFINEMENTS)):

@@ -35,6 +35,7 @@ class Scene:
 
     @cached_property
     def patches(self) -> list[Patch]:
+        """The cells of each patch, in the order of the file."""
         return patches(*self.page.header.cells)
 
     @property
@@ -81,6 +82,7 @@ class Scene:
         return y
 
     def _sense_scaled(self, patch: Patch) -> Scaled:
+        """Senses a patch, and divides it by the factors that the tuning gives the steps."""
         if self.planes or not self.tuning.masking:
             return scaled(self.sense(patch), self.tuning)
         # A stored page keeps the step levels that it has.
@@ -89,13 +91,13 @@ class Scene:
         return scaled(self.sense(patch), self.tuning, levels)
 
     def scaled(self, index: int) -> Scaled:
-        """A patch, ready to be rounded."""
+        """Every row of a patch, scaled so that one step rounds them all."""
         if self.is_small:
             return self.surveys[index].patch
         return self._sense_scaled(self.patches[index])
 
     def with_faint_detail(self, index: int, step: float, quality: float) -> Scaled:
-        """The same, with finer steps where `step` would lose what a JPEG of that quality keeps."""
+        """As `scaled`, with finer steps where `step` would lose what a JPEG would keep."""
         patch, per_cell = self.patches[index], CELL // JPEG_BLOCK
         by_jpeg = np.empty((2, *(per_cell * side for side in patch_shape(patch))), np.float32)
 
@@ -106,9 +108,13 @@ class Scene:
         return keep_faint_detail(self.sense(patch, try_jpeg), self.tuning, step, by_jpeg)
 
     def packed(self, coded: list[CodedPatch], step: float, threshold: float | None) -> Page:
-        """The page that holds these patches. With no `threshold`, they have every row."""
+        """The page that holds these patches. With no `threshold`, they have every row.
+
+        With no patches at all, it serves to measure the overhead of a page.
+        """
         header = self.page.header
         by_group = np.max([patch.rows for patch in coded] or [[1]], 0).tolist()
+        # Chroma is predicted from luma, so luma has at least as many rows.
         rows = (max(by_group), by_group[-1], by_group[-1])[: len(header.rows)]
         taken = header.places if threshold is None else sum(patch.taken for patch in coded)
         selection = Selection(taken, threshold or 0.0)

@@ -19,7 +19,7 @@ import numpy as np
 from ccs_cli.entropy import predictor, tokens
 from ccs_cli.entropy.by_network import RoundedPatch, RoundedStage
 from ccs_cli.entropy.by_stages import MAX_COARSENESS, mean_step
-from ccs_cli.entropy.network import CLASSES, ROOT_UNIT, Context, bit_costs, class_floor
+from ccs_cli.entropy.network import CLASSES, MEAN_TABLES, ROOT_UNIT, Context, bit_costs, class_floor
 from ccs_cli.entropy.predictor import EDGES, GROUPS, ROWS, STAGES, guide_rows
 from ccs_cli.errors import LimitError
 from ccs_cli.sensing.sensor import BIT_PRICE, ROUND_UP_FROM
@@ -31,7 +31,7 @@ STAGE_THRESHOLDS = [(rows.stop / 40) ** 0.3 for rows in STAGES]
 GROUP_THRESHOLDS = (1.0, 1.5)  # of luma and of chroma, relative to the page's
 COARSEST = 1020.0  # the largest step or threshold, in grey levels: half of a white cell's row 0
 
-# Chroma is given up once this many stages in a row have shown no more than _IDLE_EVIDENCE.
+# A policy takes no more chroma once this many successive stages have shown at most _IDLE_EVIDENCE.
 _IDLE_STAGES = 2
 _IDLE_EVIDENCE = ROOT_UNIT / 2  # that of a quarter of a step, at coarseness 0
 # For speed, a budget is planned on at most this many cells, and this many of the rows to come.
@@ -39,7 +39,7 @@ _PLANNED_CELLS = 384
 _PLANNED_ROWS = 48
 # A plan uses the linear predictor, but the network makes the choices. At each stage, the network
 # spends the same budget at about this many times the plan's threshold.
-_PLAN_GAINS = np.interp(range(len(STAGES)), (0, 4, 12), (0.7, 1.1, 1.15))
+_PLAN_GAINS = np.interp(range(len(STAGES)), xp=(0, 4, 12), fp=(0.7, 1.1, 1.15))
 # Unrounded measurements have no step. They are given one this many octaves under their threshold.
 _UNROUNDED_COARSENESS = 8
 
@@ -81,7 +81,7 @@ class Policy(ABC):
 
     @abstractmethod
     def choices(self, context: Context, step: float) -> Iterator[Choice]:
-        """The caller records each choice's evidence in `context` before it asks for the next."""
+        """Yields a choice for each stage and group. Record its evidence before the next."""
 
 
 class AtThreshold(Policy):
@@ -115,9 +115,9 @@ def _forecast(first_stage: int) -> np.ndarray:
     forecast = np.zeros((3, ROWS, 1 + 3 * known), np.float32)
     forecast[:, :known, 1:] = np.eye(3 * known).reshape(3, known, -1)
     for group, planes in enumerate(GROUPS):
-        places, guide, bias = predictor.predictor_of(group)
+        nearby, guide, bias = predictor.predictor_of(group)
         # The cell itself, its two vertical neighbours and its two horizontal ones are all alike.
-        weights = np.tensordot(np.array([1, 2, 2], np.float32), places, 1)
+        weights = np.tensordot(np.array([1, 2, 2], np.float32), nearby, 1)
         for stage, rows in enumerate(STAGES[first_stage:], first_stage):
             forecast[planes, rows] = weights[rows, : rows.start] @ forecast[planes, : rows.start]
             forecast[planes, rows, :1] += bias[rows] / predictor.EVIDENCE_PER_STEP
@@ -143,6 +143,7 @@ def _planned_threshold(context: Context, first_stage: int, groups: int, budget: 
     planes = len(inputs) - 1
     forecast = _forecast(first_stage)[:planes, :, : 1 + planes * known]
     expected = (forecast @ np.concatenate(inputs)).ravel()
+    # The forecast covers only some cells and rows, so it gets that share of the budget.
     wanted = max(round(budget * count / context.cells * forecast.shape[1] / (ROWS - known)), 1)
     if wanted >= len(expected):
         return 0.0
@@ -189,11 +190,12 @@ class WithinBudget(Policy):
 @cache
 def dead_zones(bit_price: float) -> np.ndarray:
     """For each table, the magnitude in steps from which storing a 1 is worth its bits over a 0."""
-    costs = bit_costs()[: 4 * CLASSES]
+    costs = bit_costs()[:MEAN_TABLES]  # those for predicted magnitudes
     # Storing 1 for a magnitude x lowers the squared error by 2x - 1.
     break_even = 0.5 + bit_price / 2 * (costs[:, 1] - costs[:, 0])
     zones = break_even.clip(ROUND_UP_FROM, WIDEST_DEAD_ZONE)
-    zones.reshape(-1, CLASSES)[: len(GROUPS), :_QUIET_CLASS] = WIDEST_DEAD_ZONE
+    with_every_row = zones.reshape(-1, CLASSES)[: len(GROUPS)]
+    with_every_row[:, :_QUIET_CLASS] = WIDEST_DEAD_ZONE
     return zones.astype(np.float32)
 
 
@@ -204,9 +206,10 @@ def _as_integers(values: np.ndarray) -> np.ndarray:
     return values.astype(np.int32)
 
 
-def _round_nonzero(steps: np.ndarray, round_up_from: float = ROUND_UP_FROM) -> np.ndarray:
+def _round_nonzero(in_steps: np.ndarray, round_up_from: float = ROUND_UP_FROM) -> np.ndarray:
     """Rounds measurements that lie outside their dead zone, so none becomes 0."""
-    return _as_integers(np.copysign(np.maximum(np.abs(steps) + (1 - round_up_from), 1), steps))
+    magnitudes = np.maximum(np.abs(in_steps) + (1 - round_up_from), 1)
+    return _as_integers(np.copysign(magnitudes, in_steps))
 
 
 def _round_means(y: np.ndarray, steps: np.ndarray) -> np.ndarray:
@@ -334,14 +337,14 @@ def round_by_policy(
 
 def mask_by_policy(y: np.ndarray, threshold: float, policy: Policy) -> np.ndarray:
     """A mask of what `policy` takes, without rounding. `threshold` is a guess at the policy's."""
-    steps_per_level = 2**_UNROUNDED_COARSENESS / threshold
-    context = Context(y[0] * steps_per_level, chosen=True, coarseness=_UNROUNDED_COARSENESS)
+    steps_per_grey = 2**_UNROUNDED_COARSENESS / threshold
+    context = Context(y[0] * steps_per_grey, chosen=True, coarseness=_UNROUNDED_COARSENESS)
     mask = np.zeros(y.shape, bool)
     mask[0] = True
     step = threshold / 2**_UNROUNDED_COARSENESS
     for stage, group, predicted, taken in policy.choices(context, step):
         part = STAGES[stage], GROUPS[group]
         mask[part].flat[taken] = True
-        magnitudes = np.abs(y[part].take(taken)) * steps_per_level
+        magnitudes = np.abs(y[part].take(taken)) * steps_per_grey
         context.as_untaken(stage, group, predicted)[taken] = context.evidence(magnitudes)
     return mask

@@ -16,7 +16,7 @@ from ccs_cli.sensing.sensor import BIT_PRICE
 
 # The steps of rows 0, 1, 4, 16, 64 and 255, in octaves above the page's step: luma, then chroma.
 _EYE_OCTAVES = np.array([[-1.0, -0.95, -0.78, -0.13, 0.35, 0.7], [-0.3, 0.2, 0.3, 0.65, 1.15, 1.5]])
-_EYE_BIT_PRICE = 0.08  # squared steps; below BIT_PRICE, so dead zones are narrower
+_EYE_BIT_PRICE = 0.08  # steps² for one bit; below BIT_PRICE, so dead zones are narrower
 
 # Masking: errors show less in busy and in bright cells. So a cell's step is the page's, times
 #     ((contrast + offset) / usual contrast) ** power × the same for its brightness.
@@ -70,6 +70,7 @@ def masking_levels(luma: np.ndarray) -> np.ndarray:
 def with_exact_flat_colours(tuning: Tuning, planes: Planes, step: float) -> Tuning:
     """For a drawing, makes row 0 fine enough for its areas of one colour to come back exactly."""
     pixels = np.atleast_3d(planes.pixels)
+    # Only whole cells are tested, unless the picture is smaller than one.
     height, width = (side - side % CELL or side for side in pixels.shape[:2])
     first, *others = (
         pixels[min(line, height - 1) : height : CELL, min(column, width - 1) : width : CELL]

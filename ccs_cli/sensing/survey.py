@@ -30,11 +30,13 @@ _SQUARES = 48  # in one patch
 _STRIPS = 4  # in one patch
 _QUICK_CELLS = 512  # a first guess looks at no more cells of a survey than this
 _ACTIVITY_LINES = 4  # a square's activity is the sum of the pixels' ranges within so many lines
-_FLAT_CHANCE = 0.3  # that a flat square is drawn; mean activity adds 1 to it, on the same scale
+# A square's chance to be drawn is proportional to this plus its activity over the mean activity.
+_FLAT_CHANCE = 0.3
 # JPEG is tried this many pixels off the grid, since on a JPEG source's own it would seem lossless.
 _JPEG_OFFSET = 4
 
-_THRESHOLD_GAIN = 1.12  # over the estimate; chosen on training photos, for size and PSNR together
+# The estimated threshold is multiplied by this. Chosen on training photos, for size and PSNR.
+_THRESHOLD_GAIN = 1.12
 # A square's edge cells lack neighbours to be predicted from. In the whole patch, the same cells
 # take this share of the bits; measured on training photos.
 _WITH_NEIGHBOURS = 0.976
@@ -76,7 +78,7 @@ class Survey(NamedTuple):
         return np.repeat(self.weights, self.patch.y[0, 0].size // len(self.weights))
 
     def _quick_magnitudes(self) -> tuple[np.ndarray, np.ndarray]:
-        """Those of evenly spread cells, (256, planes, cells), and how many each stands for."""
+        """The magnitudes in evenly spread cells, (256, planes, cells), and each cell's weight."""
         weights = self.cell_weights
         count = min(len(weights), _QUICK_CELLS)
         cells = np.arange(count) * len(weights) // count
@@ -96,7 +98,7 @@ class Survey(NamedTuple):
         """
         magnitudes, weights = self._quick_magnitudes()
         stages = zip(STAGES, STAGE_THRESHOLDS, strict=True)
-        thresholds = np.array([magnitudes[rows].mean(0) / tilt for rows, tilt in stages])
+        thresholds = np.array([magnitudes[rows].mean(0) / factor for rows, factor in stages])
         thresholds[:, 1:] /= GROUP_THRESHOLDS[1]
         counts = np.broadcast_to(np.diff(EDGES)[:, None, None] * weights, thresholds.shape)
         return thresholds.ravel(), counts.ravel()
@@ -105,7 +107,7 @@ class Survey(NamedTuple):
         """The coded size, with every row at `step`."""
         patch, weights = round_every_row(self.patch, step), self.cell_weights
         residuals = patch.residuals()
-        if residuals.ndim > 3:
+        if residuals.ndim > 3:  # the survey consists of parts
             # A part's first cell has no neighbour to predict it, so another's residual stands in.
             residuals[..., 0, 0] = residuals[..., -1, -1]
         runs = [run for _, run in row_zero_runs(residuals, len(patch.means))]
@@ -126,7 +128,7 @@ class Survey(NamedTuple):
         return float(self.weights @ np.square(errors[inside]).sum((1, 2)))
 
     def luma_error(self, step: float, dead_zone: float) -> float:
-        """The same for rounding every row to `step`. `dead_zone` is in steps."""
+        """As `jpeg_error`, for rounding every row to `step`. `dead_zone` is in steps."""
         magnitudes = np.abs(self.patch.y[:, 0])
         errors = np.where(magnitudes < dead_zone * step, magnitudes**2, np.float32(step**2 / 12))
         return float(self.weights @ errors.sum((0, 2, 3)))
@@ -136,11 +138,12 @@ def _activity(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
     """How much detail each square of height × width pixels has. Even a lone dot counts."""
     if missing := -len(pixels) % _ACTIVITY_LINES:
         pixels = np.concatenate([pixels, pixels[[-1] * missing]])
-    lines = pixels.reshape(-1, _ACTIVITY_LINES, pixels[0].size)
+    lines = pixels.reshape(-1, _ACTIVITY_LINES, pixels[0].size)  # the channels lie side by side
     exact_type = np.float32 if pixels.itemsize < 4 else np.float64
     ranges = np.subtract(lines.max(1), lines.min(1), dtype=exact_type)
-    ranges = np.add.reduceat(ranges, np.arange(0, len(ranges), height // _ACTIVITY_LINES), 0)
-    return np.add.reduceat(ranges, np.arange(0, ranges.shape[1], width * pixels[0, 0].size), 1)
+    tops = np.arange(0, len(ranges), height // _ACTIVITY_LINES)
+    lefts = np.arange(0, ranges.shape[1], width * pixels[0, 0].size)
+    return np.add.reduceat(np.add.reduceat(ranges, tops, 0), lefts, 1)
 
 
 def _draw_squares(activity: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -196,7 +199,7 @@ def survey_measurements(patch: Scaled) -> Survey:
 def threshold_for(
     surveys: Sequence[Survey], budget: int, finest: float
 ) -> tuple[float, np.ndarray]:
-    """Estimates the threshold at which the patches take `budget` in all, and each one's part."""
+    """Estimates the threshold that spends `budget` measurements, and each patch's share of them."""
     by_patch = [survey.counts_by_threshold() for survey in surveys]
     row_zero = np.array([each.patch.y.shape[1] * each.cell_weights.sum() for each in surveys])
     thresholds, counts = map(np.concatenate, zip(*by_patch, strict=True))
@@ -207,10 +210,10 @@ def threshold_for(
     return min(max(_THRESHOLD_GAIN * threshold, finest), COARSEST), demands * budget / demands.sum()
 
 
-def _modelled_bits(steps: np.ndarray) -> np.ndarray:
+def _modelled_bits(in_steps: np.ndarray) -> np.ndarray:
     """What a measurement of that magnitude, in steps, adds to a photo's file."""
-    bits_if_kept = _LEAST_BITS + _BITS_PER_OCTAVE * np.log2(1 + steps)
-    return bits_if_kept / (1 + (_HALF_KEPT / (steps + 1e-9)) ** _SHARPNESS)
+    bits_if_kept = _LEAST_BITS + _BITS_PER_OCTAVE * np.log2(1 + in_steps)
+    return bits_if_kept / (1 + (_HALF_KEPT / (in_steps + 1e-9)) ** _SHARPNESS)
 
 
 def step_for_bits(surveys: Sequence[Survey], target: float, finest: float) -> float:

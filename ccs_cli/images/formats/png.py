@@ -127,7 +127,7 @@ def cicp_in(png_colour: bytes) -> Cicp | None:
     return next(filter(Cicp.as_chunk, found), None)
 
 
-def _survey(stream: IO[bytes]) -> tuple[Chunks, int, int]:
+def _scan(stream: IO[bytes]) -> tuple[Chunks, int, int]:
     """Returns the chunks that describe the image, the end of its last chunk, and its frames."""
     chunks: Chunks = {}
     end, size = len(_SIGNATURE), size_of(stream)
@@ -194,6 +194,7 @@ def _frames(data: bytes) -> Iterator[tuple[np.ndarray, tuple[int, ...]]]:
     """Yields the samples of each frame of an animation, with its left, top, disposal and blend."""
     stream = BytesIO(data)
     canvas_size = struct.unpack(">II", data[_SIZE_FIELDS])
+    # These serve for a still image before the animation, which has no fcTL chunk to give them.
     size_fields, control = data[_SIZE_FIELDS], (0, 0, _DISPOSE_TO_BACKGROUND, 0)
     palette_chunks = b""
     compressed: list[bytes] = []
@@ -265,7 +266,8 @@ def _read(stream: IO[bytes], chunks: Chunks, length: int, frame: int | None) -> 
 
 
 def _parse_xmp(body: bytes) -> bytes:
-    """After the keyword come two bytes on compression, and two texts that XMP leaves empty."""
+    """Returns the XMP in the body of an iTXt chunk."""
+    # After the keyword come two bytes on compression, and two texts that XMP leaves empty.
     is_compressed = body[len(_XMP_KEYWORD)]
     _, _, text = body[len(_XMP_KEYWORD) + 2 :].split(b"\0", 2)
     return inflate(text, MAX_METADATA) if is_compressed else text
@@ -297,7 +299,7 @@ def _read_metadata(stream: IO[bytes]) -> Metadata:
 
 def list_png(stream: IO[bytes], max_pages: int) -> Listing:
     """Lists a PNG image or animation."""
-    chunks, length, frames = _survey(stream)
+    chunks, length, frames = _scan(stream)
     width, height = struct.unpack(">II", read_at(stream, _SIZE_FIELDS.start, 8))
     indices = range(min(frames, max_pages)) if frames > 1 else [None]
     read = partial(_read, stream, chunks, length)
@@ -319,7 +321,7 @@ def _compress(samples: np.ndarray) -> bytes:
     filtered[:, 0] = _UP_FILTER
     filtered[0, 1:] = lines[0]
     np.subtract(lines[1:], lines[:-1], out=filtered[1:, 1:])
-    return deflate_encode(filtered.ravel(), level=1)
+    return deflate_encode(filtered.ravel(), level=1)  # type: ignore[arg-type, return-value]
 
 
 def write_png(picture: Picture) -> bytes:
