@@ -39,9 +39,14 @@ _METRIC_GROUP = "ccs.metrics"
 # A user's code as MODULE:NAME. A network may be written WEIGHTS:MODULE:NAME@RATIO.
 _CODE_NAME = re.compile(r"(?:(?P<weights>.+):)?(?P<code>[\w.]+:[\w.]+)(?P<ratio>@.+)?")
 
-_ORDINARY = {name: OrdinaryMethod(name, NetworkMethod(DEFAULT_MODEL)) for name in CODECS}
-_METHODS: dict[str, Method] = {**ANY_MATRIX_METHODS, **_ORDINARY}
+# The methods that have a name but are no model. `register_method` adds to them.
+_METHODS: dict[str, Method] = {
+    **ANY_MATRIX_METHODS,
+    **{name: OrdinaryMethod(name, NetworkMethod(DEFAULT_MODEL)) for name in CODECS},
+}
 _METRICS = dict(BUILT_IN)
+# "all" leaves these out: the first is far slower than any other, and the second is a download.
+_ONLY_BY_NAME = ("best", authors.NAME)
 _ALWAYS_SCORED = ("psnr", "ssim")
 _ATTRIBUTES_READ: WeakKeyDictionary[Task, set[str]] = WeakKeyDictionary()
 # Copying or pickling a task reads these. We cannot watch the copy, so all its fields count as read.
@@ -101,7 +106,8 @@ def _imported_method(name: str, parts: re.Match[str]) -> Method:
     """The method or the network in a user's module. `parts` is a match of _CODE_NAME."""
     code = _import_code(name, parts["code"])
     is_class = inspect.isclass(code)
-    if parts["weights"] or (issubclass(code, nn.Module) if is_class else hasattr(code, "weights")):
+    is_network = issubclass(code, nn.Module) if is_class else hasattr(code, "weights")
+    if parts["weights"] or is_network:
         model = re.sub(r"\W", "-", parts["code"])
         register_model(model, code)
         if parts["weights"]:
@@ -119,7 +125,9 @@ def _imported_method(name: str, parts: re.Match[str]) -> Method:
 
 
 def _all_methods() -> list[str]:
-    return [*model_names(), *_METHODS, *sorted(entry_points(group=_METHOD_GROUP).names)]
+    """The methods that "all" stands for."""
+    offered = sorted(entry_points(group=_METHOD_GROUP).names)
+    return [name for name in (*model_names(), *_METHODS, *offered) if name not in _ONLY_BY_NAME]
 
 
 def default_methods(has_matrix: bool, has_results: bool) -> list[str]:
@@ -130,7 +138,7 @@ def default_methods(has_matrix: bool, has_results: bool) -> list[str]:
 
 
 def method_names(names: Sequence[str]) -> list[str]:
-    """The names, with "all" replaced by every method that needs no download."""
+    """The names, with "all" replaced by the methods that it stands for."""
     return [name for given in names for name in (_all_methods() if given == "all" else [given])]
 
 
@@ -145,6 +153,7 @@ def _find_method(name: str, progress: Progress) -> Method:
     if plugin := _load_entry_point(_METHOD_GROUP, name):
         return partial(_run_users_method, name, plugin)
     path, network = split_weights_name(name)
+    # FILE:NAME may be weights and their network, or else a module and some code in it.
     is_python = network and (path.suffix == ".py" or (path / "__init__.py").exists())
     if path.exists() and not is_python:
         return NetworkMethod.from_path(name, path, network)
@@ -152,7 +161,7 @@ def _find_method(name: str, progress: Progress) -> Method:
         return NetworkMethod(name, (bundled()[name],))
     if parts := _CODE_NAME.fullmatch(name):
         return _imported_method(name, parts)
-    known = ", ".join([*_all_methods(), authors.NAME, "all"])
+    known = ", ".join([*_all_methods(), *_ONLY_BY_NAME, "all"])
     raise OptionError(f"'{name}' is neither a weights file nor one of {known}, nor MODULE:NAME")
 
 

@@ -18,6 +18,8 @@ import ccs_cli
 from ccs_cli import Outcome, benchmark
 from ccs_cli.bench import registry
 from ccs_cli.codec import table
+from ccs_cli.decoders.best import Best
+from ccs_cli.operators.mixing import Mixing
 
 MODULE = """
 from torch import nn
@@ -278,3 +280,25 @@ def test_each_matrix_has_its_records_its_line_and_its_pictures(bench):
     assert f"**{max(record['psnr'] for record in records):.2f}**" in text
     by_default = benchmark(["set"], ["initial"], matrix=["walsh", np.load("phi.npy")])
     assert [record["target"] for record in by_default] == ["1/16", "1/4"]
+
+
+@pytest.mark.parametrize(("option", "is_global"), [("", True), ("--matrix gaussian", False)])
+def test_best_decodes_the_global_gsm_or_a_matrix(bench, monkeypatch, option, is_global):
+    """Learning from the picture is slow, so a mock gives the linear image in its place."""
+    calls = []
+
+    def reconstruct(self, planes):
+        calls.append(isinstance(planes[0].operator, Mixing))
+        return [plane.operator.adjoint(plane.values) for plane in planes]
+
+    monkeypatch.setattr(Best, "reconstruct", reconstruct)
+    Path("set/img_1_2.png").unlink()
+    (record,) = bench(f"--method best --ratio 1/4 {option} --json")
+    assert set(calls) == {is_global}
+    assert record["psnr"] and record["weights"] and record["multiply_adds"] is None
+
+
+def test_best_runs_only_if_it_is_named(bench):
+    unnamed = [registry.default_methods(has_matrix, False) for has_matrix in (False, True)]
+    assert "best" not in [*registry.method_names(["all"]), *unnamed[0], *unnamed[1]]
+    assert ", best, " in bench("--method bets", status=2)
