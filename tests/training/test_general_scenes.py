@@ -119,6 +119,32 @@ def test_the_decoder_learns_a_batch_that_it_sees_again_and_again(photo, seed):
     assert scores[-1] > scores[0] + 0.3
 
 
+def test_each_step_has_the_gradient_of_one_pass_of_plain_decoding(photo):
+    """Keeping scenes in place neither cuts a gradient nor spoils the state of the next pass."""
+    network = build_network(TINY)
+    weights = list(network.decoder.parameters())
+    for weight in weights:  # some start at 0, which would hide the gradients of others
+        weight += 0.05 * torch.randn_like(weight)
+    objective = GeneralObjective(network, ObjectiveOptions(noisy=False))
+    lattice, problem = network.operator, None
+    for _ in range(2):
+        with torch.enable_grad():
+            loss, _ = objective(crops_of(photo[100:], 2, 32))
+            ((scenes,),) = objective.scenes.values()
+            truth, project = scenes.truth[:, 0], scenes.sensors.project
+            coverage = scenes.sensors.coverage.flatten().numpy()
+            problem = problem or network.problem_from_back_projection(
+                project(lattice.sense(truth)), coverage, 0
+            )
+            problem = network.decoder(problem, project, lattice, False)
+            error = (lattice.adjoint(problem.estimate) - truth).square().mean((1, 2))
+            expected = torch.autograd.grad((error + 1.5).log().mean(), weights)
+            found = torch.autograd.grad(loss, weights)
+        assert sum(bool(gradient.any()) for gradient in found) > 0.9 * len(weights)
+        torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-5)
+        problem = problem._replace(estimate=problem.estimate.detach())
+
+
 def test_a_matrix_is_posed_as_in_decoding(photo):
     matrix = ccs_cli.sensing_matrix("gaussian", "1/4", block=12)
     network = load_network(for_matrix(matrix, find_weights("global")))
