@@ -184,8 +184,8 @@ class NetworkMethod:
 
     name: str  # of a model, unless there are `files`
     files: tuple[Weights, ...] = ()  # one, or one for each ratio
-    # Options of Decoder that choose another decoder than the model's default. Such a decoder
-    # must serve any matrix too.
+    # Options of Decoder that replace the model's default decoder, as for `initial` and `best`.
+    # If the task has a matrix, that senses in place of the model.
     decoding: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
@@ -195,7 +195,7 @@ class NetworkMethod:
         files = tuple(open_weights(file, network) for file in paths)
         for weights in files:
             load_network(weights)  # so that a bad file fails before the run
-        divisors = {weights.config.divisor for weights in files} - {0}
+        divisors = {weights.config.divisor for weights in files} - {0}  # 0 serves every ratio
         if not files or len(files) > max(len(divisors), 1):
             raise OptionError(
                 f"to be one method, the folder {name} must hold one weights file, "
@@ -242,18 +242,18 @@ class NetworkMethod:
         weights = self._weights(task)
         # The single-ratio networks are other people's: the published ones, and users' own. They
         # are scored as they answer. So is every network under the paper's protocol.
-        is_others = bool(weights.config.divisor)
+        is_foreign = bool(weights.config.divisor)
         options: dict[str, Any] = {
             "device": task.device,
-            "consistent": not (is_others or task.studio_range),
-            "tile": _WHOLE_IMAGE_SIDE if is_others else None,
+            "consistent": not (is_foreign or task.studio_range),
+            "tile": _WHOLE_IMAGE_SIDE if is_foreign else None,
         }
         decoder = Decoder(weights, **options | self.decoding)
         outcome, encoded = _round_trip(task, decoder, model=weights)
         corrections = list(outcome.corrections)
         if weights.config.studio_range:
             corrections.append("grey levels mapped to studio range and back")
-        if is_others and max(task.image.shape) > _WHOLE_IMAGE_SIDE:
+        if is_foreign and max(task.image.shape) > _WHOLE_IMAGE_SIDE:
             corrections.append(f"decoded in tiles of {_WHOLE_IMAGE_SIDE}")
         outcome = replace(outcome, weights=_checksum(weights), corrections=tuple(corrections))
         if self.decoding:  # the network's costs are not those of another decoder

@@ -27,8 +27,9 @@ from ccs_cli.images.planes import find_range
 from ccs_cli.operators.ratio import DEFAULT_RATIO
 
 ORIGINAL = "original"  # what pictures and --label call the reference
-_QUICK_SOLVERS = ("general", "tv", "bcs-spl")
-_MAX_SOLVER_PIXELS = 300_000  # on a larger image they take too long to run by default
+# These methods, which sense with a Gaussian matrix, run by default up to so many pixels.
+_QUICK_ON_MATRIX = ("general", "tv", "bcs-spl")
+_MAX_QUICK_PIXELS = 300_000
 _HDF5_SIGNATURE = b"\x89HDF"
 # How the files of lossy codecs begin: JPEG, bare JPEG XL, JPEG XL or AVIF or HEIC in a container,
 # and WebP other than its lossless kind.
@@ -143,7 +144,8 @@ def compare_files(
 ) -> Comparison:
     """Scores each file against the first: all on RGB, or all on luma if any of them is grey."""
     first, *others = files
-    sizes = ["{1}×{0}".format(*file.picture.pixels.shape) for file in files]
+    shapes = [file.picture.pixels.shape for file in files]
+    sizes = [f"{width}×{height}" for height, width, *_ in shapes]
     for file, size in zip(files, sizes, strict=True):
         if size != sizes[0]:
             raise CcsError(f"{file.name} is {size}, but {first.name} is {sizes[0]}")
@@ -160,10 +162,10 @@ def compare_files(
 def choose_methods(
     given: GivenFile, names: Sequence[str], settings: Task, progress: Progress
 ) -> dict[str, Method]:
-    """The methods of those names, or with no names all that are quick on this image."""
-    is_small = math.prod(given.picture.pixels.shape[:2]) <= _MAX_SOLVER_PIXELS
-    solvers = _QUICK_SOLVERS if is_small and not (settings.bpp or settings.quality) else ()
-    return find_methods(names or (*BENCH_MODELS, "initial", *solvers, *QUICK_CODECS), progress)
+    """The methods of those names. With no names, those that are quick on this image."""
+    is_small = math.prod(given.picture.pixels.shape[:2]) <= _MAX_QUICK_PIXELS
+    on_matrix = _QUICK_ON_MATRIX if is_small and not (settings.bpp or settings.quality) else ()
+    return find_methods(names or (*BENCH_MODELS, "initial", *on_matrix, *QUICK_CODECS), progress)
 
 
 def compare_methods(

@@ -57,10 +57,10 @@ def _decompress(codec: Codec, data: bytes, is_grey: bool) -> np.ndarray:
 
 @dataclass(frozen=True)
 class OrdinaryMethod:
-    """One of CODECS as a method. If the task names no size, it gets that of `peer`'s file."""
+    """One of CODECS as a method. If the task has no size, the file of `sized_by` sets it."""
 
     name: str
-    peer: NetworkMethod
+    sized_by: NetworkMethod
 
     def __call__(self, task: Task) -> Outcome:
         """The best quality that fits. If none does it is the lowest, whose larger size shows."""
@@ -69,7 +69,7 @@ class OrdinaryMethod:
                 f"{self.name} takes no measurements, so neither --noise nor --matrix applies"
             )
         codec = CODECS[self.name]
-        budget = int(task.bpp * task.pixels / 8) if task.bpp else self.peer.file_size(task)
+        budget = int(task.bpp * task.pixels / 8) if task.bpp else self.sized_by.file_size(task)
         source = np.rint(task.image).astype(np.uint8)
 
         @cache
@@ -85,10 +85,11 @@ class OrdinaryMethod:
                 encode_seconds=encode_seconds,
                 decode_seconds=decode_seconds,
                 sensing="none",
-                sized_by=None if task.bpp else self.peer.name,
+                sized_by=None if task.bpp else self.sized_by.name,
                 tune=codec.tune,
             )
 
+        # The lowest quality whose file is over the budget.
         too_large = bisect_right(_QUALITIES, budget, key=lambda quality: len(compress(quality)[0]))
         if too_large in (0, len(_QUALITIES)):  # no setting fits, or all do
             return outcome(min(too_large, _QUALITIES[-1]))

@@ -94,8 +94,8 @@ def _scores_cell(record: Record, contestants: list[Record], signs: dict[str, int
         is_best = own and all(each and sign * float(each) <= sign * float(own) for each in scores)
         phrases += [Phrase("/"), Phrase(own or _MISSING_SCORE, competes and bool(is_best))]
     while phrases and phrases[-1].text == _MISSING_SCORE:
-        del phrases[-2:]
-    return phrases[1:]
+        del phrases[-2:]  # the score and its slash
+    return phrases[1:]  # without the first slash
 
 
 def _off_target(records: Sequence[Record], headings: dict[str, str]) -> list[str]:
@@ -153,7 +153,7 @@ def paper_table(records: Sequence[Record]) -> Table:
             if not record["absent"] and rate_excess(record) <= _MAX_OVERSHOOT:
                 contestants[_contest(record)].append(record)
 
-    # One record gives each line its labels: one that has scores, if there is any.
+    # A line's lead is the record that gives it its labels: one with scores, if there is any.
     leads = [min(line.values(), key=lambda each: bool(each["absent"])) for line in lines.values()]
     sections = unique(map(_section, records))
     leads.sort(key=lambda lead: _SENSING_ORDER.index(sensing_of(lead)))
@@ -161,17 +161,17 @@ def paper_table(records: Sequence[Record]) -> Table:
 
     label_keys = ["dataset", "image", *varying_settings(records), "method", "sensing", "tune"]
     unused = {key for key in ("image", "tune") if not values_of(records, key)}
-    before = [key for key in label_keys if key not in unused]
+    left_keys = [key for key in label_keys if key not in unused]
     metrics = metrics_of(records)
     bd_keys = map(bd_key, ["psnr", *metrics])
-    after = [key for key in bd_keys if any(record.get(key) is not None for record in records)]
+    right_keys = [key for key in bd_keys if any(each.get(key) is not None for each in records)]
     signs = {name: score_sign(records, name) for name in (*MEASURES, *metrics)}
     body = []
     for lead in leads:
-        cells = [table_cell(lead, key) for key in before]
+        cells = [table_cell(lead, key) for key in left_keys]
         for each in map(lines[_line(lead)].get, headings):
             cells.append(_scores_cell(each, contestants[_contest(each)], signs) if each else [])
-        body.append(cells + [table_cell(lead, key) for key in after])
-    head = [*map(heading, before), *headings.values(), *map(heading, after)]
+        body.append(cells + [table_cell(lead, key) for key in right_keys])
+    head = [*map(heading, left_keys), *headings.values(), *map(heading, right_keys)]
     notes = _notes(records, published, _off_target(records, headings))
     return Table(head, body, notes, essential=len(head))

@@ -22,7 +22,7 @@ from ccs_cli.bench.records import (
 from ccs_cli.bench.tables import caption, heading
 from ccs_cli.errors import CcsError, printable
 
-Curve = tuple[str, list[Record]]  # its label, and the records of its points
+_Series = tuple[str, list[Record]]  # the label of a curve, and the records of its points
 
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 STYLE: Any = {
@@ -62,12 +62,12 @@ def _x_axis(records: Sequence[Record]) -> str:
     )
 
 
-def _curves(records: Sequence[Record], axis: str) -> list[Curve]:
+def _curves(records: Sequence[Record], axis: str) -> list[_Series]:
     """A curve for each method, and for each value of whatever else varies beside the axis."""
     methods = values_of(records, "method")
     settings = [key for key in varying_settings(records) if key != axis]
     rate_varies = axis in CONDITIONS and len(values_of(records, "target")) > 1
-    curves: dict[tuple[str, ...], Curve] = {}
+    curves: dict[tuple[str, ...], _Series] = {}
     for record in records:
         details = [record["target"]] if rate_varies else []
         details += setting_phrases(record, settings)
@@ -77,10 +77,11 @@ def _curves(records: Sequence[Record], axis: str) -> list[Curve]:
     return list(curves.values())
 
 
-def _draw_curves(panel: Axes, curves: list[Curve], dataset: str, axis: str, score: str) -> None:
+def _draw_curves(panel: Axes, curves: list[_Series], dataset: str, axis: str, score: str) -> None:
     """Draws each curve, and dashed in the same colour any figures that its authors published."""
     for index, (name, records) in enumerate(curves):
         here = [record for record in records if record["dataset"] == dataset]
+        # Each has the key of its scores, its style and its label.
         measured = (score, _MARKERS[index % len(_MARKERS)] + "-", name)
         published = (f"published_{score}", "x--", f"{name}, published")
         for key, style, label in (measured, published):

@@ -115,7 +115,7 @@ def is_ratio(target: str) -> bool:
 def rate_excess(record: Record) -> float:
     """How far the real ratio or size is above the target, as a share of it; 0 if not known."""
     unit, wanted = parse_target(record["target"])
-    spent = record.get(unit)
+    spent = record.get(unit)  # records have no key "quality"
     return spent / wanted - 1 if spent else 0.0
 
 

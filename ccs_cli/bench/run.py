@@ -174,6 +174,7 @@ def benchmark(
     found = find_methods(methods or default_methods(bool(matrices), bool(folders)), progress)
     has_rate = ratios or bpps or qualities
 
+    # What all tasks share. The empty image stands for those to come, and says if they have colour.
     common = Task(
         np.empty((0, 0, 3) if colour else (0, 0)),
         tune=tune,
@@ -187,6 +188,7 @@ def benchmark(
     degraded = [replace(common, step=its_step, noise=sigma) for its_step, sigma in conditions]
 
     def at_all_rates(default_ratios: Sequence[Ratio]) -> list[Task]:
+        """A task for each step, noise and rate. `default_ratios` serve if no rate is given."""
         its_ratios = ratios if has_rate else default_ratios
         return [task for each in degraded for task in plan_tasks(each, its_ratios, bpps, qualities)]
 
@@ -216,6 +218,7 @@ def benchmark(
         found[folder] = reconstructions = ResultsFolder(Path(folder), images_by_set)
         inputs += reconstructions.files.values()
 
+    # A case is one data set, method and task, described by a record that has no result yet.
     cases: list[tuple[Task, Record]] = []
     for dataset, name, (task, naming) in product(images_by_set, found, tasks):
         blank = blank_record(name, task, protocol, measures)

@@ -1,4 +1,7 @@
-"""`bench --speed`: the time of each stage of ccs, beside a peer that does like work."""
+"""`bench --speed`: the time of each stage of ccs, beside a peer that does like work.
+
+Here a stage is any command or call that is timed, and a sweep is one run through them all.
+"""
 
 import subprocess
 import sys
@@ -32,7 +35,7 @@ from ccs_cli.operators.ratio import DEFAULT_RATIO
 _PIECE_HEIGHT = 400
 _PIECE_WIDTH = 500
 _LONG_RUN_SECONDS = 10  # a longer run is not repeated, since warming up is a small part of it
-_MATRIX_REPEATS = 8  # one product is short, so its time varies more than that of a stage
+_MATRIX_REPEATS = 8  # of the matrix product, which is so short that its time varies much
 _GPU_MATRIX_FACTOR = 4  # a GPU needs a matrix with this many times the side to be kept busy
 _DEEP_GAIN = 200  # an 8-bit level times this, plus grain below it, fills most of 16 bits
 _STAGES = 34  # how many records a sweep yields, for the progress bar
@@ -51,7 +54,7 @@ class Workload(NamedTuple):
     scene_side: int = 256  # of the image that matrices and Walsh patterns sense
     thumbnail_side: int = 100
     thumbnails_across: int = 10  # and as many down
-    matrix_side: int = 2048  # of the matrix product that shows what the CPU can do
+    matrix_side: int = 2048  # of the square matrices whose product shows what the device can do
     max_repeats: int = _MATRIX_REPEATS  # of any stage, after its first run
     run_python: Callable[[Sequence[str], Path], None] = _run_python  # its arguments, in a folder
 

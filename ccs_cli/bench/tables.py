@@ -175,7 +175,7 @@ def record_table(records: Sequence[Record]) -> Table:
     """A line for each record, without empty columns and the settings that the caption gives."""
     metrics = metrics_of(records)
     columns = [key for key in COLUMNS if key not in metrics]
-    place = columns.index("bd_rate")
+    place = columns.index("bd_rate")  # further metrics go before it, and their BD-rates after it
     columns[place : place + 1] = [*metrics, *map(bd_key, ["psnr", *metrics])]
     shown = {key for record in records for key, value in record.items() if value is not None}
     shown |= {"psnr", "sensing"} & records[0].keys()  # they say "absent" or "not stated"

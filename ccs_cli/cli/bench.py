@@ -51,7 +51,10 @@ def _ratios(values: Names) -> list[str]:
 
 
 def _anchor(named: str | None, methods: list[str], size_count: int) -> str | None:
-    """The method that BD-rates are against: the one named, or else the first ordinary codec."""
+    """The method that BD-rates are against: the one named, or else the first ordinary codec.
+
+    It is None unless the run has at least two sizes or qualities, which `size_count` counts.
+    """
     from ccs_cli.bench.ordinary import CODECS
 
     if size_count > 1:
@@ -99,9 +102,9 @@ def _matrices(names: list[str], *settings: Any) -> dict[str, Any]:
         options.choose_matrix(None, None, *settings)  # refuses settings that need a matrix
     for name in names:
         matrix = options.choose_matrix(name, None, *settings)
-        # A random matrix has one ratio once it is drawn, so its kind is passed on in its place.
-        is_drawn = is_seeded(name) and not is_seeded(matrix)
-        matrices[name] = name if is_drawn else matrix
+        # A kind such as gaussian is passed on by its name, to be drawn anew for each ratio.
+        is_random = is_seeded(name) and not is_seeded(matrix)
+        matrices[name] = name if is_random else matrix
     return matrices
 
 
@@ -239,6 +242,7 @@ def bench(
         methods.append(anchor)
     labels = report.parse_labels(label, method_names(methods) + folders)
     guard_outputs(table_files + plot_files, [*datasets, *methods, *matrix_names, *folders], force)
+    factor = single_value(scale, "--scale")
     block = single_value(blocks, "--block")
     seed = single_value(seeds, "--seed") or 0
 
@@ -263,7 +267,7 @@ def bench(
                     results=folders,
                     protocol=single_value(protocol, "--protocol") or "native",
                     colour=rgb,
-                    scale=single_value(scale or [1.0], "--scale") or 0,
+                    scale=1.0 if factor is None else factor,
                     step=_numbers(step, float, "--step", "4,8") or None,
                     noise=_numbers(noise, float, "--noise", "0,5,10") or 0.0,
                     as_file=as_file,

@@ -89,7 +89,8 @@ def compare(
     if not ratios:  # the methods may have a ratio of their own
         settings = replace(settings, ratio=None)
     first, *others = inputs
-    if any((ratios, bpps, qualities, method, steps, as_file)) if others else model:
+    asks_for_sensing = any((ratios, bpps, qualities, method, steps, as_file))
+    if (others and asks_for_sensing) or (model and not others):
         raise OptionError(
             "a rate, --step, --as-file and --method are for one image, "
             "and --model is for given files"

@@ -112,9 +112,8 @@ def progress_bar(wanted: bool = True) -> Iterator[Progress]:
     )
     console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
     shares_terminal = sys.stdout.isatty()  # then printed lines must go above the bar
-    bar = progress.Progress(
+    with progress.Progress(
         *columns, console=console, transient=True, redirect_stdout=shares_terminal
-    )
-    with bar:
+    ) as bar:
         task = bar.add_task("", total=1)
         yield lambda label, done: bar.update(task, description=printable(label), completed=done)

@@ -26,7 +26,7 @@ class Job(NamedTuple):
 
     source: str
     target: Path | None  # None is standard output
-    named: bool  # whether the user gave the target's whole name
+    named: bool  # whether -o gave the target's whole path; if not, missing folders are made
     passed_over: str = ""  # on the first job only: a notice of the other files in the folders
 
     @property
@@ -35,11 +35,8 @@ class Job(NamedTuple):
         return "stdin" if self.source == STREAM else self.source
 
 
-def _with_spare_suffix(path: Path) -> Path:
-    """A path whose suffix the output's can replace.
-
-    A numbered frame such as scan.001 gets one more suffix, so that it keeps its number.
-    """
+def _keeping_number(path: Path) -> Path:
+    """Adds a dummy suffix to a name such as scan.001, for the output's suffix to replace."""
     return path.with_name(path.name + ".image") if path.suffix[1:].isdigit() else path
 
 
@@ -73,7 +70,7 @@ def _expand(inputs: Sequence[str], finder: Finder | None) -> tuple[list[tuple[st
             raise CcsError(f"{name}: the folder holds nothing to work on")
         others |= set(walk_tree(Path(name))) - set(paths)
         relative = (path.relative_to(name) for path in paths)
-        found += [(os.path.join(name, path), _with_spare_suffix(path)) for path in relative]
+        found += [(os.path.join(name, path), _keeping_number(path)) for path in relative]
     return list(dict.fromkeys(found)), _passed_over_notice(others - set(map(Path, inputs)))
 
 
@@ -119,6 +116,7 @@ def plan(
     """The jobs of a command, from its inputs and its -o.
 
     `suffix` replaces that of an input. `finder` lists a folder's files, if folders are allowed.
+    `json` says that --json needs standard output.
     `also_read` holds the values of other options that may name files to read, such as weights.
     """
     inputs = given_inputs(inputs)

@@ -85,7 +85,7 @@ def _for_terminal(table: "Table", columns: int, stacked: bool) -> "rich.table.Ta
 
     def shown(cell: "TableCell") -> Text:
         phrases = [Text(printable(text), style="bold" if bold else "") for text, bold in cell]
-        without_slashes = phrases[::2]
+        without_slashes = phrases[::2]  # a cell of several scores has a slash between each two
         return Text("\n").join(without_slashes) if stacked else Text().join(phrases)
 
     tight: dict[str, Any] = {"show_edge": False, "pad_edge": False, "collapse_padding": True}

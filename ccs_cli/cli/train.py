@@ -44,8 +44,8 @@ class _Watcher:
 
 
 @contextmanager
-def _tuned_process() -> Iterator[None]:
-    """Speeds up training on a CPU with settings of the whole process; restores signals after."""
+def _fast_cpu_settings() -> Iterator[None]:
+    """Sets the process up for training on a CPU. At the end it also restores signal handlers."""
     import torch
 
     keep_freed_memory()
@@ -82,10 +82,10 @@ def train(
         int | None, Option(min=1, help="Crops per step and rank.  [default: by model and device]")
     ] = None,
     crop: Annotated[
-        int | None, Option(min=32, max=1024, help="One crop side, a multiple of 32.")
+        int | None, Option(min=32, max=1024, help="The side of all crops, a multiple of 32.")
     ] = None,
     rate: Annotated[float | None, Option(help="The peak learning rate.  [default: 0.001]")] = None,
-    recipe: Annotated[Literal["fast", "paper"], Option(help="paper is the authors' own.")] = "fast",
+    recipe: Annotated[Literal["fast", "paper"], Option(help="paper is MR-CCSNet's.")] = "fast",
     init: Annotated[str | None, Option(help="Fine-tune this model or weights file.")] = None,
     freeze_sensing: Annotated[
         bool, Option("--freeze-sensing", help="Train a decoder for existing files.")
@@ -94,17 +94,20 @@ def train(
         bool, Option("--resume", help="Continue the same command from its checkpoint.")
     ] = False,
     sensing: Annotated[
-        Literal["gsm", "block", "no-shortcuts"] | None, Option(help="Ablates the paper's GSM.")
+        Literal["gsm", "block", "no-shortcuts"] | None,
+        Option(help="Ablation: replace the paper's GSM."),
     ] = None,
     no_reuse: Annotated[
         bool, Option("--no-reuse", help="Ablation: the paper's MRBs get no measurements.")
     ] = False,
-    attention: Annotated[bool, Option("--attention", help="Gate what our MRBs take in.")] = False,
+    attention: Annotated[
+        bool, Option("--attention", help="Let each MRB weigh the measurements by place.")
+    ] = False,
     no_noise: Annotated[
         bool, Option("--no-noise", help="Train without measurement noise.")
     ] = False,
     storage: Annotated[
-        Literal["float32", "float16", "int8"], Option(help="For large decoder tensors.")
+        Literal["float32", "float16", "int8"], Option(help="The type of large decoder tensors.")
     ] = "float16",
     shard_size: Annotated[
         str | None, Option(help="Split checkpoints and weights at this size, as 16MiB.")
@@ -127,8 +130,8 @@ def train(
     beside = [output.checkpoint, output.log, output.curve]
     resumable = beside if output.checkpoint.exists() else []
     guard_outputs([out, *beside], [data, init, matrix], force, resumed=resumable)
-    speaks = os.environ.get("RANK", "0") == "0"  # under torchrun, only the first process prints
-    with _tuned_process(), progress_bar(speaks and not quiet) as progress:
+    is_first_rank = os.environ.get("RANK", "0") == "0"  # under torchrun, no other prints
+    with _fast_cpu_settings(), progress_bar(is_first_rank and not quiet) as progress:
         dataset_images(data, lambda done: progress("downloading", done))
         progress("preparing", 0)
         watcher = _Watcher(progress)
@@ -161,7 +164,7 @@ def train(
             observer=watcher,
             notify=lambda message: None if quiet else say(f"note: {message}"),
         )
-    if speaks and not (quiet and finished):
+    if is_first_rank and not (quiet and finished):
         written = f"wrote {out}, {output.log} and {output.curve}"
         say(written if finished else "stopped; add --resume to continue")
     if not finished:

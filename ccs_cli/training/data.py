@@ -27,23 +27,25 @@ _REFILL_STEPS = 2000  # if the images do not fit the pool, it gets others after 
 _WINDOW = 1024  # pixels; of a larger image, each filling of the pool takes one square of this side
 _SMALLER_SCALES = 0.9, 0.8, 0.7, 0.6, 0.5  # of the copies that augment an image
 _ORIGINAL_WEIGHT = 3  # crops come from an image this many times as often as from each copy
-_ENTRIES = 1 << 16  # in the table from which a crop's picture is drawn; a graph needs a fixed size
+# A crop's picture is drawn from a table, which lists each picture as often as its weight says. The
+# list is repeated up to this length, since a CUDA graph needs a fixed size.
+_ENTRIES = 1 << 16
 _READ_AHEAD = 16  # files that are read at one time
-_HELD_BACK_ONE_IN = 10  # files is kept for validation,
-_MOST_HELD_BACK = 12  # up to this many
+_HELD_BACK_ONE_IN = 10  # one file in this many is kept for validation,
+_MOST_HELD_BACK = 12  # but no more than this many files
 _VALIDATION_SIDE = 128  # pixels
 
 # Changes of colour. A single number is a share of the crops, and a pair is the range of a draw.
 _KEEPS_HUE = 0.6  # the other crops have their channels permuted
 _SATURATIONS = 0.9, 1.7  # factors of the distance from grey
-_KEEPS_GAMMA = 0.7
-_LOG_GAMMAS = -0.4, 0.4
+_KEEPS_GAMMA = 0.7  # the other crops are raised to a power,
+_LOG_GAMMAS = -0.4, 0.4  # which has such a logarithm
 _USUAL_GAINS = 0.8, 1.05  # factors of the distance from mid-grey
 _HAZY = 0.03  # haze and dim scenes
 _HAZY_GAINS = 0.2, 0.6
 _CLIPPED = 0.05  # clipped highlights and shadows
 _CLIPPED_GAINS = 1.2, 3.2
-_INVERTED = 0.1
+_INVERTED = 0.1  # negatives
 
 
 @dataclass
@@ -118,7 +120,8 @@ class _Loaded(NamedTuple):
 class Crops:
     """Cuts random crops from a pool of pictures, which lie in one buffer on the device.
 
-    If the images do not all fit, the pool is filled with others as training goes on.
+    If the images do not all fit, the pool is filled with others as training goes on. Those fillings
+    are numbered, and a filling's number seeds all its choices, so that a run can be resumed.
     """
 
     def __init__(
@@ -180,7 +183,7 @@ class Crops:
                 yield from threads.map(lambda index: self._load(index, filling), indices)
 
     def _fill(self, filling: int) -> None:
-        """Fills the pool with as many files as fit. `filling` seeds every choice."""
+        """Fills the pool with as many files as fit."""
         entries: list[tuple[int, int, int]] = []
         start = 0
         self.holds_everything = True

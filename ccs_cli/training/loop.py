@@ -115,10 +115,10 @@ def _take_steps(
             seconds, stop = max_over_ranks([elapsed, asked_to_stop], trainer.device)
             pixels = position.pixels + world_size() * count * side**2
             position = Position(position.step + 1, pixels, seconds)
-            validations = int(done * _VALIDATIONS)
+            validations_done = int(done * _VALIDATIONS)
             done = min(_progress(settings, position), 1)
             if log:
-                score = validate() if int(done * _VALIDATIONS) > validations else None
+                score = validate() if int(done * _VALIDATIONS) > validations_done else None
                 figures = {"loss": loss, "psnr": psnr, "validation_psnr": score}
                 print(json.dumps(asdict(position) | figures), file=log)
                 if stop or done == 1 or seconds - saved_at > _CHECKPOINT_SECONDS:
@@ -179,9 +179,9 @@ def _start_for_matrix(
     if not isinstance(matrix, Matrix) or matrix.grid.covers_scene:
         raise OptionError(
             "train takes a matrix for square blocks; "
-            "`ccs export --block` makes one of Walsh or Fourier's"
+            "`ccs export --block` saves Walsh or Fourier patterns as one"
         )
-    donor = output.held_network() if resume else find_weights(init or GENERAL_MODEL)
+    donor = output.checkpoint_weights() if resume else find_weights(init or GENERAL_MODEL)
     return for_matrix(matrix, donor)
 
 
@@ -241,7 +241,8 @@ def train(
     output.check(start, resume, force)
     origin = resumed.init if resumed else start.checksum() if start else None
     if matrix:  # the settings name the matrix, so that a run resumes with no other
-        origin = f"{str(origin).partition(' and ')[0]} and matrix {matrix.digest}"
+        checksum = str(origin).partition(" and ")[0]  # a checkpoint's names its own matrix too
+        origin = f"{checksum} and matrix {matrix.digest}"
     settings = Settings(
         str(data),
         config,
@@ -257,12 +258,12 @@ def train(
         noise=noise,
     )
     settings.check()
-    with process_group(device) as place:
+    with process_group(device) as own_device:
         paths = dataset_images(settings.data)
-        if place.type == "cuda" and not resume:
+        if own_device.type == "cuda" and not resume:
             settings = settings.on_cuda()
         settings = settings.with_length(len(paths))
-        compiled = place.type == "cuda" if compile is None else compile
+        compiled = own_device.type == "cuda" if compile is None else compile
         read = PageReader(notify if rank() == 0 else lambda message: None, max_pixels)
-        network = run(settings, paths, output, place, read, start, resume, compiled, observer)
+        network = run(settings, paths, output, own_device, read, start, resume, compiled, observer)
     return None if network is None else output.weights

@@ -92,28 +92,29 @@ class _Muon:
 
 
 class Optimiser:
-    """Moves every parameter at `schedule` times its group's rate."""
+    """Moves every parameter. Its learning rate is `schedule` times the peak rate of its group."""
 
     def __init__(self, settings: Settings, network: Network, low_precision: bool) -> None:
         groups = _group(settings, network)
         self.clip = settings.recipe == "fast"
         self.parameters = [parameter for group in groups.values() for parameter in group]
-        self.schedule = self.parameters[0].new_zeros(())  # the share of the peak rate
-        self.steps = torch.zeros_like(self.schedule)
-        self.mean_norm = torch.zeros_like(self.schedule)  # of recent gradients
+        zero = self.parameters[0].new_zeros(())
+        self.schedule = zero.clone()  # the share of the peak rate
+        self.steps = zero.clone()  # that have been taken
+        self.mean_norm = zero.clone()  # of recent gradients
 
         self.adam = torch.optim.Adam([{"params": []}], betas=_BETAS[settings.recipe], fused=True)
         self.adam.param_groups.clear()  # torch wants a group to start with, and there may be none
         alike = defaultdict(list)  # Muon's parameters, by rate and shape
         for (rate, muon), group in groups.items():
             if not muon:
-                self.adam.add_param_group({"params": group, "lr": self.steps.clone(), "peak": rate})
+                self.adam.add_param_group({"params": group, "lr": zero.clone(), "peak": rate})
             for parameter in group:
                 if muon:
                     alike[rate, parameter.shape].append(parameter)
                 else:  # torch would make this state at the first step, too late for a resume
                     moments = {key: torch.zeros_like(parameter) for key in _ADAM_MOMENTS.values()}
-                    self.adam.state[parameter] = moments | {"step": self.steps.clone()}
+                    self.adam.state[parameter] = moments | {"step": zero.clone()}
         dtype = torch.bfloat16 if low_precision else torch.float32
         self.muons = [_Muon(parameters, rate, dtype) for (rate, _), parameters in alike.items()]
 

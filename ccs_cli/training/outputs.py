@@ -92,13 +92,12 @@ class Output:
         }
         write_tensors(self.checkpoint, state, record, self.shard_size)
 
-    def held_network(self) -> Weights:
+    def checkpoint_weights(self) -> Weights:
         """The weights of the network in the checkpoint."""
         stored = starting_with("network.", read_tensors(self.checkpoint))
         tensors = {name.removeprefix("network."): array for name, array in stored.items()}
-        return HeldWeights(
-            self.checkpoint, read_settings(self.checkpoint).model, "", {}, 0, tensors
-        )
+        config = read_settings(self.checkpoint).model
+        return HeldWeights(self.checkpoint, config, "", {}, 0, tensors)
 
     def open_log(self, steps_done: int) -> IO[str]:
         """Opens the log for appending. Lines of steps that the checkpoint lacks are dropped."""

@@ -29,7 +29,7 @@ _PAPER_DROP_FACTOR = 0.25  # by this factor
 _WARM_UP_STEPS = 100  # the learning rate rises for this many steps,
 _WARM_UP_SHARE = 0.05  # or for this share of the run if that is shorter
 _DECAY_SHARE = 0.85  # it falls to 0 over this last share of the run
-_MOST_SMALL_CROPS = 8  # that stand in for one crop of the usual side
+_MOST_SMALL_CROPS = 8  # at most so many small crops take the place of one of the usual side
 _DEFAULT_MINUTES = 60
 
 _CROP_SIDES = range(32, 1025, 32)  # pixels; whole blocks of every built-in network
@@ -51,7 +51,7 @@ class Settings:
     crop: int | None = None
     rate: float | None = None
     seed: int = 0
-    init: str | None = None  # the checksum of the starting weights
+    init: str | None = None  # the checksum of the starting weights, and the digest of any matrix
     freeze_sensing: bool = False
     noise: bool = True
     fingerprint: str | None = None  # a digest of the training images
@@ -185,6 +185,7 @@ def choose_model(
     """
     wanted = None if ratio is None else parse_ratio(ratio)
     start = find_weights(init, wanted) if init else None
+    # The network that a checkpoint or the starting weights prescribe, if any.
     known = resumed or (start.config if start else None)
     if architecture in bundled() and not is_model(architecture):  # such as mrccsnet-16
         known = bundled()[architecture].config

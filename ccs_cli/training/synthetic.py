@@ -8,7 +8,7 @@ import string
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-_SIDE = 320
+_SIDE = 320  # of a drawn picture
 _SATURATIONS = 0, 0.4, 1  # a colour has one of these, where 0 is grey
 
 # Text. Lower case and spaces are repeated so that they are drawn more often.
@@ -23,8 +23,8 @@ _LINE_LENGTHS = 4, 60  # letters
 _INDENTS = -20, 80
 _LINE_SPACINGS = 1.2, 1.2, 1.5, 4  # a line takes one of these times its font's size
 _PRINT_SIZES = 8, 24  # of the fonts on a sheet that is full of text
-_PRINT_SPACING = 1.25  # likewise, of its lines
-_PARAGRAPH_LINES = 5
+_PRINT_SPACING = 1.25  # a line there takes this times its font's size
+_PARAGRAPH_LINES = 5  # so many lines there have one size
 _NARROWEST_LETTERS = 0.45  # their mean width is more than this share of the font's size
 
 # Shapes. They are drawn larger and then scaled down, for smooth edges.
@@ -50,6 +50,7 @@ _REGION_SHARPNESS = 3, 30  # and fading in with this slope
 def _log_uniform(
     rng: np.random.Generator, ends: tuple[float, float], count: int | None = None
 ) -> np.ndarray:
+    """One number, or `count` numbers, whose logarithms are uniform between those of the ends."""
     low, high = ends
     return low * (high / low) ** np.asarray(rng.random(count))
 
@@ -86,9 +87,8 @@ def draw_sheet_of_text(side: int, rng: np.random.Generator) -> Image.Image:
     while top < side:
         size = int(_log_uniform(rng, _PRINT_SIZES))
         font = ImageFont.load_default(size)
-        for letters in rng.choice(
-            _LETTERS, (_PARAGRAPH_LINES, int(side / size / _NARROWEST_LETTERS))
-        ):
+        line_length = int(side / size / _NARROWEST_LETTERS)
+        for letters in rng.choice(_LETTERS, (_PARAGRAPH_LINES, line_length)):
             ImageDraw.Draw(sheet).text((0, top), "".join(letters), "black", font)
             top += round(size * _PRINT_SPACING)
     return sheet

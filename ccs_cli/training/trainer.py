@@ -102,9 +102,9 @@ class Trainer:
         self.graphs: dict[tuple[int, int], Callable[[], None]] = {}
         may_use_graphs = self.network.tuned and objective.fits_a_graph
         self.use_graphs = self.device.type == "cuda" and may_use_graphs and not has_ranks
-        self.report = torch.zeros(2, device=self.device)  # the last step's loss and PSNR
-        self.compiled = compile_blocks
-        self.uncompiled = list(self.network.compilable())
+        self.loss_and_psnr = torch.zeros(2, device=self.device)  # of the last step
+        self.compiled = compile_blocks  # whether steps run compiled blocks
+        self.uncompiled = list(self.network.compilable())  # the first such step compiles these
 
     def state(self) -> Tensors:
         """A copy of every tensor that a step changes."""
@@ -150,7 +150,7 @@ class Trainer:
         """Cuts crops and learns from them. This is the part of a step that a graph can hold."""
         loss, psnr = self._backward_compiled_if_possible(self.crops(count, side))
         self.optimiser.step()
-        self.report.copy_(torch.stack([loss, psnr]))
+        self.loss_and_psnr.copy_(torch.stack([loss, psnr]))
 
     def _capture(self, count: int, side: int) -> Callable[[], None]:
         """Records a step as a CUDA graph, and undoes the warm-up's changes to the state."""
@@ -183,5 +183,5 @@ class Trainer:
         else:
             self.step_on_device(*shape)
         if distributed.is_initialized():
-            distributed.all_reduce(self.report.div_(world_size()))
-        return self.report.tolist()
+            distributed.all_reduce(self.loss_and_psnr.div_(world_size()))
+        return self.loss_and_psnr.tolist()

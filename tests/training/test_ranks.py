@@ -15,7 +15,8 @@ def test_ranks_ask_only_for_a_backend_that_torch_has(monkeypatch, device, has_nc
     """The GPU, and Windows' lack of NCCL, are mocked."""
     asked = []
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "0")
-    monkeypatch.setattr(trainer, "_device_of_rank", torch.device)
+    monkeypatch.setattr(trainer, "pick_device", lambda choice, index: torch.device(choice))
+    monkeypatch.setattr(trainer, "usable_gpus", lambda: [0])
     monkeypatch.setattr(torch.cuda, "device", nullcontext)
     monkeypatch.setattr(distributed, "is_nccl_available", lambda: has_nccl)
     monkeypatch.setattr(distributed, "init_process_group", asked.append)

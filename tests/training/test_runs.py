@@ -52,8 +52,9 @@ def test_resume_refuses_changed_images_but_not_moved_ones(change):
 
 @pytest.mark.parametrize("cut", ["a", "b", "bc", "ac"])  # a is held back
 def test_a_cut_file_is_skipped_with_one_notice(cut, monkeypatch):
-    monkeypatch.setattr(data, "_WINDOW", 40)  # so that the pool is refilled
     monkeypatch.setattr(data, "_REFILL_STEPS", 1)
+    for name in "abc":  # too wide to be loaded whole, so that the pool is refilled
+        Image.linear_gradient("L").resize((1100, 40)).save(f"photos/{name}.bmp")
     for name in cut:
         path = Path(f"photos/{name}.bmp")
         path.write_bytes(path.read_bytes()[:3000])

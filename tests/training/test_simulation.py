@@ -35,9 +35,8 @@ def test_adaptive_sensing_takes_and_rounds_about_the_same(plane, threshold, step
         values[turn.places], values[turn.escapes] = turn.values * step, turn.escape_values * step
         rows[turn.coded] = True
 
-    sensing = CropSensing(
-        *torch.tensor([threshold, step, 0, 256, 0, 1.0, 1, 1]).view(-1, 1, 1, 1, 1)
-    )
+    fields = torch.tensor([threshold, step, 0, 256, 0, 1.0, 1, 1])
+    sensing = CropSensing(*fields.view(-1, 1, 1, 1, 1))
     predictor = load_network(find_weights("adaptive")).sensing.predictor(0)
     stages = simulate(rows_last(torch.tensor(y)[None]), predictor, sensing, ContextLayers())
     values, chosen = (rows_first(x)[0, 1:].numpy() for x in (stages.values, stages.taken))

@@ -19,7 +19,7 @@ from ccs_cli.training.objectives.adaptive_sensing import (
 from ccs_cli.training.objectives.base import Objective, ObjectiveOptions, Recipe, between, mean_psnr
 
 # We picked these weights and shares.
-_EARLY_WEIGHT = 0.15  # of the early exit in the loss, beside 1 for the final image
+_EARLY_WEIGHT = 0.15  # in the loss, of the image that --fast gives; the final image has 1
 _CROPS_PER_CHROMA = 2  # the small chroma network sees one crop in this many
 _CHROMA_ROW_POWERS = 0.4, 1.0  # with fixed rows, chroma gets luma's number to such a power
 _MOST_COARSER_CHROMA = 0.8  # steps for the eye are up to this share coarser in chroma than in luma
@@ -40,7 +40,7 @@ def _error(estimate: Tensor, truth: Tensor) -> Tensor:
 
 
 class AdaptiveObjective(Objective):
-    """The relative RMSE of luma and chroma. Each crop is sensed in a random way of its own."""
+    """The RMSE of luma and chroma, each over the error to expect from the crop's random sensing."""
 
     network: AdaptiveNetwork
     # Small crops teach borders and tiny images.
@@ -59,12 +59,14 @@ class AdaptiveObjective(Objective):
     def _sense(
         self, y: Tensor, sensing: CropSensing, fixed: Tensor, luma: Tensor | None = None
     ) -> tuple[Measurements, Stages]:
-        """Chooses and rounds the coefficients `y` of luma; or of chroma, given `luma`'s evidence.
+        """Chooses and rounds the coefficients `y` of luma; or of chroma, if `luma` is given.
 
+        `luma` is what luma's stages have found, from which the sizes of chroma are predicted.
         `fixed` says which crops have the first rows of every cell, as from a fixed sensor.
         """
-        group, layers = (0, self.layers) if luma is None else (1, None)
-        stages = simulate(y, self.network.sensing.predictor(group), sensing, layers, luma)
+        is_luma = luma is None
+        predictor = self.network.sensing.predictor(0 if is_luma else 1)
+        stages = simulate(y, predictor, sensing, self.layers if is_luma else None, luma)
         measured = Measurements(
             self.network.operator,
             rows_first(stages.values),
@@ -100,7 +102,8 @@ class AdaptiveObjective(Objective):
         y = self._coefficients(chroma)
         measured, _ = self._sense(y, sensing, for_both(fixed), for_both(evidence))
         decoded = self.network.chroma(measured, luma[: len(chroma)], self.options.low_precision)
-        return (_error(decoded, chroma) / Conditions.of(measured).typical_error()[::2]).mean()
+        expected = Conditions.of(measured).typical_error()[::2]  # the same for Cb and Cr
+        return (_error(decoded, chroma) / expected).mean()
 
     def forward(self, rgb: Tensor) -> tuple[Tensor, Tensor]:
         luma, cb, cr = to_ycbcr(255 * rgb)
@@ -112,13 +115,12 @@ class AdaptiveObjective(Objective):
         exits = min(EARLY_EXIT, len(decoder.blocks)), len(decoder.blocks)
         images = decoder(measured, rows_first(stages.predicted), exits, self.options.low_precision)
         initial, early, final = (_error(images[index], x) for index in (0, 1, -1))
-        usual = torch.maximum(Conditions.of(measured).typical_error(), _OUTLIER_SHARE * initial)
-        loss = ((final + _EARLY_WEIGHT * early) / usual).mean()
+        expected = torch.maximum(Conditions.of(measured).typical_error(), _OUTLIER_SHARE * initial)
+        loss = ((final + _EARLY_WEIGHT * early) / expected).mean()
 
         chroma = torch.stack([cb, cr], 1)[: max(len(x) // _CROPS_PER_CHROMA, 1)]
-        loss = loss + self._chroma_loss(
-            chroma, images[-1].detach(), stages.evidence, sensing, fixed
-        )
+        decoded = images[-1].detach()
+        loss = loss + self._chroma_loss(chroma, decoded, stages.evidence, sensing, fixed)
         return loss, mean_psnr(images[-1] / 255, x / 255)
 
     def score(self, rgb: Tensor) -> Tensor:
@@ -126,7 +128,16 @@ class AdaptiveObjective(Objective):
         decoder = self.network.decoder
         zero = x.new_zeros(len(x), 1, 1, 1)
         threshold = zero + _VALIDATION_THRESHOLD
-        sensing = CropSensing(threshold, zero, zero, zero + ROWS, zero, zero, zero + 1, zero + 1)
+        sensing = CropSensing(
+            threshold,
+            step=zero,
+            noise=zero,
+            rows=zero + ROWS,
+            drift=zero,
+            dead_zone=zero,
+            row_factors=zero + 1,
+            cell_factors=zero + 1,
+        )
         measured, stages = self._sense(self._coefficients(x), sensing, zero.bool())
         final = decoder(measured, rows_first(stages.predicted), [len(decoder.blocks)], False)[-1]
         return mean_psnr(final / 255, x / 255)

@@ -41,9 +41,9 @@ _ROUNDED = 0.17  # adaptive and rounded
 _THRESHOLDS = 0.6, MOST_THRESHOLD  # grey levels
 _STEPS = 1.5, MOST_STEP  # grey levels, with every row
 # Most adaptive files have a step near their threshold, but --step and `trim` give any.
-_NEAR_THRESHOLD = 0.7  # the share of the former
-_NEAR_STEPS = 0.75, 1.4  # as multiples of the threshold
-_ANY_STEPS = 0.1, 3  # likewise
+_NEAR_THRESHOLD = 0.7  # the share of the adaptive crops whose step is near their threshold
+_NEAR_STEPS = 0.75, 1.4  # the steps of those, as multiples of the threshold
+_ANY_STEPS = 0.1, 3  # and the steps of the others
 _SIGMAS = 1, 24  # grey levels
 _NOISY_FIXED = 0.5  # of the crops with fixed rows get noise,
 _NOISY = 0.05  # and of the others
@@ -51,16 +51,16 @@ _CUT_SHORT = 0.03  # of the adaptive crops lack their last rows
 _DRIFT = 0.25  # the sigma of CropSensing.drift
 _DEAD_ZONES = 0.4, 1.2  # the range of CropSensing.dead_zone
 # A uniform draw is raised to such a power, which favours the coarse or the full end of its range.
-_THRESHOLD_LEAN = 0.95
-_STEP_LEAN = 0.7
-_ROWS_LEAN = 0.7
+_THRESHOLD_SKEW = 0.95
+_STEP_SKEW = 0.7
+_ROWS_SKEW = 0.7
 
 # Steps for the eye grow with the number of the row, and with the contrast of the cell.
 _FOR_THE_EYE = 0.6  # of the crops with every row
 _ROW_POWERS = 0.14, 0.3
 _CONTRAST_POWERS = 0.05, 0.25
-_USUAL_ROW = 22  # whose factor is 1
-_USUAL_CONTRAST = 12.0  # grey levels; likewise
+_USUAL_ROW = 22  # the step of this row, counted from 1, has the factor 1
+_USUAL_CONTRAST = 12.0  # grey levels; a cell of this contrast has the factor 1
 _LEAST_CONTRAST = 5.0  # grey levels, added to each cell's contrast
 _CELL_SPREAD = 0.1  # octaves; this sigma stands for what else the encoder weighs in a cell
 _PROTECTED_CELLS = 0.03  # the share of the cells that get a finer step for faint detail,
@@ -74,7 +74,9 @@ class CropSensing(NamedTuple):
     step: Tensor  # grey levels; 0 does not round
     noise: Tensor  # grey levels
     rows: Tensor  # no row from this one on is taken
-    drift: Tensor  # log of the last stage's threshold over the middle one's, as under a budget
+    # To meet a ratio, the encoder moves its threshold from stage to stage. This is the logarithm
+    # of the factor from the middle stage to the last.
+    drift: Tensor
     dead_zone: Tensor  # 1 for the encoder's usual dead zone, 0 for none
     row_factors: Tensor  # of the step, (n, 1, 1, 256)
     cell_factors: Tensor  # of the step, (n, h, w, 1)
@@ -103,7 +105,8 @@ class ContextLayers(nn.Module):
 class _Context:
     """The encoder's context network (entropy/network.py), which predicts sizes of measurements.
 
-    It sees and gives a size as its square root, scaled so that a size of `unit` is ROOT_UNIT.
+    A size is a measurement's absolute value. The network sees and gives its square root, scaled so
+    that a size of `unit` is ROOT_UNIT. `means` are the measurements of row 0, (n, h, w, 1).
     """
 
     def __init__(self, layers: ContextLayers, means: Tensor, unit: Tensor) -> None:
@@ -162,10 +165,9 @@ def simulate(
         rows = STAGES[stage]
         if context:
             predicted = torch.where(sensing.threshold > 0, context.predict(stage), predicted)
-        lateness = 2 * stage / len(STAGES) - 1
-        threshold = (
-            sensing.threshold * STAGE_THRESHOLDS[stage] * torch.exp(sensing.drift * lateness)
-        )
+        lateness = 2 * stage / len(STAGES) - 1  # -1 at the first stage, and near 1 at the last
+        drift = torch.exp(sensing.drift * lateness)
+        threshold = sensing.threshold * STAGE_THRESHOLDS[stage] * drift
         taken = (predicted >= threshold) & allowed[..., rows]
         halvings = (_BUSY_SIZE * step[..., rows] / (predicted + _TINY)).log2().clamp(min=0)
         widening = sensing.dead_zone * _DEAD_ZONE_GROWTH * halvings
@@ -191,30 +193,30 @@ def _cell_factors(luma: Tensor, contrast_power: Tensor) -> Tensor:
 def random_sensing(luma: Tensor, noisy: bool) -> tuple[CropSensing, Tensor]:
     """A random way to sense each crop of `luma`, (n, h, w, 256), and whether its rows are fixed."""
 
-    def chance() -> Tensor:
+    def uniform() -> Tensor:
         return torch.rand(len(luma), 1, 1, 1, device=luma.device)
 
-    def drawn(ends: Interval, lean: float = 1.0) -> Tensor:
-        return log_between(ends, chance() ** lean)
+    def log_uniform(ends: Interval, skew: float = 1.0) -> Tensor:
+        return log_between(ends, uniform() ** skew)
 
-    kind = chance()
+    kind = uniform()
     fixed = kind < _FIXED_ROWS
     unrounded = kind < _FIXED_ROWS + _UNROUNDED
     adaptive = ~fixed & (kind < _FIXED_ROWS + _UNROUNDED + _ROUNDED)
-    threshold = drawn(_THRESHOLDS, _THRESHOLD_LEAN) * adaptive
-    relative_step = torch.where(chance() < _NEAR_THRESHOLD, drawn(_NEAR_STEPS), drawn(_ANY_STEPS))
-    step = torch.where(adaptive, threshold * relative_step, drawn(_STEPS, _STEP_LEAN))
+    threshold = log_uniform(_THRESHOLDS, _THRESHOLD_SKEW) * adaptive
+    is_near = uniform() < _NEAR_THRESHOLD
+    relative_step = torch.where(is_near, log_uniform(_NEAR_STEPS), log_uniform(_ANY_STEPS))
+    step = torch.where(adaptive, threshold * relative_step, log_uniform(_STEPS, _STEP_SKEW))
     step = step.clamp(max=MOST_STEP) * ~unrounded
-    noise = drawn(_SIGMAS) * (chance() < torch.where(fixed, _NOISY_FIXED, _NOISY)) * noisy
-    lacks_rows = fixed | (adaptive & (chance() < _CUT_SHORT))
-    rows = torch.where(lacks_rows, drawn((1, ROWS), _ROWS_LEAN).round(), ROWS)
+    noise = log_uniform(_SIGMAS) * (uniform() < torch.where(fixed, _NOISY_FIXED, _NOISY)) * noisy
+    lacks_rows = fixed | (adaptive & (uniform() < _CUT_SHORT))
+    rows = torch.where(lacks_rows, log_uniform((1, ROWS), _ROWS_SKEW).round(), ROWS)
     drift = _DRIFT * torch.randn_like(step)
 
-    for_the_eye = ~fixed & ~adaptive & (chance() < _FOR_THE_EYE)
+    for_the_eye = ~fixed & ~adaptive & (uniform() < _FOR_THE_EYE)
     relative_row = (torch.arange(ROWS, device=luma.device) + 1) / _USUAL_ROW
-    row_factors = relative_row ** (drawn(_ROW_POWERS) * for_the_eye)
-    cell_factors = torch.where(for_the_eye, _cell_factors(luma, drawn(_CONTRAST_POWERS)), 1)
-    dead_zone = between(_DEAD_ZONES, chance())
-    return CropSensing(
-        threshold, step, noise, rows, drift, dead_zone, row_factors, cell_factors
-    ), fixed
+    row_factors = relative_row ** (log_uniform(_ROW_POWERS) * for_the_eye)
+    cell_factors = torch.where(for_the_eye, _cell_factors(luma, log_uniform(_CONTRAST_POWERS)), 1)
+    dead_zone = between(_DEAD_ZONES, uniform())
+    drawn = CropSensing(threshold, step, noise, rows, drift, dead_zone, row_factors, cell_factors)
+    return drawn, fixed

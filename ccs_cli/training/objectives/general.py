@@ -1,8 +1,12 @@
 """Training the general decoder.
 
-A step runs one pass on every scene of the batch. A scene stays in the batch until it has had its
-passes, so a step costs one pass however many are trained. Each step also draws a few new scenes,
-which take the places of finished ones. All shapes are fixed, and nothing waits for the device.
+Here a scene is a crop together with its random sensor and its estimate so far. A step runs one pass
+on every scene of the batch, and no gradient flows back into earlier passes. A scene stays in the
+batch until it has had its passes, so a step costs one pass however many are trained.
+
+Each step also draws new scenes for a third of the batch, which take the places of finished ones. A
+finished scene that finds no successor gets another pass. So all shapes are fixed, and nothing waits
+for the device.
 """
 
 import math
@@ -15,7 +19,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ccs_cli.decoders.estimator import Network
-from ccs_cli.decoders.mrb.general import GeneralNetwork
+from ccs_cli.decoders.mrb.general import GeneralNetwork, first_problem
 from ccs_cli.decoders.mrb.general_pass import Problem, Project
 from ccs_cli.errors import OptionError
 from ccs_cli.images.planes import MID_GREY, to_ycbcr
@@ -46,9 +50,9 @@ _USUAL_PASSES = 3  # so one scene in this many is finished at each step
 _SIGMAS = 0.7, MOST_NOISE  # grey levels
 _NOISY_GLOBAL_SHARE = 0.2  # of the scenes that the global GSM senses
 _NOISY_SHARE = 0.4  # of the other scenes
-_NOISY_CHROMA_SHARE = 0.6
+_NOISY_CHROMA_SHARE = 0.6  # of the crops that train the chroma network
 _CHROMA_NOISE_SCALE = 1 / 3  # of a sigma drawn as for luma
-_CHROMA_ROWS = 1, 60  # the first rows of chroma that its network is given
+_CHROMA_ROWS = 1, 60  # how many of the lattice's first rows the chroma network is given
 _CHROMA_WEIGHT = 0.3  # in the loss
 _SQUARED_ERROR_FLOOR = 1.5  # grey levels²; keeps flat crops from ruling the logarithm
 _LEAST_REPORTED_ERROR = 0.0065  # grey levels²; a crop counts as 70 dB at most in the log
@@ -81,7 +85,8 @@ class _Scenes(NamedTuple):
 
     truth: Tensor  # (n, planes, side, side) in centred grey levels; with the global GSM, Y, Cb, Cr
     inside: Tensor  # (n, side, side): a mask of the pixels that were sensed
-    passes_left: Tensor  # (patches,). Only the global GSM has more than one crop in a patch
+    # (patches,). A patch is what one sensor measures: two crops with the global GSM, and else one.
+    passes_left: Tensor
     problem: Problem
     sensors: _Sensors
 
@@ -92,7 +97,7 @@ class _Scenes(NamedTuple):
                 yield field.unflatten(0, (len(self.passes_left), -1))
 
     def take_in(self, new: "_Scenes") -> None:
-        """Overwrites finished scenes with new ones, as far as those go. The oldest go first."""
+        """Overwrites finished scenes with `new` ones, the most overdue first. Drops the rest."""
         passes_left, places = self.passes_left.topk(len(new.passes_left), largest=False)
         is_finished = passes_left <= 0
         for held, fresh in zip(self.by_patch(), new.by_patch(), strict=True):
@@ -130,14 +135,6 @@ def _probed_coverage(project: Project, inside: Tensor) -> Tensor:
     return (power / sensed_cells.sum((2, 3), keepdim=True)).clamp(_LEAST_COVERAGE, 1)
 
 
-def _first_problem(
-    back_projection: Tensor, estimate: Tensor, coverage: Tensor, noise: Tensor
-) -> Problem:
-    """The problem before any pass."""
-    memory = torch.zeros_like(estimate)
-    return Problem(back_projection, estimate, memory, coverage, noise, torch.zeros_like(noise))
-
-
 def _varied(passes: Tensor) -> Tensor:
     """Gives a quarter of the scenes one pass more, and another quarter one fewer."""
     return passes + torch.randint(2, (2, len(passes)), device=passes.device).sum(0) - 1
@@ -160,7 +157,10 @@ class GeneralObjective(Objective):
         return log_between(_SIGMAS, size) * (kind < noisy_share * self.options.noisy)
 
     def _global_scenes(self, crops_per_patch: int, rgb: Tensor) -> _Scenes:
-        """Senses crops with the global GSM. Two in a patch are like its busy and its calm part."""
+        """Senses crops with the global GSM.
+
+        Mixing two crops in one patch imitates a large picture, which has busy and calm parts.
+        """
         luma, cb, cr = to_ycbcr(255 * with_text(rgb))
         truth = torch.stack([luma - MID_GREY, cb, cr], 1)
         patches = len(rgb) // crops_per_patch
@@ -171,7 +171,7 @@ class GeneralObjective(Objective):
 
         noisy = truth[:, 0] + noise[:, 0] * torch.randn_like(luma)
         back_projection = sensors.project(self.network.operator.sense(noisy))
-        problem = _first_problem(back_projection, back_projection.clone(), coverage, noise)
+        problem = first_problem(back_projection, back_projection.clone(), coverage, noise)
         passes = torch.full((patches,), _USUAL_PASSES, device=rgb.device)
         inside = torch.ones_like(luma, dtype=torch.bool)
         return _Scenes(truth, inside, _varied(passes), problem, sensors)
@@ -192,7 +192,7 @@ class GeneralObjective(Objective):
         decoder = self.network.decoder
         estimate = decoder.linear_estimate(back_projection, project, noise, may_wait=y.is_cpu)
         coverage = _probed_coverage(project, inside)
-        problem = _first_problem(back_projection, estimate, coverage, noise)
+        problem = first_problem(back_projection, estimate, coverage, noise)
         return _Scenes(planes[:, None], inside, _varied(passes), problem, sensors)
 
     def _other_scenes(self, rgb: Tensor) -> _Scenes:
@@ -250,9 +250,8 @@ class GeneralObjective(Objective):
         rows = log_between(_CHROMA_ROWS, torch.rand_like(noise)).round()
         noise, rows = (x.repeat_interleave(2, 0) for x in (noise, rows))
         known = self.network.operator.sense(truth + noise[:, 0] * torch.randn_like(truth))
-        decoded = self.network.chroma_from_luma(
-            known, rows, noise, luma, self.options.low_precision
-        )
+        low_precision = self.options.low_precision
+        decoded = self.network.chroma_from_luma(known, rows, noise, luma, low_precision)
         return ((decoded - truth).square().mean((1, 2)) + _SQUARED_ERROR_FLOOR).log().mean()
 
     def forward(self, rgb: Tensor) -> tuple[Tensor, Tensor]:
@@ -263,9 +262,9 @@ class GeneralObjective(Objective):
         squared_error = ((planes - truth).square() * inside).sum((1, 2)) / inside.sum((1, 2))
         loss = (squared_error + _SQUARED_ERROR_FLOOR).log().mean()
         if isinstance(groups[0].sensors, GlobalSensors):
-            # The small chroma network needs only half as many crops as the global GSM senses.
-            chroma = groups[0].truth[: len(groups[0].passes_left), 1:]
-            loss = loss + _CHROMA_WEIGHT * self._chroma_loss(chroma, planes[: len(chroma)].detach())
+            count = len(groups[0].passes_left)  # the small chroma network needs half of those crops
+            chroma = groups[0].truth[:count, 1:]
+            loss = loss + _CHROMA_WEIGHT * self._chroma_loss(chroma, planes[:count].detach())
         relative_error = squared_error.detach().clamp(min=_LEAST_REPORTED_ERROR) / 255**2
         return loss, -10 * relative_error.log10().mean()
 
@@ -317,7 +316,8 @@ class MatrixGeneralObjective(GeneralObjective):
 
     def _matrix_scenes(self, rgb: Tensor) -> _Scenes:
         operator, gains, sigmas = self.rows_on(rgb.device)
-        chosen = torch.randint(len(sigmas), (len(rgb),), device=rgb.device) * self.options.noisy
+        choices = len(sigmas) if self.options.noisy else 1  # the first sigma is 0
+        chosen = torch.randint(choices, (len(rgb),), device=rgb.device)
         planes = whole_blocks(random_planes(rgb), self.matrix.block)
         sensors = _MatrixSensors(operator, planes.shape[1], gains[chosen])
         inside = _to_whole_cells(torch.ones_like(planes, dtype=torch.bool))

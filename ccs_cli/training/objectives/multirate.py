@@ -12,7 +12,7 @@ from ccs_cli.training.objectives.base import Interval, Objective, Recipe, betwee
 from ccs_cli.zoo.multirate import FixedConditions, Multirate
 
 # We picked these weights, shares and ranges. In the loss, the final image has the weight 1.
-_EARLY_WEIGHT = 0.1  # of the early exit
+_EARLY_WEIGHT = 0.1  # of the image that --fast gives
 _INITIAL_WEIGHT = 0.02  # of the linear image
 _FRAME_WEIGHT = 10  # of the operator's distance from a tight frame
 _CROPS_PER_CHROMA = 3  # the small chroma network sees one crop in this many
@@ -49,6 +49,7 @@ def _within(x: Tensor, span: Interval) -> Tensor:
 
 
 def _in_octaves(scale: tuple[float, float], share: Tensor) -> Tensor:
+    """The value `share` of the way up a `scale`, which is a least value and a number of octaves."""
     least, octaves = scale
     return least * (octaves * share).exp2()
 
@@ -76,7 +77,10 @@ def _draw_conditions(
 def simulate_fixed(
     operator: LappedOperator, x: Tensor, conditions: FixedConditions, for_size: Tensor
 ) -> Measurements:
-    """Senses planes, (n, H, W), adds noise, and rounds as the encoder would."""
+    """Senses planes, (n, H, W), adds noise, and rounds as the encoder would.
+
+    `for_size` says which planes get the dead zone that the encoder uses to meet a file size.
+    """
     y = operator.sense(x)
     y = y + conditions.noise * torch.randn_like(y)
     with torch.no_grad():
@@ -108,7 +112,7 @@ def frame_error(operator: LappedOperator) -> Tensor:
 
 
 class MultirateObjective(Objective):
-    """The relative RMSE. Each crop gets its own ratio, and may be rounded, noisy or both."""
+    """The RMSE over the error to expect. Each crop has its own ratio, rounding and noise."""
 
     network: Multirate
     # Small crops teach borders and tiny images.
@@ -138,7 +142,8 @@ class MultirateObjective(Objective):
 
         measured = simulate_fixed(operator, chroma.flatten(0, 1), conditions, for_size)
         decoded = self.network.chroma(measured, luma, self.options.low_precision)
-        return (_error(decoded, chroma) / conditions.typical_error()[::2]).mean()
+        expected = conditions.typical_error()[::2]  # the same for Cb and Cr
+        return (_error(decoded, chroma) / expected).mean()
 
     def forward(self, rgb: Tensor) -> tuple[Tensor, Tensor]:
         luma, cb, cr = to_ycbcr(255 * rgb)

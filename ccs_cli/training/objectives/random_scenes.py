@@ -1,7 +1,8 @@
 """Turns some crops of photos into the other scenes that users bring to the general decoder.
 
 Every kind of scene is computed for every crop, and one is then picked, so that the shapes are fixed
-and nothing waits for the device. We picked the shares and the ranges.
+and nothing waits for the device. We picked the shares and the ranges. A pair is the range of a
+random draw. Planes are (n, side, side) in grey levels, and `dark`, (n, 1, 1), is their background.
 """
 
 from functools import cache
@@ -17,7 +18,7 @@ from ccs_cli.training.synthetic import draw_sheet_of_text
 _TEXT_SHARE = 0.04  # of the crops
 _SHEET_SLACK = 768  # pixels by which the sheet of text is larger than a crop
 _INKS = 0.0, 0.3  # shares of white
-_PAPERS = 0.7, 1.0  # likewise
+_PAPERS = 0.7, 1.0  # shares of white
 
 # Shares of the scenes. The rest are luma.
 _CHROMA_SHARE = 0.03
@@ -35,12 +36,8 @@ _DISC_SHARPNESS = 5, 80  # the slope of its edge, in the same units
 def _text_crops(side: int, device: torch.device) -> Tensor:
     """A view of every square of a sheet of text, (tops, lefts, side, side). Ink is 0, paper 1."""
     sheet = draw_sheet_of_text(side + _SHEET_SLACK, np.random.default_rng(0))
-    return (
-        torch.tensor(np.asarray(sheet, np.float32) / 255)
-        .to(device)
-        .unfold(0, side, 1)
-        .unfold(1, side, 1)
-    )
+    shades = torch.tensor(np.asarray(sheet, np.float32) / 255).to(device)
+    return shades.unfold(0, side, 1).unfold(1, side, 1)
 
 
 def with_text(rgb: Tensor) -> Tensor:
@@ -67,9 +64,8 @@ def _cut_out(luma: Tensor, dark: Tensor) -> Tensor:
     """The bright parts of the photo as flat shapes, like a mask in front of a lamp."""
     height, contrast, softness = torch.rand(3, *dark.shape, device=luma.device)
     spread, mean = torch.std_mean(luma, (1, 2), keepdim=True)
-    shapes = torch.sigmoid(
-        (luma - mean - height * spread) / log_between(_CUT_OUT_SOFTNESS, softness)
-    )
+    above_threshold = luma - mean - height * spread
+    shapes = torch.sigmoid(above_threshold / log_between(_CUT_OUT_SOFTNESS, softness))
     return dark + log_between(_CUT_OUT_CONTRASTS, contrast) * shapes
 
 

@@ -25,6 +25,7 @@ _SORT_KEYS = 2**31  # random keys below this put the members of a group in a ran
 
 # The global GSM.
 _MOST_MIXED_CELLS = 256  # in one transform; it bounds the work on large crops
+# Each usual or low ratio at each steepness is one sensor, and all sensors are equally likely.
 _USUAL_RATIOS = np.geomspace(0.05, 0.6, 32)
 _LOW_RATIOS = np.geomspace(0.008, 0.06, 8)
 _STEEPNESSES = 0.9, 1.05, 1.2, 1.4  # around that of luma
@@ -34,7 +35,7 @@ _STEEP_RATIOS = np.geomspace(0.03, 0.6, 5)  # these keep the first bands alone, 
 _GAUSSIAN_BLOCKS = {16: 0.055, 21: 0.055, 25: 0.055, 31: 0.055, 32: 0.17}
 _TRANSFORM_BLOCKS = {32: 0.08, 64: 0.08, 128: 0.16}
 _BINARY_GSM_CELLS = {4: 0.04, 8: 0.07, 16: 0.03}
-_RANDOM = 100, 100  # a jitter so large that frequency has no say in what is measured
+_ENDLESS_JITTER = 100  # so large that coefficients are measured at random, whatever their frequency
 # Some noisy sensors measure some coefficients worse than others.
 _UNEVEN_SHARE = 1 / 2  # of the noisy sensors
 _BLURRED_SHARE = 1 / 3  # of the noisy transforms: the patterns lose contrast with frequency
@@ -75,7 +76,7 @@ class _MixingConstants(NamedTuple):
     band: Tensor  # (256,): the band of each row
     along_rows: Tensor  # (256, 256): a DCT within each band
     along_cells: Tensor  # a DCT of a run of cells
-    turn: Tensor  # (256, cells): the least coverage at which each mixed coefficient is kept
+    kept_from: Tensor  # (256, cells): the least coverage at which each mixed coefficient is kept
 
 
 @cache
@@ -83,11 +84,11 @@ def _mixing_constants(cells: int, device: torch.device) -> _MixingConstants:
     sizes = [band.stop - band.start for band in BANDS]
     run = max(length for length in range(1, _MOST_MIXED_CELLS + 1) if cells % length == 0)
     rng = np.random.default_rng(0)
-    turns = [(rng.permutation(size * cells) + 1) / (size * cells) for size in sizes]
+    kept_from = [(rng.permutation(size * cells) + 1) / (size * cells) for size in sizes]
     floats = (
         block_diag(*map(dct_matrix, sizes)),
         dct_matrix(run),
-        np.concatenate(turns).reshape(_ROWS, cells),
+        np.concatenate(kept_from).reshape(_ROWS, cells),
     )
     band = torch.tensor(np.repeat(np.arange(len(BANDS)), sizes)).to(device)
     return _MixingConstants(band, *(torch.tensor(x).float().to(device) for x in floats))
@@ -117,11 +118,11 @@ class GlobalSensors(NamedTuple):
     def project(self, coefficients: Tensor) -> Tensor:
         """P = ΦᵀΦ on the lattice's coefficients of the crops, (n, 256, h, w)."""
         patches, _, cells = self.signs.shape
-        _, along_rows, along_cells, turn = _mixing_constants(cells, coefficients.device)
+        _, along_rows, along_cells, kept_from = _mixing_constants(cells, coefficients.device)
         by_cell = rows_last(coefficients)
         x = _shuffled(by_cell.reshape(patches, -1), self.order, self.signs)
         x = (x.view(-1, len(along_cells)) @ along_cells.T).view_as(x)
-        x = along_rows.T @ (along_rows @ x * (turn <= self.coverage))
+        x = along_rows.T @ (along_rows @ x * (kept_from <= self.coverage))
         x = (x.reshape(-1, len(along_cells)) @ along_cells).view(x.shape)
         return rows_first(_unshuffled(x, self.order, self.signs).view(by_cell.shape))
 
@@ -161,14 +162,17 @@ class _Design(NamedTuple):
 
     first: Array  # A, (side, side)
     second: Array  # B
-    source: Array  # (side,): the shuffle takes each group of places in AXAᵀ,
-    target: Array  # and puts it in a random order at the places of the same group here
-    position: Array  # places of one position share their random numbers, so blocks are alike
+    # The next two, (side,), label each line and column. The shuffle moves the entries of AXAᵀ that
+    # have one pair of `source` labels, in a random order, to the places with those `target` labels.
+    source: Array
+    target: Array
+    position: Array  # within a block. Equal positions get equal random numbers, so blocks are alike
     frequency: Array  # of each place in BXBᵀ
     extent: Array  # the side of the square that is sensed, from the top left corner
+    # The next three are the ranges from which each sensor draws its own value.
     ratios: Array = (0.03, 0.6)
     powers: Array = (0.3, 4)
-    jitters: Array = _RANDOM
+    jitters: Array = (_ENDLESS_JITTER, _ENDLESS_JITTER)
     passes: Array = 4  # that the decoder needs for such a sensor
 
 
@@ -219,8 +223,8 @@ def _binary_gsm(cell: int, extent: int, side: int) -> _Design:
 
 
 def _designs(side: int) -> Iterator[tuple[float, _Design]]:
-    """Each family of sensors for scenes of that side, after its share."""
-    power_of_two = 1 << side.bit_length() - 1
+    """Yields each family of sensors for scenes of that side, with its share of all sensors."""
+    power_of_two = 2 ** (side.bit_length() - 1)  # the largest that fits
     for block, share in _GAUSSIAN_BLOCKS.items():
         yield share, _dense(block, side)
     for block, share in _TRANSFORM_BLOCKS.items():
@@ -275,7 +279,7 @@ def _noisy_gains(design: _Design, uniform: Tensor) -> Tensor:
     radius = torch.hypot(frequency[:, :, None], frequency[:, None])
     blurred = (log_between(_BLUR_CUTOFFS, cutoff) / radius) ** log_between(_BLUR_SLOPES, slope)
     gains = torch.where((kind < _UNEVEN_SHARE) & (radius > 0), _MOST_EXPOSURE * uniform, 1)
-    has_frequencies = design.jitters[:, :1, None] < _RANDOM[0]
+    has_frequencies = design.jitters[:, :1, None] < _ENDLESS_JITTER
     return torch.where((kind < _BLURRED_SHARE) & has_frequencies, blurred, gains).clamp(max=1)
 
 

@@ -24,10 +24,10 @@ _HEAD_SIGMA = 3  # of the random filters in the first layer
 _LINEAR_STEPS = 1200  # that train the linear part alone,
 _LINEAR_STEPS_PER_STEP = 10  # but no more than this many for each step of the run
 _LINEAR_BATCH = 4  # crops
-_LINEAR_RATE = 0.05  # a layer's learning rate, over the spread of its weights
-_STAND_IN_RATE = 0.02  # that of the stand-in for the deep network, times the stride
+_LINEAR_RATE = 0.05  # a layer's learning rate is this times the standard deviation of its weights
+_STAND_IN_RATE = 0.02  # the stand-in for the deep network learns at this over the stride
 _LINEAR_BETAS = 0.9, 0.99  # Adam's
-_LINEAR_INITIAL_WEIGHT = 0.3
+_LINEAR_INITIAL_WEIGHT = 0.3  # of the initial reconstruction in the loss of those steps
 _BRIGHTNESS_REMOVED = 0.9  # the share of a crop's mean, which would swamp the gradient of detail
 
 
@@ -44,9 +44,9 @@ def start_near_identity(network: PaperNet) -> None:
             nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
             if layer.bias is not None:
                 layer.bias.zero_()
-    for layer, copies in network.pass_through():
+    for layer, copies_input in network.pass_through():
         layer.weight.mul_(_BODY_SCALE)
-        if copies:
+        if copies_input:
             layer.weight[:, -WIDTH:, 1, 1] += torch.eye(WIDTH, device=layer.weight.device)
     filters = zeroed(network.head).weight.normal_(0, _HEAD_SIGMA)
     filters -= filters.mean((2, 3), keepdim=True)
