@@ -131,7 +131,8 @@ def test_a_batch_of_tiles_stays_on_the_device(name, small, monkeypatch):
         Measurements.joined([plane] * count)
         for plane in sensor_for(weights).measurements(page, down, across)
     ]
-    with torch.no_grad(), OneDevice(uploads=True, waits=not network.batches):
+    may_wait = isinstance(network, GeneralNetwork) or not network.batches
+    with torch.no_grad(), OneDevice(uploads=True, waits=may_wait):
         planes = [
             upload(replace(plane, operator=network.own(plane.operator)), META) for plane in planes
         ]

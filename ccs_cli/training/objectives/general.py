@@ -308,9 +308,10 @@ class MatrixGeneralObjective(GeneralObjective):
 
     def __init__(self, network: Network, options: ObjectiveOptions) -> None:
         super().__init__(network, options)
-        if not self.network.sensing.values.numel():
+        values = self.network.sensing.get_buffer("values")
+        if not values.numel():
             raise OptionError("this decoder is trained for a matrix; give it with --matrix")
-        self.matrix = read_matrix(self.network.sensing.values.cpu().numpy())
+        self.matrix = read_matrix(values.cpu().numpy())
         self.rows_on = cache(partial(_orthogonal_rows, self.matrix))
         self.network.chroma.requires_grad_(False)
 
