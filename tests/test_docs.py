@@ -2,6 +2,7 @@ import os
 import re
 import runpy
 import shlex
+import shutil
 import subprocess
 import sys
 import tomllib
@@ -16,6 +17,7 @@ import ccs_cli
 from ccs_cli import limits
 from ccs_cli.bench import registry
 from ccs_cli.codec import table
+from ccs_cli.images.datasets import local_copy
 
 PAGES = [
     *ROOT.glob("*.md"),
@@ -70,18 +72,38 @@ def test_python_examples_run(workspace, monkeypatch, capsys, page, printed):
         assert Path("small.ccs").exists()
 
 
-def test_the_single_pixel_camera_takes_a_picture(workspace, ccs_here):
+def follow(ccs_here, *pages):
+    """Runs the pages' blocks of code in turn, and returns their variables."""
     variables = {}
-    for language, block in re.findall(
-        r"```(\w+)\n(.*?)```", (ROOT / "docs/sensors.md").read_text("utf-8"), re.S
-    ):
+    text = "".join((ROOT / f"docs/{page}.md").read_text("utf-8") for page in pages)
+    for language, block in re.findall(r"```(sh|python)\n(.*?)```", text, re.S):
         if language == "python":
             exec(block, variables)
             continue
         for line in block.splitlines():
             ccs_here(*line.split()[1:])
+    return variables
+
+
+def test_the_block_camera_gets_a_clean_sky(workspace, ccs_here):
+    if not (local := local_copy("block-camera")):
+        pytest.skip("needs the files of docs/block-camera.md in $CCS_DATA_DIR/block-camera")
+    for path in local.glob("*.mat"):  # pooch downloads no file that is there and is right
+        shutil.copyfile(path, path.name)
+    follow(ccs_here, "block-camera")
+    upright = np.rot90(Image.open("boat.png")).astype(float)
+    sky = upright[8:50, 45:105]
+    assert np.ptp(upright) > 200 and sky.mean() > 120
+    assert np.diff(sky, 2).std() < 1
+
+
+def test_the_single_pixel_camera_takes_a_picture(workspace, ccs_here):
+    variables = follow(ccs_here, "sensors", "accuracy", "reconstruct")
     seen, scene = np.asarray(Image.open("camera.png")), variables["scene"]
     assert psnr(seen, 255 * (scene - scene.min()) / np.ptp(scene)) > 25
+    checked = variables["checked"]
+    true_psnr = psnr(checked.picture.pixels / 0.002, scene, np.ptp(scene))
+    assert checked.estimated_psnr == pytest.approx(true_psnr, abs=3) and Path("map.png").exists()
     assert psnr(variables["picture"], scene, 1) > 28
     assert psnr(ccs_cli.decode("adaptive.ccs"), scene, 1) > 30
     assert psnr(variables["pixels"], Image.open("photo.png").convert("L")) > 30

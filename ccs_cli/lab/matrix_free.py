@@ -59,7 +59,7 @@ class _ByRows:
     def __init__(self, options: RunOptions) -> None:
         one_pass = options._replace(passes=1)
         self.decoder = cast(Estimator, load_reconstructor(GENERAL_METHOD, one_pass))
-        self.device = self.decoder.device
+        self.device, self.running = self.decoder.device, self.decoder.running
 
     def trial(self, measured: Measurements, known: Tensor) -> Tensor:
         planes = (part_of(measured, slice(index, index + 1)) for index in range(len(known)))
@@ -77,9 +77,8 @@ class _ByRows:
 
 def _measured(operator: Foreign, values: np.ndarray, sigma: float) -> Measurements:
     """One plane's unrounded measurements, in grey levels."""
-    zero = np.zeros((1, 1, 1, 1), np.float32)
-    values, noise = values.astype(np.float32).reshape(1, -1, 1, 1), zero + float(sigma)
-    return Measurements(operator, values, zero == 0, zero, noise, zero, zero, zero == 0)
+    noise = np.full((1, 1, 1, 1), sigma, np.float32)
+    return Measurements.unrounded(operator, values.astype(np.float32).reshape(1, -1, 1, 1), noise)
 
 
 def _chosen_noise(operator: Foreign, values: np.ndarray, options: RunOptions) -> float:
