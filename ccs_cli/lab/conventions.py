@@ -62,13 +62,14 @@ class Way(NamedTuple):
     counts: range  # the numbers of readings that a block may have
     group: int  # as in a Rig
     rig: Callable[[int], Rig]  # for so many readings
+    named: Patterns | None = None  # the same `patterns`, if they are gsm, Walsh or Fourier ones
     notices: tuple[str, ...] = ()  # how this differs from what the user left unsaid
     contradiction: str = ""  # the option that fits it, if the user stated another
 
     @property
     def is_signed(self) -> bool:
         """Whether these are named patterns of ±1, which may also be shown as 0 and 1."""
-        return isinstance(self.patterns, Patterns) and self.patterns.shown == SIGNED
+        return self.named is not None and self.named.shown == SIGNED
 
 
 def way_of_rig(patterns: Matrix | None, rig: Rig) -> Way:
@@ -101,7 +102,7 @@ def _named_way(named: Patterns, scene: Sides) -> Way:
     group = max(named.shown, 1)
     most = group * named.groups_at(scene, named.ratio or Fraction(1))
     counts = range(most if named.ratio else group, most + 1, group)
-    return Way(named, counts, group, lambda count: TransformRig(named, scene, count // group))
+    return Way(named, counts, group, lambda n: TransformRig(named, scene, n // group), named)
 
 
 def named_ways(named: Patterns, scene: Sides, has_ordering: bool, has_phases: bool) -> list[Way]:
@@ -123,7 +124,7 @@ def named_ways(named: Patterns, scene: Sides, has_ordering: bool, has_phases: bo
     ways = [stated, other]
     for name, shown in product(ORDERINGS if named.ordering else (), (stated, other)):
         if name != named.ordering:
-            way = _named_way(replace(shown.patterns, ordering=name), scene)  # type: ignore[type-var, arg-type]
+            way = _named_way(replace(shown.named or named, ordering=name), scene)
             notice = f"the patterns were taken to be in {name} order"
             ways.append(_variant(way, shown, notice, f"--ordering {name}", has_ordering))
     return ways
@@ -163,9 +164,9 @@ class Convention:
 
     def as_on_off(self) -> "Convention":
         """The same, for Walsh patterns that were shown as 0 and 1."""
-        assert isinstance(self.way.patterns, Patterns)
-        lit = _named_way(replace(self.way.patterns, shown=ON_OFF), self.places.shape)
-        way = self.way._replace(patterns=lit.patterns, rig=lit.rig)
+        assert self.way.named
+        lit = _named_way(replace(self.way.named, shown=ON_OFF), self.places.shape)
+        way = self.way._replace(patterns=lit.named, named=lit.named, rig=lit.rig)
         return Convention(way, self.layout, self.places)
 
     def is_ac_coupled(self) -> bool:
@@ -205,12 +206,11 @@ def _has_steady_totals(y: np.ndarray, group: int) -> bool:
 
 def _layouts_of(given: np.ndarray, way: Way, places: Places) -> list[Layout]:
     """The layouts that fit a way. An array in the shape of a Walsh pattern may be a table too."""
-    found, named = layouts(given, places, way.counts, way.group), way.patterns
-    if way.is_signed and not way.notices and len(places.blocks) == 1:
-        assert isinstance(named, Patterns)
-        if named.ordering and given.shape == named.cell(places.shape):
-            order = named.operator(places.shape, given.size).places[: way.counts[-1]]
-            found += table_layouts(given, order)
+    found, named = layouts(given, places, way.counts, way.group), way.named
+    may_be_table = way.is_signed and not way.notices and len(places.blocks) == 1
+    if may_be_table and named and named.ordering and given.shape == named.cell(places.shape):
+        order = named.operator(places.shape, given.size).places[: way.counts[-1]]
+        found += table_layouts(given, order)
     return [*found[:1], *(layout._replace(is_unusual=True) for layout in found[1:])]
 
 
@@ -235,13 +235,13 @@ def _shortlist(
     obeyed: dict[tuple[int, str], tuple[bool, bool]] = {}
     for each in found:
         if each.grouping not in obeyed:
-            is_bright = isinstance(each.way.patterns, Patterns) and starts_bright(each.y)
+            is_bright = bool(each.way.named) and starts_bright(each.y)
             obeyed[each.grouping] = is_bright, _has_steady_totals(each.y, each.way.group)
     is_bright, is_steady = max(obeyed.values(), default=(False, False))
     best = [each for each in found if obeyed[each.grouping] == (is_bright, is_steady)]
     favourite = best[0] if is_steady or (stated and is_bright) else stated
     # In these orders, a scene that is half dark has steady totals without any pairs.
-    if stated and getattr(stated.way.patterns, "ordering", None) in ("sequency", "natural"):
+    if stated and stated.way.named and stated.way.named.ordering in ("sequency", "natural"):
         favourite = stated
     if favourite and not is_steady:  # then nothing speaks for groups that the user did not state
         excess = np.nansum(favourite.y - np.nanmedian(favourite.y), (0, 1))

@@ -138,8 +138,8 @@ def _check_picture(
     if not shows_a_scene(excerpt, y, patterns.values):
         causes = "they are of other patterns, are in another order, or hold only noise"
         raise ModelError(f"the readings show no scene under these patterns: {causes}; {OVERRULE}")
-    if isinstance(patterns, Matrix) and len(excerpt.blocks) > 1:
-        pictures, side = excerpt.pictures(y), patterns.block
+    if patterns.values is not None and len(excerpt.blocks) > 1:
+        pictures, side = excerpt.pictures(y), patterns.grid.block
         cells = to_cells(pictures, side)
         turned = cells.reshape(-1, side, side).swapaxes(1, 2).reshape(cells.shape)
         gain = roughness(gradients(pictures)) - roughness(gradients(from_cells(turned, side)))
@@ -231,7 +231,7 @@ def import_measurements(
             setup = _matrix_setup(patterns, given, bool(sides), place, pairs)
     places, stated_way = setup.places, setup.ways[0]
     check_sizes([places.shape], max_pixels)
-    if (ordering or phases) and not isinstance(stated_way.patterns, Patterns):
+    if (ordering or phases) and not stated_way.named:
         raise OptionError("--ordering goes with --matrix walsh, and --phases with --matrix fourier")
 
     found = list(conventions.conventions(given, setup.ways if check else [stated_way], places))
