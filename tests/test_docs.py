@@ -94,7 +94,7 @@ def test_the_block_camera_gets_a_clean_sky(workspace, ccs_here):
     upright = np.rot90(Image.open("boat.png")).astype(float)
     sky = upright[8:50, 45:105]
     assert np.ptp(upright) > 200 and sky.mean() > 120
-    assert np.diff(sky, 2).std() < 1
+    assert np.diff(sky, 2).std() < 2  # with the noise of the dark blocks it is over 5
 
 
 def test_the_single_pixel_camera_takes_a_picture(workspace, ccs_here):
