@@ -34,6 +34,9 @@ _MIN_GAIN = 0.06  # of the held-out squared error; a round that gains less is th
 # for as much as so many held-out readings.
 _PRIOR_BLEND = np.array([0.3, 0.45, 0.25])
 _PRIOR_WORTH = 6.0
+# The evidence for a blend is the number of held-out readings times the share of their squared
+# misses that it removes. With this much, the result is halfway from the general decoder to it.
+_EVIDENCE_BY_LUCK = 10.0
 _SUM_WEIGHT = 1e3  # of the equation that makes the weights add up to 1
 # The thresholds of low rank, in turn, as multiples of the picture's estimated RMS error.
 _THRESHOLDS = np.geomspace(0.9, 0.4, 8)
@@ -112,7 +115,7 @@ class _Refinement:
         learner = TaughtCopy(untaught, self.measured, (height, width), self.general.low_precision)
         general = (self.decode(network, known) + self.decode(network, known, -1)) / 2
         taught = best = general
-        squared_miss = self.misses([general]).square().mean().item() + _TINY
+        squared_miss = squared_at_first = self.misses([general]).square().mean().item() + _TINY
         for _ in range(_MAX_ROUNDS):
             similar = self.low_rank(best, known, error)
             pictures = general, taught, similar
@@ -127,11 +130,14 @@ class _Refinement:
             if squared_miss > (1 - _MIN_GAIN) * squared_before:
                 break
 
+        # A small gain on few readings may be luck. Then the general decoder keeps more weight.
+        evidence = self.held_out.count * max(1 - squared_miss / squared_at_first, 0)
+        trust = evidence / (evidence + _EVIDENCE_BY_LUCK)
         # The same three estimates once more, with no reading held out.
         general = (default + self.decode(network, None, -1)) / 2
         taught = self.decode(learner.network, None)
         similar = self.low_rank((taught + best) / 2, None, error)
-        return _mixture(weights, [general, taught, similar])
+        return general.lerp(_mixture(weights, [general, taught, similar]), trust)
 
 
 class Best(Estimator):

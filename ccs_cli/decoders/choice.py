@@ -98,9 +98,13 @@ class _Trials:
         pictures, misses = self.held_out.trial(decoder, replace(batch, noise=gain * noise))
         return Trial(pictures, misses / gain)
 
-    def fit_range(self, decoder: Estimator, noise: float, first: Trial) -> tuple[float, Trial]:
-        """The gain that fits the picture between black and white, if that predicts better."""
-        gain, best = 1.0, first
+    def fit_range(
+        self, decoder: Estimator, gain: float, noise: float, best: Trial
+    ) -> tuple[float, Trial]:
+        """The gain that fits the picture between black and white, if that predicts better.
+
+        `best` is the trial with the given gain and noise. The one with the new gain is returned.
+        """
         for _ in range(_MAX_RANGE_TRIALS):
             peak = best.pictures.abs().max().item()
             is_exact = _is_negligible(gain * best.misses)
@@ -114,16 +118,16 @@ class _Trials:
         return gain, best
 
     def fit_noise(
-        self, decoder: Estimator, gain: float, noise_free: Tensor, measured_noise: float | None
-    ) -> tuple[float, Tensor]:
-        """The sigma that predicts best, and the smallest misses of any trial.
+        self, decoder: Estimator, gain: float, noise_free: Trial, measured_noise: float | None
+    ) -> tuple[float, Trial]:
+        """The sigma that predicts best, and the best of the trials.
 
-        `noise_free` are the misses with a sigma of 0. `measured_noise` is what `import` measured
+        `noise_free` is the trial with a sigma of 0. `measured_noise` is what `import` measured
         from redundant readings, if it had any. That is kept unless a lower one is clearly better.
         """
         per_sigma = self.held_out.noise_per_sigma
         hidden_values = self.held_out.values(self.measured)
-        ceiling = _SEARCH_ALLOWANCE * min(_robust_sigma(noise_free), _robust_sigma(hidden_values))
+        ceiling = _SEARCH_ALLOWANCE * min(map(_robust_sigma, (noise_free.misses, hidden_values)))
         ceiling = min(ceiling, MOST_NOISE / gain) / per_sigma
         is_measured = measured_noise is not None and measured_noise < _RESULT_ALLOWANCE * ceiling
         if measured_noise is not None and is_measured:
@@ -131,16 +135,17 @@ class _Trials:
         if gain * per_sigma * ceiling < _NEGLIGIBLE_MISS:
             return (ceiling if is_measured else 0.0), noise_free
 
-        noisy = self.run(decoder, gain, [fraction * ceiling for fraction in _TRIED[1:]]).misses
-        misses = torch.cat([noise_free[None], noisy])
+        noisy = self.run(decoder, gain, [fraction * ceiling for fraction in _TRIED[1:]])
+        pictures, misses = map(torch.cat, zip(noise_free, noisy, strict=True))
         if is_measured and not any(_is_clearly_better(lower, misses[-1]) for lower in misses):
-            return ceiling, misses[-1]
+            return ceiling, Trial(pictures[-1:], misses[-1:])
         posterior = _posterior(misses.cpu().double().numpy())
         most = _RESULT_ALLOWANCE * min(map(_robust_sigma, misses)) / per_sigma
         noise = min(float(posterior @ _CANDIDATES) * ceiling, most)
         if posterior.argmax() == 0 and gain * per_sigma * noise < _FAINT_NOISE:
             noise = 0.0
-        return noise, min(misses, key=torch.norm)
+        best = misses.norm(dim=1).argmin(keepdim=True)
+        return noise, Trial(pictures[best], misses[best])
 
 
 def choose(
@@ -165,15 +170,17 @@ def choose(
         first_noise = noise if keeps_noise else 0.0
         best = trials.run(decoder, gain, [first_noise])
         if may_rescale:
-            gain, best = trials.fit_range(decoder, first_noise, best)
-        misses = best.misses[0]
+            gain, best = trials.fit_range(decoder, gain, first_noise, best)
         if not keeps_noise:
-            noise, misses = trials.fit_noise(decoder, gain, misses, measured_noise)
+            noise, best = trials.fit_noise(decoder, gain, best, measured_noise)
+        if may_rescale and noise != first_noise:  # noise that was ignored may have set the range
+            gain, best = trials.fit_range(decoder, gain, noise, best)
+        misses = best.misses[0]
         if not rival or _is_negligible(gain * misses):
             return Choice(decoder, gain, noise)
         if not _is_clearly_better(trials.run(rival, gain, [noise]).misses[0], misses):
             return Choice(decoder, gain, noise)
         if not keeps_noise:  # the better decoder is also the better judge of the noise
-            noise_free = trials.run(rival, gain, [0.0]).misses[0]
+            noise_free = trials.run(rival, gain, [0.0])
             noise, _ = trials.fit_noise(rival, gain, noise_free, measured_noise)
         return Choice(rival, gain, noise)

@@ -76,9 +76,9 @@ class Lattice(GridOperator):
         lacking = np.array([down.at_edges, across.at_edges])
         if lacking.any():
             bordered = np.pad(bordered, _HALF * lacking, "symmetric")
-        return self.sense_framed(bordered)
+        return self.sense_bordered(bordered)
 
-    def sense_framed(self, bordered: np.ndarray) -> np.ndarray:
+    def sense_bordered(self, bordered: np.ndarray) -> np.ndarray:
         """Senses planes with a border of half a cell: (..., H+16, W+16) to (rows, ..., h, w)."""
         cells = to_cells(_across_edges(bordered, self.overlap.T), CELL)
         return (self.matrix @ cells.reshape(-1, CELL**2).T).reshape(-1, *cells.shape[:-1])

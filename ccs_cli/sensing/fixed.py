@@ -25,7 +25,12 @@ from ccs_cli.operators.mixing import GlobalGSM
 from ccs_cli.operators.named import patterns_of
 from ccs_cli.operators.ratio import LEAST_RATIO
 from ccs_cli.sensing.rate import FINEST_FROM_PLAIN, Rate, as_stored
-from ccs_cli.sensing.rounding import WIDEST_DEAD_ZONE, filled, fit_measurements, round_nearest
+from ccs_cli.sensing.rounding import (
+    WIDEST_DEAD_ZONE,
+    fit_measurements,
+    round_nearest,
+    with_measurements,
+)
 from ccs_cli.sensing.sensor import ROUND_UP_FROM, Measurements, Sensor, Source, window_cells
 from ccs_cli.sensing.size import Sensed, is_large, overhead
 
@@ -87,7 +92,9 @@ def trim_pages(pages: Sequence[Page], rate: Rate, rules: RateRules | None = None
     if ratio:
         pages = [_at_ratio(page, ratio, rules) for page in pages]
     if rate.size is None:
-        return Sensed([filled(page, page.planes, page.header.steps, rules) for page in pages])
+        return Sensed(
+            [with_measurements(page, page.planes, page.header.steps, rules) for page in pages]
+        )
     measured = [page.measurements() for page in pages]
     return fit_measurements(pages, measured, rate.size, finest, rules)
 
@@ -202,7 +209,7 @@ class FixedSensor(Sensor):
             return page.with_planes(ys, [0.0] * len(ys))
         stated = [rate.step] * len(ys) if rate.step else None
         steps = list(map(as_stored, stated or self._default_steps(source, operators, errors)))
-        return filled(page, list(map(round_nearest, ys, steps)), steps, self.family)
+        return with_measurements(page, list(map(round_nearest, ys, steps)), steps, self.family)
 
     def _encode_to_size(self, sources: Sequence[Source], rate: Rate, budget: int) -> Sensed:
         """The best file within `budget` bytes."""

@@ -78,7 +78,7 @@ def _in_segments(
     return _Rounded(segmented.size, lambda: with_code(by_segments.encode(segmented)))
 
 
-def filled(
+def with_measurements(
     page: Page, values: Sequence[np.ndarray], steps: Sequence[float], rules: RateRules
 ) -> Page:
     """The page with these measurements: in whole steps, or in grey levels if the steps are 0."""

@@ -181,7 +181,7 @@ def survey_pixels(planes: Planes, patch: Patch, operator: Lattice, tuning: Tunin
         squares.append(pixels[:, columns[0] : columns[-1] + 1][lines].take(columns - columns[0], 1))
     stacked = replace(planes, pixels=np.concatenate(squares)).window(slice(None), slice(None), 1)
     framed = np.reshape(stacked, (len(stacked), len(squares), height + CELL, width + CELL))
-    return Survey(scaled(operator.sense_framed(framed), tuning), weights, framed[0].copy())
+    return Survey(scaled(operator.sense_bordered(framed), tuning), weights, framed[0].copy())
 
 
 def survey_measurements(patch: Scaled) -> Survey:
