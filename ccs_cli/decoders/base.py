@@ -30,7 +30,7 @@ class NoiseKnowledge(Enum):
 
     STATED = "it is obeyed"
     MEASURED = "it is an upper bound, and is kept unless a lower one is clearly better"
-    GUESSED = "it is ignored"
+    GUESSED = "it only limits the search, if it is not 0"
 
 
 # Holds the function to which a slow decoder reports how much of its tile is done, from 0 to 1.

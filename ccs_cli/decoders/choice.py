@@ -35,6 +35,7 @@ _MEDIAN_OF_NORMAL = 0.6745  # the median size of a standard normal number
 # These factors allow for chance: in the ceiling of the search, and in that of its result.
 _SEARCH_ALLOWANCE = 1.1
 _RESULT_ALLOWANCE = 1.2
+_GUESS_ALLOWANCE = 1.25  # the guess of `import` errs high, so the noise is below this many times it
 # Sigmas, as fractions of the ceiling. A few get a trial, and misses are interpolated for the rest.
 _TRIED = 0.0, 0.35, 1.0
 _CANDIDATES = np.linspace(0, 1, 21)
@@ -129,6 +130,7 @@ class _Trials:
         hidden_values = self.held_out.values(self.measured)
         ceiling = _SEARCH_ALLOWANCE * min(map(_robust_sigma, (noise_free.misses, hidden_values)))
         ceiling = min(ceiling, MOST_NOISE / gain) / per_sigma
+        ceiling = min(ceiling, _GUESS_ALLOWANCE * self.measured.noise.item() or ceiling)
         is_measured = measured_noise is not None and measured_noise < _RESULT_ALLOWANCE * ceiling
         if measured_noise is not None and is_measured:
             ceiling = measured_noise
@@ -178,9 +180,10 @@ def choose(
         misses = best.misses[0]
         if not rival or _is_negligible(gain * misses):
             return Choice(decoder, gain, noise)
-        if not _is_clearly_better(trials.run(rival, gain, [noise]).misses[0], misses):
+        # The noise that suits one decoder may be its own error, so the rival also tries none.
+        rivals = [trials.run(rival, gain, [sigma]) for sigma in sorted({first_noise, noise})]
+        if not any(_is_clearly_better(trial.misses[0], misses) for trial in rivals):
             return Choice(decoder, gain, noise)
         if not keeps_noise:  # the better decoder is also the better judge of the noise
-            noise_free = trials.run(rival, gain, [0.0])
-            noise, _ = trials.fit_noise(rival, gain, noise_free, measured_noise)
+            noise, _ = trials.fit_noise(rival, gain, rivals[0], measured_noise)
         return Choice(rival, gain, noise)

@@ -90,7 +90,9 @@ def _is_rough(operator: Operator, planes: Tensor) -> bool:
 def _decoder_misses(held_out: HeldOut, misses: Tensor, measured: Measurements) -> Tensor:
     """For each plane, the mean squared miss less what is due to noise."""
     variance = (held_out.noise_per_sigma * measured.sigma.flatten()) ** 2
-    mean_square = misses.square().sum(1) / max(held_out.count, 1)
+    # Finer directions count more, as they are more like the detail that was not measured.
+    weights = F.normalize(held_out.coarseness.rsqrt(), p=1, dim=0)
+    mean_square = misses.square() @ weights
     return torch.maximum(mean_square - variance, _MIN_SHARE_OF_NOISE * variance) + _MIN_SQUARED_MISS
 
 

@@ -80,6 +80,7 @@ class HeldOut:
         pixels = len(measured.values) * planes.numel()
         folds = min(max(_TRIAL_PIXELS // pixels, 1), max_folds)
         self.hidden = torch.stack([fold_of == fold for fold in range(folds)])  # (folds, rows, h, w)
+        self.coarseness = coarseness.expand_as(self.hidden)[self.hidden]  # (count,)
         self.count = int(self.hidden.sum())
         self.is_evidence = self.count >= _MIN_HIDDEN
 

@@ -40,8 +40,9 @@ _MAX_ASYMMETRY = 1e-3  # between <Φx, y> and <x, Φᵀy>, relative to |Φx||y|
 # Small planes run as one batch, up to this many pixels. More would no longer fit a CPU's cache.
 _BATCH_PIXELS = 256 * 256
 # A trial on held-out readings makes this many passes, which chose as well as three on simulated
-# experiments. A plane that is larger than a batch gets one, to save time.
+# experiments. A plane of more pixels than this gets one, to save time.
 _TRIAL_PASSES = 2
+_LARGE_PLANE = 768 * 768
 
 # A pass has diverged if its estimate has far more energy than the measurements imply.
 _MAX_ENERGY_RATIO = 1.5
@@ -365,7 +366,7 @@ class GeneralNetwork(Network):
         return self.operator.adjoint(problem.estimate)[:, :height, :width]
 
     def trial(self, measured: Measurements, known: Tensor, low_precision: bool) -> Tensor:
-        is_large = _pixels(measured) > _BATCH_PIXELS
+        is_large = _pixels(measured) > _LARGE_PLANE
         passes = min(1 if is_large else _TRIAL_PASSES, self.passes)
         planes = [
             self.planes_from(part_of(measured, batch), known[batch], passes, low_precision)
