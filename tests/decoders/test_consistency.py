@@ -108,7 +108,7 @@ def test_without_the_guarantee_the_general_decoder_would_leave_its_file(photo, s
 
 
 class Uploads(TorchFunctionMode):
-    """Notes the shape of each numpy array that is turned into a tensor."""
+    """Notes the shape of each numpy array that is turned into a tensor. Like a GPU, it copies it."""
 
     def __init__(self):
         super().__init__()
@@ -117,13 +117,15 @@ class Uploads(TorchFunctionMode):
     def __torch_function__(self, function, types, arguments=(), options=None):
         if function in (torch.tensor, torch.as_tensor) and isinstance(arguments[0], np.ndarray):
             self.shapes.append(arguments[0].shape)
+            return function(*arguments, **(options or {})).clone()
         return function(*arguments, **(options or {}))
 
 
 @pytest.mark.parametrize("model", ["adaptive", "csnet"])
 def test_a_second_decode_uploads_no_constants(small, model):
     encoded = encode(small[:32, :32], "1/16", model=model)
-    decode(encoded)
+    with Uploads():
+        decode(encoded)
     with Uploads() as seen:
         decode(encoded)
     assert seen.shapes == []
