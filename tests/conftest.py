@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +9,9 @@ from hypothesis import settings
 from PIL import Image
 
 ROOT = Path(__file__).parent.parent
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores, so each takes one
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 both_models = pytest.mark.parametrize("model", ["adaptive", "multirate"])
 

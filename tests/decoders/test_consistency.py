@@ -108,7 +108,7 @@ def test_without_the_guarantee_the_general_decoder_would_leave_its_file(photo, s
 
 
 class Uploads(TorchFunctionMode):
-    """Notes the shape of each numpy array that is turned into a tensor. Like a GPU, it copies it."""
+    """Notes the shape of each numpy array that is made a tensor. Like a GPU, it copies it."""
 
     def __init__(self):
         super().__init__()
