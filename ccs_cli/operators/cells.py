@@ -53,6 +53,17 @@ class Decomposition(NamedTuple):
     coefficients: Callable[[Array], Array]  # takes y to the scene's coefficients in the basis
 
 
+def _usual_noise(noises: np.ndarray, among: np.ndarray) -> float:
+    """The median of some directions' noise, in the noisiest cell that still shows a scene.
+
+    Noise grows with light, so the cells that matter are often the noisiest, however few they are.
+    """
+    rows = noises.shape[-1]
+    by_cell = np.where(among, noises, np.nan).reshape(-1, rows)
+    medians = np.nanmedian(by_cell[among.reshape(-1, rows).any(1)], 1)
+    return float(medians.max(where=medians <= PHOTO_SPREAD, initial=medians.min()))
+
+
 def _equalise_noise(gains: np.ndarray, noise: float, weighted: bool) -> tuple[np.ndarray, float]:
     """A factor for each direction that gives all about one noise; and the sigma of that noise.
 
@@ -64,12 +75,13 @@ def _equalise_noise(gains: np.ndarray, noise: float, weighted: bool) -> tuple[np
     with np.errstate(divide="ignore"):
         noises = noise / gains
     # Noise as strong as a whole photo is too much, unless even the best directions come near it.
-    limit = np.clip(_MOST_NOISE_RATIO * np.median(noises[measured]), _HARMLESS_NOISE, PHOTO_SPREAD)
+    limit = _MOST_NOISE_RATIO * _usual_noise(noises, measured)
+    limit = np.clip(limit, _HARMLESS_NOISE, PHOTO_SPREAD)
     lowest = np.percentile(noises[measured], 1)
     kept = noises <= max(limit, _MOST_NOISE_RATIO * lowest)
     if not weighted:
         return kept.astype(np.float32), float(np.sqrt(np.mean(noises[kept] ** 2)))
-    usual = float(min(np.median(noises[kept]), MOST_NOISE))
+    usual = min(_usual_noise(noises, kept), MOST_NOISE)
     return np.minimum(usual / noises, 1).astype(np.float32), usual
 
 

@@ -180,3 +180,21 @@ def test_blocks_that_were_not_measured_do_not_count(photo):
     assert checked.estimated_psnr == pytest.approx(
         psnr(checked.picture.pixels[:32], scene[:32], 1), abs=3
     )
+
+
+@pytest.mark.parametrize("method", ["general", "tv"])
+def test_a_bright_and_noisy_object_in_a_large_dark_field_stays_sharp(photo, method):
+    random, lit = np.random.default_rng(0), grey(photo, 32) / 255
+    phi = random.normal(size=(96, 256))
+
+    def decoded(side):
+        scene = np.zeros((side, side))
+        scene[:32, :32] = lit
+        blocks = scene.reshape(side // 16, 16, -1, 16).transpose(1, 3, 0, 2).reshape(256, -1)
+        sigmas = np.where(blocks.any(0), 0.2, 0.01) * np.ones((96, 1))
+        y = phi @ blocks + random.normal(0, sigmas)
+        encoded = ccs_cli.import_measurements(y, phi, scene.shape, noise=sigmas, value_range=(0, 1))
+        return ccs_cli.decode(encoded, matrix=phi, method=method)[:28, :28]
+
+    alone, in_field = (psnr(decoded(side), lit[:28, :28], 1) for side in (32, 80))
+    assert in_field > alone - 1.5
