@@ -53,6 +53,9 @@ _FIRST_GROUPS = 64
 _DARK_COMPLEMENT = 0.9
 # With fewer readings, every order draws a few coarse squares, and which is calmest is luck.
 _FEWEST_TO_CHALLENGE = 32
+# Another order may only move the pixels about, and a few bright ones can look calmer so by luck.
+# So the structure under a stated option counts double, up to this much more, in nats per pixel.
+_HEAD_START = 0.15
 
 
 class Way(NamedTuple):
@@ -285,6 +288,9 @@ def choose(
             # A fault of the sensor may look like structure, so both are judged after correction.
             challenger = attempt(leader)
             to_beat = chosen[0].structure(chosen[1].y) if chosen else NO_STRUCTURE
+            if leader.way.contradiction:
+                head_start = to_beat.value.clip(0, _HEAD_START)
+                to_beat = to_beat._replace(value=to_beat.value + head_start)
             if challenger[0].structure(challenger[1].y).beats(to_beat):
                 chosen = challenger
     if chosen and chosen[0].way.contradiction:

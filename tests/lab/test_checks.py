@@ -297,3 +297,10 @@ def test_the_noise_of_a_large_operator_is_found_by_held_out_readings(orthogonal)
         for noise in (0, np.float64(0.04), None)
     )
     assert found > stated - 1 > ignored + 1
+
+
+@pytest.mark.parametrize("number", [52, 65])
+def test_a_stated_order_is_not_refused_for_one_that_only_moves_bright_pixels(number):
+    experiment = simulation.correct(number, seed=13)
+    assert experiment.matrix.ordering == "sequency"
+    assert experiment.imported().headers[0].matrix.ordering == "sequency"
