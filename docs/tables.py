@@ -174,6 +174,25 @@ def by_noise(pattern: str) -> str:
     return markdown(["Network", "Sensing", *(f"sigma {sigma:g}" for sigma in sigmas)], lines)
 
 
+def patterns() -> str:
+    """PSNR by the size of the scene and the noise, with a column for each kind of patterns."""
+    records = load("patterns") + load("patterns-small")
+    kinds = values_of(records, "matrix_name")
+    lines = []
+    for dataset, noise, target in combinations(records, "dataset", "noise", "target"):
+        here = matching(records, dataset=dataset, noise=noise, target=target)
+        _, _, side = dataset.partition("-")
+        scores = [look_up(here, matrix_name=kind) for kind in kinds]
+        lines.append([f"{side}×{side}" if side else "its own", f"{noise:g}", target, *scores])
+    return markdown(["Size", "Noise", "Ratio", *kinds], lines)
+
+
+def estimates() -> str:
+    """The records of estimates.py."""
+    head = ["Sensing", "Mean difference", "Mean distance", "Worst distance", "Map's correlation"]
+    return markdown(head, [list(record.values()) for record in load("estimates")])
+
+
 def speed() -> str:
     """The records of `ccs bench --speed`."""
     records = load("speed")
@@ -207,6 +226,8 @@ TABLES: dict[str, Callable[[], str]] = {
     "noise": lambda: by_noise("noise"),
     "ablation-mrccsnet": lambda: by_method("ablation-mrccsnet"),
     "ablation-multirate": lambda: by_noise("ablation-multirate-*"),
+    "patterns": patterns,
+    "estimates": estimates,
     "speed": speed,
 }
 

@@ -46,6 +46,8 @@ _BRIGHT_START = 0.8
 _LIT_FRAMES = 0.7
 # Fewer readings of a block than this may fail to show a real scene, so they are never refused.
 _FEWEST_TO_REFUSE = 100
+# At a ratio below this, readings may be too few to tell a field of stars from noise.
+_LOWEST_RATIO_TO_REFUSE = 0.08
 # Named patterns cannot be the wrong ones, so refusing their readings is worth less risk.
 _FEWEST_NAMED_TO_REFUSE = 1000
 # Noise reaches this many sigmas less than once in a million draws.
@@ -180,7 +182,10 @@ def _has_points(rows: np.ndarray, y: np.ndarray) -> bool:
 
 def shows_a_scene(excerpt: Excerpt, y: np.ndarray, rows: np.ndarray | None) -> bool:
     """False only if the readings look like noise in every way. `rows` are a matrix's patterns."""
-    fewest = _FEWEST_NAMED_TO_REFUSE if rows is None else _FEWEST_TO_REFUSE
+    fewest = _FEWEST_NAMED_TO_REFUSE
+    if rows is not None:
+        for_stars = min(_LOWEST_RATIO_TO_REFUSE * rows.shape[1], _READINGS_PER_POINT * _MOST_POINTS)
+        fewest = max(_FEWEST_TO_REFUSE, int(for_stars))
     if np.count_nonzero(~np.isnan(y), 2).max() < fewest * excerpt.rig.group:
         return True
     rig, filled = excerpt.rig, excerpt.rig.filled(y)

@@ -27,7 +27,23 @@ matrix="--matrix gaussian --block 33 --ratio 25%"
 ccs train --data bsds400 $matrix --minutes 15 --out trained.safetensors
 ccs bench -fo matrix-solvers.json --dataset set11 $matrix --method initial,bcs-spl,tv,gsr
 ccs bench -fo matrix-trained.json --dataset set11 $matrix --method general,trained.safetensors
-ccs bench -fo walsh.json --dataset set11 --matrix walsh --ratio 25% --method initial,tv,general
+ccs bench -fo walsh.json --dataset set11 --matrix walsh --ratio 25% --method initial,tv
+
+patterns="--method general --ratio 10%,25% --noise 0,6"
+ccs bench -fo patterns.json --dataset set11 --matrix gsm,walsh $patterns
+python - <<'END'
+from pathlib import Path
+from PIL import Image
+from ccs_cli.images.datasets import dataset_images
+
+for side in 128, 64:
+    Path(f"set11-{side}").mkdir(exist_ok=True)
+    for path in dataset_images("set11"):
+        small = Image.open(path).convert("L").resize((side, side), Image.Resampling.LANCZOS)
+        small.save(f"set11-{side}/{path.stem}.png")
+END
+ccs bench -fo patterns-small.json --dataset set11-128,set11-64 --matrix gsm,walsh,fourier $patterns
+python ../estimates.py > estimates.json
 
 ccs bench -fo default-step-luma.json --as-file --ratio all --method multirate
 ccs bench -fo default-step-luma-adaptive.json --as-file --ratio all --method adaptive
@@ -57,6 +73,7 @@ ccs bench -fo speed.json --speed
 ccs compare ../coffee.png --gray --ratio 1/16 --method global,multirate,mrccsnet,tv --zoom 330,200,96,72 -fo ../global.jpg
 ccs compare ../coffee.png --bpp 0.5 --metric ssimulacra2 --method adaptive,avif,webp,jpeg --zoom 400,290,96,72 -fo ../sheet.jpg
 python ../camera.py
+python ../overview.py
 
 short="--data bsds400 --model mrccsnet --steps 160 --batch-size 2"
 ccs train $short --out full.safetensors

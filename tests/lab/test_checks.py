@@ -304,3 +304,13 @@ def test_a_stated_order_is_not_refused_for_one_that_only_moves_bright_pixels(num
     experiment = simulation.correct(number, seed=13)
     assert experiment.matrix.ordering == "sequency"
     assert experiment.imported().headers[0].matrix.ordering == "sequency"
+
+
+def test_a_grating_in_pairs_is_not_taken_for_one_in_halves():
+    notices = []
+    simulation.correct(158, seed=14).imported(notices)
+    assert notices == []
+
+
+def test_stars_are_not_refused_where_the_readings_are_too_few_to_show_them():
+    assert simulation.correct(190, seed=14).imported().ratio < 0.06
