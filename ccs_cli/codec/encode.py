@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ccs_cli.codec.decode import Decoder
 from ccs_cli.codec.encoded import Encoded
 from ccs_cli.codec.models import ModelChoice, find_sensor
 from ccs_cli.codec.table import DEFAULT_MODEL
@@ -29,6 +28,7 @@ from ccs_cli.sensing.rate import Rate, make_rate
 from ccs_cli.sensing.sensor import Sensor, Source
 
 if TYPE_CHECKING:
+    from ccs_cli.codec.decode import Decoder
     from ccs_cli.operators.matrix import MatrixChoice
 
 # Outliers and no-data are stored beside the measurements. If they take at most this share of a
@@ -105,7 +105,7 @@ def _squared_error(parts: Sequence[Part], decoded: Sequence[Picture]) -> float:
 
 
 def _share_size_with_outliers(
-    parts_with: Callable[[int], list[Part]], sensor: Sensor, rate: Rate, linear: Decoder
+    parts_with: Callable[[int], list[Part]], sensor: Sensor, rate: Rate, linear: "Decoder"
 ) -> Encoded:
     """Encodes to a size of which the outliers would take much.
 
@@ -177,6 +177,8 @@ def encode(
     aside_bytes = (len(pack_aside(part.aside)) for part in parts if part.aside)
     if rate.size is None or sum(aside_bytes) <= _NEGLIGIBLE_ASIDE_SHARE * rate.size:
         return _sense(sensor, parts, rate)
+    from ccs_cli.codec.decode import Decoder  # here, as it would slow the start of every encoding
+
     linear = Decoder(model if matrix is None else None, initial=True, matrix=matrix)
     return _share_size_with_outliers(parts_with, sensor, rate, linear)
 
