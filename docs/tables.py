@@ -174,6 +174,13 @@ def by_noise(pattern: str) -> str:
     return markdown(["Network", "Sensing", *(f"sigma {sigma:g}" for sigma in sigmas)], lines)
 
 
+def learning() -> str:
+    """`best` beside the default decoder, with their times."""
+    keys = ("dataset", "target", "method", "sensing", "psnr", "decode_seconds")
+    lines = [list(map(record.get, keys)) for record in load("best")]
+    return markdown(["Set", "Ratio", "Method", "Sensing", "PSNR", "Seconds per image"], lines)
+
+
 def patterns() -> str:
     """PSNR by the size of the scene and the noise, with a column for each kind of patterns."""
     records = load("patterns") + load("patterns-small")
@@ -226,6 +233,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "noise": lambda: by_noise("noise"),
     "ablation-mrccsnet": lambda: by_method("ablation-mrccsnet"),
     "ablation-multirate": lambda: by_noise("ablation-multirate-*"),
+    "best": learning,
     "patterns": patterns,
     "estimates": estimates,
     "speed": speed,
