@@ -177,7 +177,7 @@ def test_a_row_says_how_it_was_tuned():
 
 def test_the_rows_of_earlier_versions_open():
     for path in (ROOT / "docs/results").glob("*.json"):
-        if "speed" not in path.name:
+        if path.stem not in ("speed", "estimates"):  # these hold no rows of scores
             assert len(saved.read_records([path])) == len(json.loads(path.read_bytes()))
 
 
