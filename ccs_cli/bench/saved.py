@@ -87,7 +87,7 @@ def _checked(saved: Any, where: str) -> Record:
         record = msgspec.structs.asdict(msgspec.convert(saved, _SavedRecord))
         scores = {name: saved[name] for name in metrics_of([record]) if name in saved}
         msgspec.convert(scores, dict[str, _Number | None])
-    except ValueError as error:  # msgspec's ValidationError is one
+    except (msgspec.ValidationError, ValueError) as error:
         reason = re.sub(r"matching regex .* - ", "of another form - ", str(error))
         hint = "--from takes the rows of bench, not of compare or --speed"
         raise FormatError(f"{where} is not valid: {reason}; {hint}") from error

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import scipy.io
 import scipy.sparse
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
@@ -239,10 +238,15 @@ def test_an_object_in_a_workspace_is_passed_over(tmp_path, compressed, object_fi
     assert np.array_equal(read_array(f"{path}:y"), TABLE)
 
 
+def torch():
+    """The other tests here also run in an installation for encoding only."""
+    return pytest.importorskip("torch")
+
+
 TENSOR_SAVERS = {
-    "checkpoint": lambda path: torch.save({"net": {"phi": torch.ones(2, 3)}, "epoch": 3}, path),
-    "tensor": lambda path: torch.save(torch.ones(2, 3), path),
-    "older": lambda path: torch.save({}, path, _use_new_zipfile_serialization=False),
+    "checkpoint": lambda path: torch().save({"net": {"phi": torch().ones(2, 3)}, "epoch": 3}, path),
+    "tensor": lambda path: torch().save(torch().ones(2, 3), path),
+    "older": lambda path: torch().save({}, path, _use_new_zipfile_serialization=False),
     "safetensors": lambda path: save_file({"phi": TABLE}, path),
 }
 
