@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -73,5 +74,23 @@ def ccs_here(ccs, monkeypatch, capfd):
         printed = capfd.readouterr()
         assert (ended.value.code or 0) == status, printed.err
         return printed
+
+    return run
+
+
+@pytest.fixture
+def bench(ccs_here):
+    """Runs `ccs bench`, by default on the folder `set`.
+
+    Returns the records for --json, the one line of an error, or else what was printed.
+    """
+
+    def run(options, status=0):
+        source = "" if "--from" in options or "--dataset" in options else "--dataset set"
+        printed = ccs_here("bench", *f"{source} {options}".split(), status=status)
+        if status:
+            (line,) = printed.err.splitlines()
+            return line
+        return json.loads(printed.out) if "--json" in options else printed.out
 
     return run

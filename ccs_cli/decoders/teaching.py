@@ -47,11 +47,7 @@ def _crop_sensing(
         height, width = (min(side + -side % CELL, _CROP) for side in shape)
         operator = Mixing(height, width, [WHOLE, *(int(WHOLE * share) for share in details)])
         noise = problem.noise
-    everywhere = torch.ones_like(noise, dtype=torch.bool)
-    zero = torch.zeros_like(noise)
-    sensing = replace(measured, operator=operator, taken=everywhere, whole=everywhere)
-    sensing = replace(sensing, values=zero, step=zero, noise=noise)
-    return sensing, (height, width)
+    return Measurements.unrounded(operator, torch.zeros_like(noise), noise), (height, width)
 
 
 class TaughtCopy:

@@ -19,7 +19,7 @@ from ccs_cli.errors import FormatError, OptionError
 from ccs_cli.lab.exporting import patterns_at
 from ccs_cli.lab.importing import checked_shape
 from ccs_cli.lab.storing import Range, check_range
-from ccs_cli.operators.lattice import CELL, Lattice, lattice_matrices
+from ccs_cli.operators.lattice import CELL, full_lattice
 from ccs_cli.operators.ratio import DEFAULT_RATIO, Ratio, measurements_at, parse_ratio
 from ccs_cli.sensing.adaptive import guess_threshold
 from ccs_cli.sensing.scene import Scene
@@ -62,7 +62,7 @@ def acquire(
         raise OptionError("the noise sigma must be 0 or more")
     if value_range:
         check_range(*value_range)
-    lattice, cells = Lattice(*lattice_matrices()), sensor.grid.cells(*sides)
+    lattice, cells = full_lattice(), sensor.grid.cells(*sides)
     y = np.zeros((ROWS, 1, *cells), np.float32)  # in centred grey levels
 
     def read(places: np.ndarray) -> np.ndarray:

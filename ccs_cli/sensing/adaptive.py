@@ -24,7 +24,7 @@ from ccs_cli.entropy.by_network import CodedPatch
 from ccs_cli.entropy.predictor import ROWS, contrast, patch_shape
 from ccs_cli.images.planes import Span, in_cells
 from ccs_cli.operators.family import header_mismatch
-from ccs_cli.operators.lattice import CELL, Lattice, lattice_matrices
+from ccs_cli.operators.lattice import CELL, Lattice, full_lattice
 from ccs_cli.operators.ratio import DEFAULT_RATIO, measurements_at
 from ccs_cli.sensing.rate import FINEST_FROM_PLAIN, Rate, as_stored, search_step
 from ccs_cli.sensing.scene import Scene
@@ -266,7 +266,7 @@ class AdaptiveSensor(Sensor):
     dead_zone = WIDEST_DEAD_ZONE
 
     def __init__(self, tensors: Mapping[str, np.ndarray], digest: str) -> None:
-        self.operator, self.digest = Lattice(*lattice_matrices()), digest
+        self.operator, self.digest = full_lattice(), digest
 
     def operator_at(self, ratio: Fraction | None) -> Lattice:
         return self.operator.first(measurements_at(ratio or Fraction(1), ROWS))

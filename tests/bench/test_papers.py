@@ -44,19 +44,6 @@ def folder(ccs_here, small, monkeypatch):
 
 
 @pytest.fixture
-def bench(ccs_here):
-    def run(options, status=0):
-        source = [] if "--from" in options else ["--dataset", "set"]
-        printed = ccs_here("bench", *source, *options.split(), status=status)
-        if status:
-            (line,) = printed.err.splitlines()
-            return line
-        return json.loads(printed.out) if "--json" in options else printed.out
-
-    return run
-
-
-@pytest.fixture
 def drawn(monkeypatch):
     """The figures of plots, which are not rendered."""
     kept = []

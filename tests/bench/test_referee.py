@@ -79,21 +79,6 @@ def images(ccs_here, small, monkeypatch):
 
 
 @pytest.fixture
-def bench(ccs_here):
-    """Returns the records for --json, the one line of an error, or else what was printed."""
-
-    def run(options, status=0):
-        source = "" if "--from" in options or "--dataset" in options else "--dataset set"
-        printed = ccs_here("bench", *f"{source} {options}".split(), status=status)
-        if status:
-            (line,) = printed.err.splitlines()
-            return line
-        return json.loads(printed.out) if "--json" in options else printed.out
-
-    return run
-
-
-@pytest.fixture
 def module(monkeypatch):
     """A user's code in the current folder, which is not on the path, as under the ccs script."""
     Path("mine.py").write_text(MODULE)
