@@ -250,8 +250,7 @@ class Decoder:
             return sensor, _LINEAR
         reconstructor = load_reconstructor(choice, self._options)
         if not all(map(reconstructor.accepts, operators)):
-            name = "--best" if self._options.best else choice
-            raise ModelError(f"{name} cannot decode this file's sensing operator")
+            raise ModelError(f"{choice} cannot decode this file's sensing operator")
         return sensor, reconstructor
 
     def _settings(self, encoded: Encoded) -> Settings:

@@ -256,7 +256,7 @@ def load_reconstructor(decoder: Weights | str, options: RunOptions) -> Reconstru
     if not options.best:
         return NetworkEstimator(network, options)
     if not network.passes:  # only the general decoder has passes
-        raise ModelError("--best needs the general decoder, as for --model global or a --matrix")
+        raise ModelError("--best needs the general decoder, which --method general selects")
     return resolve("decoders.best:Best")(network, options)
 
 

@@ -2,15 +2,16 @@
 
 The general decoder sees only a few cells around each pixel. Two more estimates use what comes
 again further away: low rank (low_rank.py), and a copy of the network that was taught on the picture
-(teaching.py). Each round improves both from their blend so far. Held-out readings decide that
-blend, and whether another round is worth it. The constants were chosen on training photos.
+(teaching.py). Each round improves both from the blend of all estimates so far. Held-out readings
+decide that blend, and whether another round is worth it. The constants were chosen on training
+photos.
 """
 
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import count
-from typing import cast
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,33 +21,65 @@ from torch import Tensor
 from ccs_cli.decoders.base import RunOptions, silent_progress, tile_progress
 from ccs_cli.decoders.device import deterministic
 from ccs_cli.decoders.error_estimate import squared_errors
-from ccs_cli.decoders.estimator import Estimator, NetworkEstimator, in_orthonormal_rows
+from ccs_cli.decoders.estimator import (
+    Estimator,
+    NetworkEstimator,
+    has_directions,
+    in_orthonormal_rows,
+    usable_rows,
+)
 from ccs_cli.decoders.held_out import HeldOut
-from ccs_cli.decoders.low_rank import PATCH, self_similar
+from ccs_cli.decoders.low_rank import self_similar
 from ccs_cli.decoders.mrb.general import GeneralNetwork
 from ccs_cli.decoders.teaching import CROPS_PER_ROUND, TaughtCopy
+from ccs_cli.operators.arrays import Array
 from ccs_cli.operators.base import Operator
 from ccs_cli.sensing.sensor import Measurements
 
-_MAX_ROUNDS = 4
+_MAX_ROUNDS = 6
 _MIN_GAIN = 0.06  # of the held-out squared error; a round that gains less is the last
-# The weights of the general decoder, its taught copy and low rank, before any evidence. They count
-# for as much as so many held-out readings.
-_PRIOR_BLEND = np.array([0.3, 0.45, 0.25])
+_MORE_PASSES = 2  # than the default decoder makes; a taught network goes on gaining from them
+# The weights of the four `_Pictures` before any evidence. They count for as much as so many
+# held-out readings.
+_PRIOR_BLEND = np.array([0.15, 0.1, 0.45, 0.3])
 _PRIOR_WORTH = 6.0
 # The evidence for a blend is the number of held-out readings times the share of their squared
-# misses that it removes. With this much, the result is halfway from the general decoder to it.
+# misses that it removes. With this much, the result is halfway from the default picture to it.
 _EVIDENCE_BY_LUCK = 10.0
 _SUM_WEIGHT = 1e3  # of the equation that makes the weights add up to 1
 # The thresholds of low rank, in turn, as multiples of the picture's estimated RMS error.
-_THRESHOLDS = np.geomspace(0.9, 0.4, 8)
+_THRESHOLDS = np.geomspace(0.85, 0.37, 8)
 _MIN_HIDDEN = 16  # with fewer held-out readings, nothing can be judged
+_MIN_SIDE = 16  # pixels; a narrower picture has too few patches to match
 _MIN_ERROR = 0.3  # grey levels; a picture that is this near the truth is left as it is
 _TINY = 1e-6  # grey levels², so that an exact prediction causes no division by 0
 
 
-def _blend(misses: Tensor) -> list[float]:
-    """The weights of the three estimates that best cancel their `misses`, (3, readings).
+class _Pictures(NamedTuple):
+    """The estimates of one plane that are blended, each (1, H, W)."""
+
+    default: Tensor  # the general decoder's
+    negative: Tensor  # the same decoder's, by way of the scene's negative
+    taught: Tensor  # its taught copy's
+    similar: Tensor  # low rank's
+
+    def blended(self, weights: Sequence[float]) -> Tensor:
+        """Their weighted sum."""
+        return torch.stack([w * x for w, x in zip(weights, self, strict=True)]).sum(0)
+
+
+class _Lesson(NamedTuple):
+    """What the rounds found, without the held-out readings."""
+
+    network: GeneralNetwork  # the taught copy
+    weights: list[float]  # of the four pictures
+    blend: Tensor  # the pictures with those weights
+    error: float  # the blend's estimated RMS error, in grey levels
+    gain: float  # the share of the default picture's squared misses that the blend removes
+
+
+def _best_weights(misses: Tensor) -> list[float]:
+    """The weights of the four pictures that best cancel their `misses`, (4, readings).
 
     They are at least 0, and add up to 1.
     """
@@ -58,86 +91,53 @@ def _blend(misses: Tensor) -> list[float]:
     return (weights / weights.sum()).tolist()
 
 
-def _mixture(weights: Sequence[float], pictures: Sequence[Tensor]) -> Tensor:
-    return torch.stack([w * x for w, x in zip(weights, pictures, strict=True)]).sum(0)
+class _SomeRows(Operator):
+    """Another operator, of which only the rows in the mask `kept` measure anything."""
+
+    def __init__(self, inner: Operator, kept: Tensor) -> None:
+        self.inner = inner
+        self.kept = kept
+
+    def sense(self, x: Array) -> Array:
+        return self.inner.sense(x) * self.kept
+
+    def adjoint(self, y: Array) -> Array:
+        return self.inner.adjoint(y * self.kept)
 
 
-class _Refinement:
-    """The work on one plane. Pictures are (1, H, W).
+class _Estimates:
+    """Makes pictures, (1, H, W), of one plane from its `known` directions, or else from all."""
 
-    `known` is the mask of the directions that a step may use. With None, it uses all of them.
-    """
-
-    def __init__(self, general: NetworkEstimator, measured: Measurements) -> None:
-        self.general = general
+    def __init__(self, measured: Measurements, known: Tensor | None, low_precision: bool) -> None:
+        if known is not None and not has_directions(measured.operator):
+            # Its own rows were held out, so it is the other rows that are made orthonormal.
+            fewer_rows = _SomeRows(measured.operator, known)
+            measured = replace(measured, operator=fewer_rows, values=measured.values * known)
+            known = None
         self.measured = measured
-        self.held_out = HeldOut(measured, max_folds=1)
-        self.operator, self.y, sigmas = in_orthonormal_rows(measured, weighted=True)
-        self.noise = sigmas.item()
+        self.known = known
+        self.low_precision = low_precision
 
-    def decode(self, network: GeneralNetwork, known: Tensor | None, sign: int = 1) -> Tensor:
-        """The network's picture. With a `sign` of -1 it decodes the negative, with other errors."""
-        measured = replace(self.measured, values=sign * self.measured.values)
-        low_precision = self.general.low_precision
-        return sign * network.planes_from(measured, known, network.passes, low_precision)
+    def by_network(self, network: GeneralNetwork, more_passes: int = _MORE_PASSES) -> Tensor:
+        """The network's picture, after so many more passes than it makes by default."""
+        passes = network.passes + more_passes
+        return network.planes_from(self.measured, self.known, passes, self.low_precision)
 
-    def low_rank(self, start: Tensor, known: Tensor | None, error: float) -> Tensor:
+    def by_negative(self, network: GeneralNetwork) -> Tensor:
+        """The network's picture by way of the scene's negative, in which it makes other errors."""
+        negative = replace(self.measured, values=-self.measured.values)
+        return -_Estimates(negative, self.known, self.low_precision).by_network(network)
+
+    def by_low_rank(self, start: Tensor, error: float) -> Tensor:
         """The self-similar picture that ADMM reaches from `start`, whose RMS `error` is given."""
+        operator, y, sigma = in_orthonormal_rows(self.measured, weighted=True)
+        mask = usable_rows(self.measured, operator)
+        mask = mask if self.known is None else mask & self.known
 
         def correction(plane: Tensor) -> Tensor:
-            residual = self.y - self.operator.sense(plane[None])
-            return self.operator.adjoint(residual if known is None else residual * known)[0]
+            return operator.adjoint((y - operator.sense(plane[None])) * mask)[0]
 
-        return self_similar(start[0], correction, self.noise, error * _THRESHOLDS)[None]
-
-    def misses(self, pictures: Sequence[Tensor]) -> Tensor:
-        """How far each picture is from the held-out readings, (pictures, readings)."""
-        return torch.cat([self.held_out.misses(each[:, None], self.measured) for each in pictures])
-
-    def run(
-        self, default: Tensor, untaught: GeneralNetwork, report: Callable[[float], None]
-    ) -> Tensor:
-        """Improves the general decoder's `default` picture, and reports the share that is done."""
-        if self.held_out.count < _MIN_HIDDEN or min(default.shape[1:]) < 2 * PATCH:
-            return default
-        squared, _ = squared_errors(self.general, self.measured, default)
-        error = squared.mean().sqrt().item()
-        if error < _MIN_ERROR:
-            return default
-        crops_done = count(1)
-
-        def after_crop() -> None:
-            report(next(crops_done) / CROPS_PER_ROUND / (_MAX_ROUNDS + 1))
-
-        known = ~self.held_out.hidden
-        network = cast(GeneralNetwork, self.general.network)
-        _, height, width = default.shape
-        learner = TaughtCopy(untaught, self.measured, (height, width), self.general.low_precision)
-        general = (self.decode(network, known) + self.decode(network, known, -1)) / 2
-        taught = best = general
-        squared_miss = squared_at_first = self.misses([general]).square().mean().item() + _TINY
-        for _ in range(_MAX_ROUNDS):
-            similar = self.low_rank(best, known, error)
-            pictures = general, taught, similar
-            learner.learn_from(_mixture(_blend(self.misses(pictures)), pictures), after_crop)
-            taught = self.decode(learner.network, known)
-            pictures = general, taught, similar
-            weights = _blend(self.misses(pictures))
-            best = _mixture(weights, pictures)
-            squared_before = squared_miss
-            squared_miss = self.misses([best]).square().mean().item() + _TINY
-            error *= (squared_miss / squared_before) ** 0.5
-            if squared_miss > (1 - _MIN_GAIN) * squared_before:
-                break
-
-        # A small gain on few readings may be luck. Then the general decoder keeps more weight.
-        evidence = self.held_out.count * max(1 - squared_miss / squared_at_first, 0)
-        trust = evidence / (evidence + _EVIDENCE_BY_LUCK)
-        # The same three estimates once more, with no reading held out.
-        general = (default + self.decode(network, None, -1)) / 2
-        taught = self.decode(learner.network, None)
-        similar = self.low_rank((taught + best) / 2, None, error)
-        return general.lerp(_mixture(weights, [general, taught, similar]), trust)
+        return self_similar(start[0], correction, sigma.item(), error * _THRESHOLDS)[None]
 
 
 class Best(Estimator):
@@ -148,6 +148,7 @@ class Best(Estimator):
         # The copy keeps layers that can learn. Those of the decoder may run in 8-bit integers.
         self.untaught = copy.deepcopy(network).requires_grad_(False).to(self.device)
         self.general = NetworkEstimator(network, options)
+        self.network = network
         self.untaught.passes = network.passes
         self.tile = network.cpu_tile
         self.margin = network.margin
@@ -160,8 +161,6 @@ class Best(Estimator):
     def predicts(self, operator: Operator) -> bool:
         return self.general.predicts(operator)
 
-    accepts = predicts
-
     def trial(self, measured: Measurements, known: Tensor) -> Tensor:
         return self.general.trial(measured, known)
 
@@ -169,4 +168,65 @@ class Best(Estimator):
         report = tile_progress.get()
         with silent_progress(), deterministic(self.device):
             luma, *chroma = self.general.reconstruct(planes)
-            return [_Refinement(self.general, planes[0]).run(luma, self.untaught, report), *chroma]
+            return [self._improved(luma, planes[0], report), *chroma]
+
+    def _improved(
+        self, default: Tensor, measured: Measurements, report: Callable[[float], None]
+    ) -> Tensor:
+        """Improves the general decoder's picture of one plane, and reports the share done."""
+        held_out = HeldOut(measured, max_folds=1)
+        if held_out.count < _MIN_HIDDEN or min(default.shape[1:]) < _MIN_SIDE:
+            return default
+        squared, _ = squared_errors(self.general, measured, default)
+        error = squared.mean().sqrt().item()
+        if error < _MIN_ERROR:
+            return default
+        lesson = self._learn(measured, held_out, error, report)
+
+        # The same estimates once more, with no reading held out.
+        estimates = _Estimates(measured, None, self.low_precision)
+        taught = estimates.by_network(lesson.network)
+        similar = estimates.by_low_rank((taught + lesson.blend) / 2, lesson.error)
+        pictures = _Pictures(default, estimates.by_negative(self.network), taught, similar)
+        # A small gain on few readings may be luck. Then the default picture keeps more weight.
+        evidence = held_out.count * max(lesson.gain, 0)
+        trust = evidence / (evidence + _EVIDENCE_BY_LUCK)
+        return default.lerp(pictures.blended(lesson.weights), trust)
+
+    def _learn(
+        self,
+        measured: Measurements,
+        held_out: HeldOut,
+        first_error: float,
+        report: Callable[[float], None],
+    ) -> _Lesson:
+        """Runs the rounds without the held-out readings. The default has the RMS `first_error`."""
+        crops_done = count(1)
+
+        def after_crop() -> None:
+            # The work before and after the rounds is about that of one more.
+            report(next(crops_done) / CROPS_PER_ROUND / (_MAX_ROUNDS + 1))
+
+        def misses(pictures: Sequence[Tensor]) -> Tensor:
+            return torch.cat([held_out.misses(each[:, None], measured) for each in pictures])
+
+        estimates = _Estimates(measured, ~held_out.hidden, self.low_precision)
+        default = estimates.by_network(self.network, more_passes=0)
+        pictures = _Pictures(default, estimates.by_negative(self.network), default, default)
+        _, height, width = default.shape
+        learner = TaughtCopy(self.untaught, measured, (height, width), self.low_precision)
+        first_squared_miss = misses([default]).square().mean() + _TINY
+        blend, error = default, first_error
+        share_left = 1.0  # of the default picture's squared misses
+        for _ in range(_MAX_ROUNDS):
+            pictures = pictures._replace(similar=estimates.by_low_rank(blend, error))
+            learner.learn_from(pictures.blended(_best_weights(misses(pictures))), after_crop)
+            pictures = pictures._replace(taught=estimates.by_network(learner.network))
+            weights = _best_weights(misses(pictures))
+            blend = pictures.blended(weights)
+            share_before = share_left
+            share_left = ((misses([blend]).square().mean() + _TINY) / first_squared_miss).item()
+            error = first_error * share_left**0.5
+            if share_left > (1 - _MIN_GAIN) * share_before:
+                break
+        return _Lesson(learner.network, weights, blend, error, gain=1 - share_left)

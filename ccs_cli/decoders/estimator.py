@@ -65,6 +65,15 @@ def in_orthonormal_rows(measured: Measurements, weighted: bool) -> tuple[Operato
     return operator, combine(measured.values), sigmas / (mean_sigma or 1) * usual_sigma
 
 
+def usable_rows(measured: Measurements, orthonormal: Operator) -> Tensor:
+    """A mask on the rows of `in_orthonormal_rows`, which is false where they tell nothing."""
+    mask = measured.taken & measured.whole
+    # Making rows orthonormal combines the measurements of each cell. A mask of whole cells still
+    # fits after that, but a mask of single measurements does not.
+    fits = measured.operator.orthonormal or (orthonormal.on_grid and mask.shape[1] == 1)
+    return mask if fits else mask.new_ones(1)
+
+
 def has_directions(operator: Operator) -> bool:
     """Says whether the operator can list its directions, so that some can be held out.
 

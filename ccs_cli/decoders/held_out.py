@@ -70,7 +70,8 @@ class HeldOut:
         # A direction that the patterns hardly measure has been shortened, and holds mostly noise.
         is_usable = of_white > _MIN_SQUARED_LENGTH
         self.measured_cells = is_usable.any(0)  # (h, w)
-        is_usable &= measured.whole[0]  # a cell at a tile's edge may see pixels outside it
+        # Adaptive sensing skips rows, and a cell at a tile's edge may see pixels outside it.
+        is_usable &= measured.taken[0] & measured.whole[0]
         coarseness = of_photos / of_white  # photos have more power in coarser detail
         is_fine = is_usable & (coarseness <= coarseness[is_usable].median())
 

@@ -15,12 +15,12 @@ from torch import Tensor
 
 from ccs_cli.images.planes import Span, tiles
 
-PATCH = 8  # pixels a side
-_STRIDE = 6  # pixels between the reference patches, each of which gets a group
+PATCH = 6  # pixels a side
+_STRIDE = 5  # pixels between the reference patches, each of which gets a group
 # Where the grid of reference patches starts in each round, down and across. Rounds that follow
 # each other have unlike grids, so that their errors differ.
-_OFFSETS = (1, 0), (4, 1), (1, 2), (4, 3), (1, 4), (4, 5), (2, 1), (5, 2), (2, 3), (5, 4)
-_GROUP = 32  # patches
+_OFFSETS = (1, 0), (3, 1), (0, 2), (2, 3), (4, 4), (1, 2), (3, 3), (0, 4), (2, 0), (4, 1)
+_GROUP = 24  # patches
 _REACH = 24  # pixels: how far from its reference a patch is sought, at least
 _REFERENCES_ACROSS = 8  # a square of so many reference patches a side is matched in one product
 _MEAN_IGNORED = 0.9  # the share of a patch's mean that does not count in matching

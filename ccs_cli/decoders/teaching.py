@@ -23,7 +23,8 @@ from ccs_cli.sensing.sensor import Measurements
 _CROP = 128  # pixels: about the side of a crop. The time of a round does not grow with the picture
 _MARGIN = 8  # pixels by which a crop may pass the picture's edge, so that even a small one shifts
 CROPS_PER_ROUND = 14
-_LEARNING_RATE = 4e-4  # Adam's, at its peak
+_LEARNING_RATE = 5e-4  # Adam's, at its peak
+_BETAS = 0.6, 0.999  # Adam's. With so few steps, a short momentum learns faster
 _WARM_UP_CROPS = 2  # over which that rate rises
 _FIRST_BLOCK = 2  # the MRBs before this one do not learn, which saves a fifth of the time
 
@@ -63,7 +64,8 @@ class TaughtCopy:
         with torch.inference_mode(False):
             self.network = copy.deepcopy(network)
             taught = self.network.decoder.blocks[_FIRST_BLOCK:]
-            self.optimiser = torch.optim.Adam(taught.requires_grad_().parameters(), fused=True)
+            parameters = taught.requires_grad_().parameters()
+            self.optimiser = torch.optim.Adam(parameters, betas=_BETAS, fused=True)
 
     def _crop(self, framed: Tensor) -> Tensor:
         """A random crop, (1, height, width)."""

@@ -48,6 +48,7 @@ def reconstruct(
     *,
     noise: Noise = None,
     passes: int | None = None,
+    best: bool = False,
     device: str = "auto",
     **options: Any,
 ) -> np.ndarray:
@@ -76,12 +77,12 @@ def reconstruct(
                 raise OptionError(f"an operator this large takes {allowed}")
             from ccs_cli.lab.matrix_free import scenes_of
 
-            run = RunOptions(device, passes=passes)
+            run = RunOptions(device, passes=passes, best=best)
             return _stacked(scenes_of(foreign, frames, noise, run))  # type: ignore[arg-type]
         y, operator = frames.T, foreign.patterns()
     elif isinstance(y, np.ndarray) and y.ndim == 1:
         y, operator = _so_far(y, operator, shape, options.get("pairs", False))
-    decoder = Decoder(matrix=operator, passes=passes, device=device)
+    decoder = Decoder(matrix=operator, passes=passes, best=best, device=device)
     encoded = import_measurements(y, operator, shape, noise=noise, **options)
     return _stacked([picture.pixels for picture in decoder.batch([encoded])[0]])
 

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from ccs_cli.decoders.base import tile_progress
-from ccs_cli.decoders.estimator import Network, in_orthonormal_rows, part_of
+from ccs_cli.decoders.estimator import Network, in_orthonormal_rows, part_of, usable_rows
 from ccs_cli.decoders.mrb.adaptive import AdaptiveChroma, LatticeBuffers
 from ccs_cli.decoders.mrb.colour import FLAT_TOLERANCE
 from ccs_cli.decoders.mrb.general_pass import Pass, Problem, Project
@@ -222,11 +222,7 @@ class GeneralNetwork(Network):
             _check_adjoint(operator, y)
         orthogonal, y, sigmas = in_orthonormal_rows(measured, weighted=True)
         noise = sigmas.clamp(max=MOST_NOISE).view(-1, 1, 1, 1)
-        # Making rows orthogonal combines the measurements of each cell. A mask of whole cells
-        # still fits after that, but a mask of single measurements does not.
-        mask = measured.taken & measured.whole
-        if not (operator.orthonormal or (orthogonal.on_grid and mask.shape[1] == 1)):
-            mask = mask.new_ones(1)
+        mask = usable_rows(measured, orthogonal)
         mask = mask if known is None else mask & known
         return self.problem_from_measurements(y, orthogonal, noise, mask)
 
