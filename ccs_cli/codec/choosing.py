@@ -83,11 +83,12 @@ def choose_settings(
     reconstructor: Reconstructor,
     rival: Callable[[], Reconstructor] | None,
     is_noise_stated: bool,
+    fast: bool,
 ) -> Settings:
     """Chooses once for all frames of an imported file, on the one with the most energy.
 
     `rival` loads the RIVAL, which may replace the `reconstructor`. `is_noise_stated` is true if the
-    pages hold a noise that was given at decoding.
+    pages hold a noise that was given at decoding. With `fast`, no other range is tried.
     """
     readings = pages[0].header.readings
     if not (readings and reconstructor.predicts(sensor.operator_of(pages[0].header, 0))):
@@ -95,7 +96,7 @@ def choose_settings(
     knowledge = NoiseKnowledge.STATED
     if readings.is_estimate and not is_noise_stated:
         knowledge = NoiseKnowledge.MEASURED if readings.is_measured else NoiseKnowledge.GUESSED
-    may_rescale = readings.origin == Origin.IMPORTED
+    may_rescale = readings.origin == Origin.IMPORTED and not fast
     if knowledge is NoiseKnowledge.STATED and not (may_rescale or rival):
         return Settings(reconstructor)
 

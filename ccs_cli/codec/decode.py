@@ -263,8 +263,9 @@ class Decoder:
             has_rival = whole.headers[0].matrix and not names_decoder
             rival = partial(load_reconstructor, RIVAL, options) if has_rival else None
             pages = [self._with_stated_noise(page) for page in whole.pages]
+            is_noise_stated = self.noise is not None
             self._settings_by_file[whole] = choose_settings(
-                pages, sensor, reconstructor, rival, is_noise_stated=self.noise is not None
+                pages, sensor, reconstructor, rival, is_noise_stated, options.fast
             )
         return self._settings_by_file[whole]
 

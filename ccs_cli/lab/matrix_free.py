@@ -57,7 +57,7 @@ class _ByRows:
     """Makes a decoder's trials for `choose` where rows are not orthogonal, by leaving rows out."""
 
     def __init__(self, options: RunOptions) -> None:
-        one_pass = options._replace(passes=1)
+        one_pass = options._replace(passes=1, best=False)
         self.decoder = cast(Estimator, load_reconstructor(GENERAL_METHOD, one_pass))
         self.device, self.running = self.decoder.device, self.decoder.running
 

@@ -47,6 +47,7 @@ def reconstruct(
     shape: Sequence[int] | None = None,
     *,
     noise: Noise = None,
+    fast: bool = False,
     passes: int | None = None,
     best: bool = False,
     device: str = "auto",
@@ -58,7 +59,8 @@ def reconstruct(
     function. It may also be a SciPy `LinearOperator` or sparse matrix on the flattened scene, or an
     object with deepinv's `A` and `A_adjoint`, for which y is a batch.
 
-    For a preview, a vector y may hold only the first readings of patterns that cover the `shape`.
+    `fast`, `passes`, `best` and `device` are those of `Decoder`. For a preview, a vector y may hold
+    only the first readings of patterns that cover the `shape`.
     """
     shape = scene_of(operator) if shape is None else shape
     if is_foreign(operator):
@@ -77,12 +79,12 @@ def reconstruct(
                 raise OptionError(f"an operator this large takes {allowed}")
             from ccs_cli.lab.matrix_free import scenes_of
 
-            run = RunOptions(device, passes=passes, best=best)
+            run = RunOptions(device, fast=fast, passes=passes, best=best)
             return _stacked(scenes_of(foreign, frames, noise, run))  # type: ignore[arg-type]
         y, operator = frames.T, foreign.patterns()
     elif isinstance(y, np.ndarray) and y.ndim == 1:
         y, operator = _so_far(y, operator, shape, options.get("pairs", False))
-    decoder = Decoder(matrix=operator, passes=passes, best=best, device=device)
+    decoder = Decoder(matrix=operator, fast=fast, passes=passes, best=best, device=device)
     encoded = import_measurements(y, operator, shape, noise=noise, **options)
     return _stacked([picture.pixels for picture in decoder.batch([encoded])[0]])
 

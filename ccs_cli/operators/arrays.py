@@ -11,6 +11,8 @@ import numpy as np
 Array = Any  # a numpy array or a torch tensor
 Sides = tuple[int, int]  # height and width
 
+# A call of oneDNN takes long to start, so it gets no product of fewer vectors than this.
+_MIN_ONEDNN_VECTORS = 64
 # The torch copies of numpy constants. Each is dropped when its numpy array is.
 _tensors: dict[tuple, Array] = {}
 
@@ -134,8 +136,10 @@ def _suits_onednn(x: Array) -> bool:
 def times(x: Array, matrix: Array) -> Array:
     """Multiplies (..., k) by a constant (k, m) in one large product, not many small ones."""
     # torch's own product is MKL's, which has half the speed of oneDNN's on AMD's CPUs.
-    multiply = _onednn_product if _suits_onednn(x) else matmul
-    product = multiply(x.reshape(-1, x.shape[-1]), like(matrix, x))
+    vectors = x.reshape(-1, x.shape[-1])
+    is_large = len(vectors) >= _MIN_ONEDNN_VECTORS
+    multiply = _onednn_product if is_large and _suits_onednn(x) else matmul
+    product = multiply(vectors, like(matrix, x))
     return product.reshape(*x.shape[:-1], matrix.shape[1])
 
 
