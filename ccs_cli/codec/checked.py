@@ -29,7 +29,7 @@ class Checked(NamedTuple):
     estimated_error: float  # RMS, in the units of the picture's samples
     estimated_psnr: float  # dB
     error_map: np.ndarray  # float32 (height, width): the RMS error to expect in each pixel
-    is_rough: bool  # whether the patterns never look at fine detail, so that it may be far off
+    is_rough: bool  # whether the readings tell little about fine detail, so that it may be far off
 
 
 def _variance(output: PageOutput) -> np.ndarray:
@@ -67,7 +67,7 @@ def summarise(pages: Sequence[Checked]) -> tuple[str, dict[str, float | bool | N
         return "nothing here was measured", {"estimated_error": None, "estimated_psnr": None}
     words = f"estimated error {error:.2g} RMS, or {psnr:.0f} dB"
     if is_rough:
-        words += " (rough: these patterns never look at fine detail)"
+        words += " (rough: the readings tell little about fine detail)"
     return words, {"estimated_error": error, "estimated_psnr": psnr, "estimate_is_rough": is_rough}
 
 

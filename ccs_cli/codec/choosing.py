@@ -91,7 +91,7 @@ def choose_settings(
     pages hold a noise that was given at decoding. With `fast`, no other range is tried.
     """
     readings = pages[0].header.readings
-    if not (readings and reconstructor.predicts(sensor.operator_of(pages[0].header, 0))):
+    if not (readings and reconstructor.predicts):
         return Settings(reconstructor)
     knowledge = NoiseKnowledge.STATED
     if readings.is_estimate and not is_noise_stated:

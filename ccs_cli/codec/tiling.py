@@ -39,7 +39,7 @@ class ErrorOutput:
     """What receives the estimate of a page's error."""
 
     squared: np.ndarray  # (height, width): the expected squared error of luma, in grey levels²
-    is_rough: bool = False  # whether the page's patterns never look at fine detail
+    is_rough: bool = False  # whether the page's readings tell little about fine detail
 
 
 class PageOutput(NamedTuple):

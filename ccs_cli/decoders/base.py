@@ -62,6 +62,7 @@ class Reconstructor(ABC):
     is_linear = False  # whether it gives only the initial reconstruction, which takes little time
     tile = 512  # pixels: the longest side of a tile
     margin = 32  # pixels decoded around a tile, so that it comes out as in the whole image
+    predicts = False  # whether it can predict held-out readings, and so be tried on them
     batches = False  # whether small tiles are quicker when they run as one batch
     # Whether a batch may hold tiles of different files. That can change a picture's last bits.
     mixes_files = False
@@ -69,10 +70,6 @@ class Reconstructor(ABC):
     def accepts(self, operator: Operator) -> bool:
         """Says whether it can decode the measurements of `operator`."""
         return True
-
-    def predicts(self, operator: Operator) -> bool:
-        """Says whether it can predict held-out readings of `operator`, and so be tried on them."""
-        return False
 
     @abstractmethod
     def levels(

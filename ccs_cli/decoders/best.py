@@ -21,22 +21,14 @@ from torch import Tensor
 from ccs_cli.decoders.base import RunOptions, silent_progress, tile_progress
 from ccs_cli.decoders.device import deterministic
 from ccs_cli.decoders.error_estimate import squared_errors
-from ccs_cli.decoders.estimator import (
-    Estimator,
-    NetworkEstimator,
-    has_directions,
-    in_orthonormal_rows,
-    usable_rows,
-)
+from ccs_cli.decoders.estimator import Estimator, NetworkEstimator, known_rows
 from ccs_cli.decoders.held_out import HeldOut
 from ccs_cli.decoders.low_rank import self_similar
 from ccs_cli.decoders.mrb.general import GeneralNetwork
 from ccs_cli.decoders.teaching import CROPS_PER_ROUND, TaughtCopy
-from ccs_cli.operators.arrays import Array
-from ccs_cli.operators.base import Operator
 from ccs_cli.sensing.sensor import Measurements
 
-_MAX_ROUNDS = 6
+MAX_ROUNDS = 6
 _MIN_GAIN = 0.06  # of the held-out squared error; a round that gains less is the last
 _MORE_PASSES = 2  # than the default decoder makes; a taught network goes on gaining from them
 # The weights of the four `_Pictures` before any evidence. They count for as much as so many
@@ -51,7 +43,7 @@ _SUM_WEIGHT = 1e3  # of the equation that makes the weights add up to 1
 _THRESHOLDS = np.geomspace(0.85, 0.37, 8)
 _MIN_HIDDEN = 16  # with fewer held-out readings, nothing can be judged
 _MIN_SIDE = 16  # pixels; a narrower picture has too few patches to match
-_MIN_ERROR = 0.3  # grey levels; a picture that is this near the truth is left as it is
+_MIN_ERROR = 0.3  # grey levels; a picture that is this near the truth gets no further round
 _TINY = 1e-6  # grey levels², so that an exact prediction causes no division by 0
 
 
@@ -91,32 +83,12 @@ def _best_weights(misses: Tensor) -> list[float]:
     return (weights / weights.sum()).tolist()
 
 
-class _SomeRows(Operator):
-    """Another operator, of which only the rows in the mask `kept` measure anything."""
+class _Estimates(NamedTuple):
+    """Makes pictures of one plane, each (1, H, W)."""
 
-    def __init__(self, inner: Operator, kept: Tensor) -> None:
-        self.inner = inner
-        self.kept = kept
-
-    def sense(self, x: Array) -> Array:
-        return self.inner.sense(x) * self.kept
-
-    def adjoint(self, y: Array) -> Array:
-        return self.inner.adjoint(y * self.kept)
-
-
-class _Estimates:
-    """Makes pictures, (1, H, W), of one plane from its `known` directions, or else from all."""
-
-    def __init__(self, measured: Measurements, known: Tensor | None, low_precision: bool) -> None:
-        if known is not None and not has_directions(measured.operator):
-            # Its own rows were held out, so it is the other rows that are made orthonormal.
-            fewer_rows = _SomeRows(measured.operator, known)
-            measured = replace(measured, operator=fewer_rows, values=measured.values * known)
-            known = None
-        self.measured = measured
-        self.known = known
-        self.low_precision = low_precision
+    measured: Measurements
+    known: Tensor | None  # the mask of the directions that it may use; None for all of them
+    low_precision: bool
 
     def by_network(self, network: GeneralNetwork, more_passes: int = _MORE_PASSES) -> Tensor:
         """The network's picture, after so many more passes than it makes by default."""
@@ -126,13 +98,11 @@ class _Estimates:
     def by_negative(self, network: GeneralNetwork) -> Tensor:
         """The network's picture by way of the scene's negative, in which it makes other errors."""
         negative = replace(self.measured, values=-self.measured.values)
-        return -_Estimates(negative, self.known, self.low_precision).by_network(network)
+        return -self._replace(measured=negative).by_network(network)
 
     def by_low_rank(self, start: Tensor, error: float) -> Tensor:
         """The self-similar picture that ADMM reaches from `start`, whose RMS `error` is given."""
-        operator, y, sigma = in_orthonormal_rows(self.measured, weighted=True)
-        mask = usable_rows(self.measured, operator)
-        mask = mask if self.known is None else mask & self.known
+        operator, y, sigma, mask = known_rows(self.measured, self.known)
 
         def correction(plane: Tensor) -> Tensor:
             return operator.adjoint((y - operator.sense(plane[None])) * mask)[0]
@@ -142,6 +112,8 @@ class _Estimates:
 
 class Best(Estimator):
     """Decodes as the general decoder does, and then improves the luma."""
+
+    predicts = True
 
     def __init__(self, network: GeneralNetwork, options: RunOptions) -> None:
         super().__init__(options)
@@ -157,9 +129,6 @@ class Best(Estimator):
     def stand_in_decoder(self) -> Estimator:
         """A stand-in is four copies of one picture, which would be far too easy to learn."""
         return self.general
-
-    def predicts(self, operator: Operator) -> bool:
-        return self.general.predicts(operator)
 
     def trial(self, measured: Measurements, known: Tensor) -> Tensor:
         return self.general.trial(measured, known)
@@ -205,7 +174,7 @@ class Best(Estimator):
 
         def after_crop() -> None:
             # The work before and after the rounds is about that of one more.
-            report(next(crops_done) / CROPS_PER_ROUND / (_MAX_ROUNDS + 1))
+            report(next(crops_done) / CROPS_PER_ROUND / (MAX_ROUNDS + 1))
 
         def misses(pictures: Sequence[Tensor]) -> Tensor:
             return torch.cat([held_out.misses(each[:, None], measured) for each in pictures])
@@ -218,7 +187,7 @@ class Best(Estimator):
         first_squared_miss = misses([default]).square().mean() + _TINY
         blend, error = default, first_error
         share_left = 1.0  # of the default picture's squared misses
-        for _ in range(_MAX_ROUNDS):
+        for _ in range(MAX_ROUNDS):
             pictures = pictures._replace(similar=estimates.by_low_rank(blend, error))
             learner.learn_from(pictures.blended(_best_weights(misses(pictures))), after_crop)
             pictures = pictures._replace(taught=estimates.by_network(learner.network))
@@ -227,6 +196,6 @@ class Best(Estimator):
             share_before = share_left
             share_left = ((misses([blend]).square().mean() + _TINY) / first_squared_miss).item()
             error = first_error * share_left**0.5
-            if share_left > (1 - _MIN_GAIN) * share_before:
+            if share_left > (1 - _MIN_GAIN) * share_before or error < _MIN_ERROR:
                 break
         return _Lesson(learner.network, weights, blend, error, gain=1 - share_left)

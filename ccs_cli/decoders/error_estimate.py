@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ccs_cli.decoders.base import silent_progress
-from ccs_cli.decoders.estimator import Estimator, has_directions, part_of
+from ccs_cli.decoders.estimator import Estimator, part_of
 from ccs_cli.decoders.held_out import HeldOut, random_scenes, seeded_generator
 from ccs_cli.operators.arrays import padded
 from ccs_cli.operators.base import Operator
@@ -45,7 +45,7 @@ class TileErrors(NamedTuple):
     """The estimate for a batch of n tiles."""
 
     squared: np.ndarray  # (n, H, W): the expected squared error of each pixel, in grey levels²
-    is_rough: bool  # whether the patterns never look at fine detail, and so cannot miss it
+    is_rough: bool  # whether the patterns never look at fine detail, or too few can be held out
 
 
 def stand_ins(pictures: Tensor) -> Tensor:
@@ -76,7 +76,7 @@ def _is_rough(operator: Operator, planes: Tensor) -> bool:
     """Whether the operator measures coarse detail and stops, so that no reading shows the rest."""
     if operator.mixes_bands:
         return False
-    if not has_directions(operator):  # a network's own operator, which learnt what is coarse
+    if not operator.has_directions:  # a network's own operator, which learnt what is coarse
         return True
     rows = operator.orthonormalised(noise=0.0).operator
     seen = rows.adjoint(rows.sense(random_scenes(planes, spectrum=1.0)))

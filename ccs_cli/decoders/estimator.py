@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -65,26 +66,35 @@ def in_orthonormal_rows(measured: Measurements, weighted: bool) -> tuple[Operato
     return operator, combine(measured.values), sigmas / (mean_sigma or 1) * usual_sigma
 
 
-def usable_rows(measured: Measurements, orthonormal: Operator) -> Tensor:
-    """A mask on the rows of `in_orthonormal_rows`, which is false where they tell nothing."""
+class KnownRows(NamedTuple):
+    """A batch of planes in orthonormal rows, as `in_orthonormal_rows` gives it with weights."""
+
+    operator: Operator
+    y: Tensor
+    sigmas: Tensor
+    mask: Tensor  # false for measurements that were held out, or that tell nothing
+
+
+def known_rows(measured: Measurements, known: Tensor | None) -> KnownRows:
+    """What a decoder may use, if only the `known` directions are given; None gives it all.
+
+    If the operator has no directions, `known` is a mask of its own rows, and for one plane.
+    """
+    if known is not None and not measured.operator.has_directions:
+        fewer = measured.operator.keeping(known)
+        return known_rows(replace(measured, operator=fewer, values=measured.values * known), None)
+    operator, y, sigmas = in_orthonormal_rows(measured, weighted=True)
     mask = measured.taken & measured.whole
     # Making rows orthonormal combines the measurements of each cell. A mask of whole cells still
     # fits after that, but a mask of single measurements does not.
-    fits = measured.operator.orthonormal or (orthonormal.on_grid and mask.shape[1] == 1)
-    return mask if fits else mask.new_ones(1)
-
-
-def has_directions(operator: Operator) -> bool:
-    """Says whether the operator can list its directions, so that some can be held out.
-
-    Any other operator is made orthonormal only as a whole, by a `RowSpace`.
-    """
-    return operator.orthonormal or operator.senses_cells_apart
+    if not (measured.operator.orthonormal or (operator.on_grid and mask.shape[1] == 1)):
+        mask = mask.new_ones(1)
+    return KnownRows(operator, y, sigmas, mask if known is None else mask & known)
 
 
 def directions_of(measured: Measurements, noise: float) -> Orthonormalised:
     """The rows in which measurements are held out: orthogonal ones, or else the operator's own."""
-    if not has_directions(measured.operator):
+    if not measured.operator.has_directions:
         return Orthonormalised(measured.operator, lambda y: y, noise)
     return _orthonormalised(measured.operator, noise, True)
 
@@ -233,6 +243,7 @@ class NetworkEstimator(Estimator):
         self.tile = network.cpu_tile
         self.margin = margin
         self.batches = network.batches
+        self.predicts = bool(network.passes)
         if self.device.type == "cpu":
             network.tune_for_cpu()
         if self.device.type == "cuda":
@@ -241,11 +252,8 @@ class NetworkEstimator(Estimator):
             pixels = _GPU_MEMORY_SHARE * free_bytes / network.bytes_per_pixel
             self.tile = int(np.clip(pixels**0.5, _MIN_GPU_TILE, _MAX_GPU_TILE))
 
-    def predicts(self, operator: Operator) -> bool:
-        return bool(self.network.passes) and has_directions(operator)
-
     def trial(self, measured: Measurements, known: Tensor) -> Tensor:
-        if not self.predicts(measured.operator):
+        if not self.predicts:
             return super().trial(measured, known)
         return self.network.trial(measured, known, self.low_precision)
 

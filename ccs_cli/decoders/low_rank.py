@@ -25,6 +25,8 @@ _REACH = 24  # pixels: how far from its reference a patch is sought, at least
 _REFERENCES_ACROSS = 8  # a square of so many reference patches a side is matched in one product
 _MEAN_IGNORED = 0.9  # the share of a patch's mean that does not count in matching
 _SHARPENINGS = 3  # steps of P → 3P² − 2P³, which moves eigenvalues towards 0 and 1
+# float32 cannot tell a squared singular value from 0 below this share of its group's energy.
+_RESOLUTION = 1e-5
 _ITERATIONS = 3  # of ADMM, for each set of groups
 _AVERAGED = 3  # the results with the last so many sets of groups are averaged
 _TILE = 320  # pixels: the longest side of a part that is filtered at one time, which bounds memory
@@ -84,7 +86,8 @@ class _TileFilter:
         size = self.members.shape[1]
         # The largest singular value of a group that holds only noise, with the threshold as sigma.
         of_noise = threshold * (PATCH + size**0.5)
-        gram = groups @ groups.mT / of_noise**2
+        energies = groups.square().sum((1, 2), keepdim=True)
+        gram = groups @ groups.mT / (_RESOLUTION * energies).clamp(min=of_noise**2)
         # The Wiener filter, sharpened, is nearly the projection, and needs no eigenvectors.
         identity = torch.eye(size, device=plane.device)
         projection = identity - torch.linalg.inv(gram + identity)

@@ -4,24 +4,19 @@ No file is made. This goes from readings to grey levels, chooses as decoding doe
 """
 
 import math
-from copy import copy
-from dataclasses import replace
 from typing import cast
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from ccs_cli.codec.models import load_reconstructor
 from ccs_cli.codec.table import GENERAL_METHOD
 from ccs_cli.decoders.base import NoiseKnowledge, RunOptions
 from ccs_cli.decoders.choice import choose
-from ccs_cli.decoders.estimator import Estimator, part_of
+from ccs_cli.decoders.estimator import Estimator
 from ccs_cli.images.planes import MID_GREY
 from ccs_cli.lab.arranging import Places
 from ccs_cli.lab.rig import OperatorRig
 from ccs_cli.lab.storing import linear_scenes, working_ranges
-from ccs_cli.operators.arrays import as_numpy
 from ccs_cli.operators.foreign import Foreign
 from ccs_cli.sensing.sensor import Measurements
 
@@ -53,28 +48,6 @@ def _with_weak_mean(operator: Foreign, frames: np.ndarray) -> tuple[Foreign, np.
     return Foreign(forward, backward, operator.shape, is_batch=False), weakened(frames)
 
 
-class _ByRows:
-    """Makes a decoder's trials for `choose` where rows are not orthogonal, by leaving rows out."""
-
-    def __init__(self, options: RunOptions) -> None:
-        one_pass = options._replace(passes=1, best=False)
-        self.decoder = cast(Estimator, load_reconstructor(GENERAL_METHOD, one_pass))
-        self.device, self.running = self.decoder.device, self.decoder.running
-
-    def trial(self, measured: Measurements, known: Tensor) -> Tensor:
-        planes = (part_of(measured, slice(index, index + 1)) for index in range(len(known)))
-        return torch.cat(list(map(self._from_rows, planes, known)))
-
-    def _from_rows(self, plane: Measurements, known: Tensor) -> Tensor:
-        """Decodes one plane from only the `known` rows of its operator."""
-        whole, mask = cast(Foreign, plane.operator), as_numpy(known).ravel()
-        maps = (lambda x: mask * whole.measure(x)), (lambda y: whole.spread(mask * y))
-        fewer = Foreign(*maps, whole.shape, is_batch=False)  # it drops the rows that give 0
-        values, noise = plane.values[:, known.flatten()] / fewer.length, plane.noise / fewer.length
-        fewer_measured = replace(plane, operator=fewer, values=values, noise=noise)
-        return self.decoder.reconstruct([fewer_measured])[0]
-
-
 def _measured(operator: Foreign, values: np.ndarray, sigma: float) -> Measurements:
     """One plane's unrounded measurements, in grey levels."""
     noise = np.full((1, 1, 1, 1), sigma, np.float32)
@@ -83,11 +56,9 @@ def _measured(operator: Foreign, values: np.ndarray, sigma: float) -> Measuremen
 
 def _chosen_noise(operator: Foreign, values: np.ndarray, options: RunOptions) -> float:
     """The sigma, in grey levels, under which one plane's held-out readings are predicted best."""
+    if not operator.orthonormal:  # then each use of it solves a system, so trials make one pass
+        options = options._replace(passes=1)
     decoder = cast(Estimator, load_reconstructor(GENERAL_METHOD, options))
-    if not operator.orthonormal:
-        operator = copy(operator)
-        operator.senses_cells_apart = False  # so that its own rows are held out
-        decoder = cast(Estimator, _ByRows(options))
     plane = _measured(operator, values, 0)
     return choose(plane, decoder, None, NoiseKnowledge.GUESSED, may_rescale=False).noise
 

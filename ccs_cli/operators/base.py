@@ -73,6 +73,18 @@ class Operator(ABC):
     def adjoint(self, y: Array) -> Array:
         """Φᵀy: (..., rows, h, w) to (..., H, W)."""
 
+    @property
+    def has_directions(self) -> bool:
+        """Whether `orthonormalised` gives a list of rows, so that some of those can be held out.
+
+        Any other operator is made orthonormal only as a whole, by a `RowSpace`.
+        """
+        return self.orthonormal or self.senses_cells_apart
+
+    def keeping(self, rows: Array) -> "Operator":
+        """The operator in which only the rows in that mask measure anything. The others give 0."""
+        return _SomeRows(self, rows)
+
     def initial(self, y: Array) -> Array:
         """The initial reconstruction of a batch of planes, in centred grey levels."""
         return self.adjoint(y)
@@ -139,6 +151,20 @@ class Operator(ABC):
             has_converged=lambda rest: abs(excess_of(rest)).max() < _TOLERANCE,
             back_project=lambda rest: self.adjoint(excess_of(rest)),
         ).x
+
+
+class _SomeRows(Operator):
+    """What `Operator.keeping` returns."""
+
+    def __init__(self, inner: Operator, kept: Array) -> None:
+        self.inner = inner
+        self.kept = kept
+
+    def sense(self, x: Array) -> Array:
+        return self.inner.sense(x) * self.kept
+
+    def adjoint(self, y: Array) -> Array:
+        return self.inner.adjoint(y * self.kept)
 
 
 class RowSpace(Operator):

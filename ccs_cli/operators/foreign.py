@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from copy import copy
 from typing import Any
 
 import numpy as np
@@ -103,6 +104,7 @@ class Foreign(CellOperator):
         if not self._live.any():
             raise FormatError("the operator gives only zeros or NaN, so it measures nothing")
         super().__init__(int(self._live.sum()), shape, WHOLE_SCENE)
+        self._kept = np.ones(self.rows, bool)  # the rows that are not held out
         self.length = float(np.sqrt(np.mean(self._real(outputs)[:, self._live] ** 2)))
 
         # The dot-product test: <Φx, z> must equal <x, Φᵀz>.
@@ -150,12 +152,15 @@ class Foreign(CellOperator):
         return like(results, vectors).reshape(*vectors.shape[:-1], -1)
 
     def measure(self, cells: Array) -> Array:
-        return self._on_each(lambda x: self._real(np.ravel(self._forward(x)))[self._live], cells)
+        def forward(scene: np.ndarray) -> np.ndarray:
+            return self._real(np.ravel(self._forward(scene)))[self._live] * self._kept
+
+        return self._on_each(forward, cells)
 
     def spread(self, y: Array) -> Array:
         def backward(values: np.ndarray) -> np.ndarray:
             real = np.zeros(len(self._live))
-            real[self._live] = values
+            real[self._live] = values * self._kept
             outputs = [1, 1j] @ real.reshape(2, -1) if self._is_complex else real
             return np.ravel(self._backward(outputs)).real
 
@@ -165,6 +170,15 @@ class Foreign(CellOperator):
         """Each row as a picture, in the user's units."""
         unit_rows = self.spread(np.eye(self.rows, dtype=np.float32))
         return self.length * unit_rows.reshape(-1, *self.shape)
+
+    @property
+    def has_directions(self) -> bool:
+        return self.orthonormal
+
+    def keeping(self, rows: Array) -> "Foreign":
+        fewer = copy(self)
+        fewer._kept = as_numpy(rows).ravel()
+        return fewer
 
     def least_squares(self, y: Array, ridge: float) -> Array:
         """(ΦᵀΦ + `ridge`)⁻¹Φᵀy."""

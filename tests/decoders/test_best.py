@@ -2,11 +2,13 @@
 
 import numpy as np
 import pytest
+import scipy.sparse
 import torch
 from conftest import psnr
 from PIL import Image, ImageDraw, ImageFont
 
 import ccs_cli
+from ccs_cli.decoders import best as best_decoder
 from ccs_cli.decoders import teaching
 from ccs_cli.decoders.low_rank import low_rank_filter
 
@@ -14,6 +16,7 @@ from ccs_cli.decoders.low_rank import low_rank_filter
 @pytest.fixture(autouse=True)
 def short_lessons(monkeypatch):
     monkeypatch.setattr(teaching, "CROPS_PER_ROUND", 1)
+    monkeypatch.setattr(best_decoder, "MAX_ROUNDS", 2)
 
 
 def page(side):
@@ -63,6 +66,26 @@ def test_it_takes_noisy_readings_of_blocks():
     assert psnr(best, text, 1) > psnr(usual, text, 1)
 
 
+@pytest.mark.parametrize("model", ["multirate", "adaptive"])
+def test_it_takes_the_operators_of_other_models(model):
+    """The rows of `multirate` are not orthogonal, and `adaptive` leaves some out in each cell."""
+    text = page(64)
+    encoded = ccs_cli.encode(text, 0.3, model=model, plain=True)
+    usual, best = (ccs_cli.decode(encoded, method="general", best=best) for best in (False, True))
+    assert psnr(best, text) > psnr(usual, text) + 0.2
+
+
+def test_it_takes_an_operator_that_is_too_large_for_a_matrix():
+    text = page(64)
+    phi = scipy.sparse.random_array((2100, text.size), density=0.004, rng=0, format="csr")
+    phi.data -= 0.5
+    usual, best = (
+        ccs_cli.reconstruct(phi @ text.ravel(), phi, text.shape, noise=0, best=best)
+        for best in (False, True)
+    )
+    assert psnr(best, text) > psnr(usual, text) + 3
+
+
 @pytest.mark.parametrize("options", [[], ["--model", "multirate"]])
 def test_other_files_are_refused_in_one_line(ccs_here, options):
     ccs_here("encode", "photo.png", *options)
@@ -78,3 +101,8 @@ def test_the_filter_covers_every_pixel_and_removes_noise_from_a_weave(shape):
     filtered = low_rank_filter(noisy, 5.0, round_number=1)(noisy)
     assert filtered.isfinite().all()
     assert (filtered - weave).std() < (0.5 if min(shape) > 16 else 1.02) * (noisy - weave).std()
+
+
+def test_the_filter_leaves_an_exact_pattern_as_it_is_at_any_threshold():
+    text = torch.tensor(page(64) - 127.5, dtype=torch.float32)
+    assert (low_rank_filter(text, 1e-4, round_number=0)(text) - text).abs().max() < 2

@@ -270,7 +270,7 @@ def test_three_detectors_give_one_picture_in_colour():
 @pytest.mark.parametrize("kind", ["walsh pairs", "gaussian"])
 def test_reconstruct_takes_the_first_readings_for_a_preview(kind):
     right = camera(photo(16), kind, 1.0)
-    options = right.options | {"noise": right.noise, "passes": 1}
+    options = right.options | {"noise": right.noise, "fast": True}
     early, late = (
         right.psnr(ccs_cli.reconstruct(right.readings[:count], right.matrix, **options))
         for count in (101, 241)

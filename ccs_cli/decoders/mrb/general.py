@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from ccs_cli.decoders.base import tile_progress
-from ccs_cli.decoders.estimator import Network, in_orthonormal_rows, part_of, usable_rows
+from ccs_cli.decoders.estimator import Network, known_rows, part_of
 from ccs_cli.decoders.mrb.adaptive import AdaptiveChroma, LatticeBuffers
 from ccs_cli.decoders.mrb.colour import FLAT_TOLERANCE
 from ccs_cli.decoders.mrb.general_pass import Pass, Problem, Project
@@ -101,9 +101,11 @@ def _pixels(measured: Measurements) -> int:
 
 
 def _batches(measured: Measurements) -> list[slice]:
-    """The planes that run together. With the global GSM, each is watched for divergence alone."""
-    count = len(measured.values)
-    runs_alone = count == 1 or measured.operator.lattice_form()
+    """The planes that run together."""
+    count, operator = len(measured.values), measured.operator
+    # With the global GSM, each plane is watched for divergence. An operator without directions
+    # needs other orthonormal rows for each plane whose readings are held out.
+    runs_alone = count == 1 or operator.lattice_form() or not operator.has_directions
     size = 1 if runs_alone else max(_BATCH_PIXELS // _pixels(measured), 1)
     return [slice(start, start + size) for start in range(0, count, size)]
 
@@ -220,10 +222,8 @@ class GeneralNetwork(Network):
             return PlaneProblem(problem, regions, (CELL * down, CELL * across))
         if not operator.senses_cells_apart:  # those are our own, and known to be right
             _check_adjoint(operator, y)
-        orthogonal, y, sigmas = in_orthonormal_rows(measured, weighted=True)
+        orthogonal, y, sigmas, mask = known_rows(measured, known)
         noise = sigmas.clamp(max=MOST_NOISE).view(-1, 1, 1, 1)
-        mask = usable_rows(measured, orthogonal)
-        mask = mask if known is None else mask & known
         return self.problem_from_measurements(y, orthogonal, noise, mask)
 
     def _pass_on_region(

@@ -1,6 +1,6 @@
 """What the solvers share.
 
-A solver finds one plane, (H, W), in centred grey levels. Its operator has orthonormal rows.
+A solver finds planes, (H, W), in centred grey levels. Its operator has orthonormal rows.
 """
 
 from abc import abstractmethod
@@ -33,10 +33,9 @@ class _Padded(Operator):
 
 
 class Solver(Estimator):
-    """A decoder with no weights. A subclass writes `solve`."""
+    """A decoder with no weights."""
 
     tile = 640
-    multiple = 1  # pixels: the sides of the planes that `solve` gets are multiples of this
 
     def __init__(self, options: RunOptions) -> None:
         if options.fast:
@@ -47,6 +46,12 @@ class Solver(Estimator):
 
     def accepts(self, operator: Operator) -> bool:
         return operator.senses_cells_apart
+
+
+class PlaneSolver(Solver):
+    """A solver that takes one plane at a time. A subclass writes `solve`."""
+
+    multiple = 1  # pixels: the sides of the planes that `solve` gets are multiples of this
 
     @staticmethod
     @abstractmethod

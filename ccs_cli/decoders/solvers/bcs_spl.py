@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ccs_cli.decoders.solvers.base import Solver, rms
+from ccs_cli.decoders.solvers.base import PlaneSolver, rms
 from ccs_cli.operators.base import Operator
 from ccs_cli.operators.dct import dct_rows
 
@@ -78,7 +78,7 @@ def solve_bcs_spl(operator: Operator, y: Tensor, noise: float = 0.0) -> Tensor:
     return sparse if noise else plane
 
 
-class SmoothedLandweber(Solver):
+class SmoothedLandweber(PlaneSolver):
     """The method `bcs-spl`."""
 
     multiple = _SIDE

@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from ccs_cli.decoders.low_rank import PATCH, self_similar
-from ccs_cli.decoders.solvers.base import Solver
+from ccs_cli.decoders.solvers.base import PlaneSolver
 from ccs_cli.decoders.solvers.tv import solve_tv
 from ccs_cli.errors import LimitError
 from ccs_cli.operators.base import Operator
@@ -35,7 +35,7 @@ def solve_gsr(operator: Operator, y: Tensor, noise: float = 0.0) -> Tensor:
     return self_similar(solve_tv(operator, y, noise), correction, noise, thresholds)
 
 
-class GroupSparse(Solver):
+class GroupSparse(PlaneSolver):
     """The method `gsr`."""
 
     multiple = PATCH

@@ -85,10 +85,7 @@ class TotalVariation(Solver):
     """The method `tv`."""
 
     batches = True
-    solve = staticmethod(solve_tv)
-
-    def predicts(self, operator: Operator) -> bool:
-        return True
+    predicts = True
 
     def trial(self, measured: Measurements, known: Tensor) -> Tensor:
         rows = in_orthonormal_rows(measured, weighted=False)
