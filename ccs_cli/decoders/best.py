@@ -9,7 +9,7 @@ photos.
 
 import copy
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from functools import partial
 from itertools import count
 from typing import NamedTuple
 
@@ -25,7 +25,7 @@ from ccs_cli.decoders.estimator import Estimator, NetworkEstimator, known_rows
 from ccs_cli.decoders.held_out import HeldOut
 from ccs_cli.decoders.low_rank import self_similar
 from ccs_cli.decoders.mrb.general import GeneralNetwork
-from ccs_cli.decoders.teaching import CROPS_PER_ROUND, TaughtCopy
+from ccs_cli.decoders.teaching import TaughtCopy
 from ccs_cli.sensing.sensor import Measurements
 
 MAX_ROUNDS = 6
@@ -33,7 +33,7 @@ _MIN_GAIN = 0.06  # of the held-out squared error; a round that gains less is th
 _MORE_PASSES = 2  # than the default decoder makes; a taught network goes on gaining from them
 # The weights of the four `_Pictures` before any evidence. They count for as much as so many
 # held-out readings.
-_PRIOR_BLEND = np.array([0.15, 0.1, 0.45, 0.3])
+_PRIOR_BLEND = np.array([0.2, 0.3, 0.2, 0.3])
 _PRIOR_WORTH = 6.0
 # The evidence for a blend is the number of held-out readings times the share of their squared
 # misses that it removes. With this much, the result is halfway from the default picture to it.
@@ -41,6 +41,7 @@ _EVIDENCE_BY_LUCK = 10.0
 _SUM_WEIGHT = 1e3  # of the equation that makes the weights add up to 1
 # The thresholds of low rank, in turn, as multiples of the picture's estimated RMS error.
 _THRESHOLDS = np.geomspace(0.85, 0.37, 8)
+_LAST_LOW_RANKS = 2  # how often low rank runs after the rounds, when it has all readings
 _MIN_HIDDEN = 16  # with fewer held-out readings, nothing can be judged
 _MIN_SIDE = 16  # pixels; a narrower picture has too few patches to match
 _MIN_ERROR = 0.3  # grey levels; a picture that is this near the truth gets no further round
@@ -51,8 +52,8 @@ class _Pictures(NamedTuple):
     """The estimates of one plane that are blended, each (1, H, W)."""
 
     default: Tensor  # the general decoder's
-    negative: Tensor  # the same decoder's, by way of the scene's negative
     taught: Tensor  # its taught copy's
+    mirrored: Tensor  # that copy's, by way of the scene's mirror image
     similar: Tensor  # low rank's
 
     def blended(self, weights: Sequence[float]) -> Tensor:
@@ -65,8 +66,8 @@ class _Lesson(NamedTuple):
 
     network: GeneralNetwork  # the taught copy
     weights: list[float]  # of the four pictures
-    blend: Tensor  # the pictures with those weights
-    error: float  # the blend's estimated RMS error, in grey levels
+    similar: Tensor  # the last picture of low rank
+    error: float  # the estimated RMS error of the blend with those weights, in grey levels
     gain: float  # the share of the default picture's squared misses that the blend removes
 
 
@@ -90,15 +91,15 @@ class _Estimates(NamedTuple):
     known: Tensor | None  # the mask of the directions that it may use; None for all of them
     low_precision: bool
 
-    def by_network(self, network: GeneralNetwork, more_passes: int = _MORE_PASSES) -> Tensor:
-        """The network's picture, after so many more passes than it makes by default."""
-        passes = network.passes + more_passes
-        return network.planes_from(self.measured, self.known, passes, self.low_precision)
+    def by_default(self, network: GeneralNetwork) -> Tensor:
+        """The general decoder's picture."""
+        return network.planes_from(self.measured, self.known, network.passes, self.low_precision)
 
-    def by_negative(self, network: GeneralNetwork) -> Tensor:
-        """The network's picture by way of the scene's negative, in which it makes other errors."""
-        negative = replace(self.measured, values=-self.measured.values)
-        return -self._replace(measured=negative).by_network(network)
+    def by_taught(self, network: GeneralNetwork) -> tuple[Tensor, Tensor]:
+        """The picture of the taught `network`, and its picture by way of the mirror image."""
+        passes = network.passes + _MORE_PASSES
+        decode = partial(network.planes_from, self.measured, self.known, passes, self.low_precision)
+        return decode(mirrored=False), decode(mirrored=True)
 
     def by_low_rank(self, start: Tensor, error: float) -> Tensor:
         """The self-similar picture that ADMM reaches from `start`, whose RMS `error` is given."""
@@ -154,9 +155,11 @@ class Best(Estimator):
 
         # The same estimates once more, with no reading held out.
         estimates = _Estimates(measured, None, self.low_precision)
-        taught = estimates.by_network(lesson.network)
-        similar = estimates.by_low_rank((taught + lesson.blend) / 2, lesson.error)
-        pictures = _Pictures(default, estimates.by_negative(self.network), taught, similar)
+        taught, mirrored = estimates.by_taught(lesson.network)
+        pictures = _Pictures(default, taught, mirrored, lesson.similar)
+        for _ in range(_LAST_LOW_RANKS):
+            similar = estimates.by_low_rank(pictures.blended(lesson.weights), lesson.error)
+            pictures = pictures._replace(similar=similar)
         # A small gain on few readings may be luck. Then the default picture keeps more weight.
         evidence = held_out.count * max(lesson.gain, 0)
         trust = evidence / (evidence + _EVIDENCE_BY_LUCK)
@@ -170,27 +173,29 @@ class Best(Estimator):
         report: Callable[[float], None],
     ) -> _Lesson:
         """Runs the rounds without the held-out readings. The default has the RMS `first_error`."""
-        crops_done = count(1)
-
-        def after_crop() -> None:
-            # The work before and after the rounds is about that of one more.
-            report(next(crops_done) / CROPS_PER_ROUND / (MAX_ROUNDS + 1))
 
         def misses(pictures: Sequence[Tensor]) -> Tensor:
             return torch.cat([held_out.misses(each[:, None], measured) for each in pictures])
 
         estimates = _Estimates(measured, ~held_out.hidden, self.low_precision)
-        default = estimates.by_network(self.network, more_passes=0)
-        pictures = _Pictures(default, estimates.by_negative(self.network), default, default)
+        default = estimates.by_default(self.network)
+        pictures = _Pictures(default, default, default, default)
         _, height, width = default.shape
         learner = TaughtCopy(self.untaught, measured, (height, width), self.low_precision)
+        crops_done = count(1)
+
+        def after_crop() -> None:
+            # The work before and after the rounds is about that of one more.
+            report(next(crops_done) / learner.crops / (MAX_ROUNDS + 1))
+
         first_squared_miss = misses([default]).square().mean() + _TINY
         blend, error = default, first_error
         share_left = 1.0  # of the default picture's squared misses
         for _ in range(MAX_ROUNDS):
             pictures = pictures._replace(similar=estimates.by_low_rank(blend, error))
             learner.learn_from(pictures.blended(_best_weights(misses(pictures))), after_crop)
-            pictures = pictures._replace(taught=estimates.by_network(learner.network))
+            taught = learner.for_decoding()
+            pictures = _Pictures(default, *estimates.by_taught(taught), pictures.similar)
             weights = _best_weights(misses(pictures))
             blend = pictures.blended(weights)
             share_before = share_left
@@ -198,4 +203,4 @@ class Best(Estimator):
             error = first_error * share_left**0.5
             if share_left > (1 - _MIN_GAIN) * share_before or error < _MIN_ERROR:
                 break
-        return _Lesson(learner.network, weights, blend, error, gain=1 - share_left)
+        return _Lesson(taught, weights, pictures.similar, error, gain=1 - share_left)

@@ -5,6 +5,7 @@ learns to bring them back. The constants were chosen on training photos.
 """
 
 import copy
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -20,9 +21,12 @@ from ccs_cli.operators.lattice import CELL
 from ccs_cli.operators.mixing import WHOLE, Mixing
 from ccs_cli.sensing.sensor import Measurements
 
-_CROP = 128  # pixels: about the side of a crop. The time of a round does not grow with the picture
+_CROP = 128  # pixels: about the side of a crop
 _MARGIN = 8  # pixels by which a crop may pass the picture's edge, so that even a small one shifts
+# A round has this many crops for a plane of up to `_USUAL_SIDE` pixels a side. For a larger one,
+# they grow with its side.
 CROPS_PER_ROUND = 14
+_USUAL_SIDE = 256
 _LEARNING_RATE = 5e-4  # Adam's, at its peak
 _BETAS = 0.6, 0.999  # Adam's. With so few steps, a short momentum learns faster
 _WARM_UP_CROPS = 2  # over which that rate rises
@@ -60,12 +64,20 @@ class TaughtCopy:
         """It will learn a plane of that `shape`, whose measurements are `measured`."""
         self.sensing, self.crop_shape = _crop_sensing(network, measured, shape)
         self.low_precision = low_precision
+        self.crops = round(CROPS_PER_ROUND * max(math.prod(shape) ** 0.5 / _USUAL_SIDE, 1))
         self.random = seeded_generator()
         with torch.inference_mode(False):
             self.network = copy.deepcopy(network)
             taught = self.network.decoder.blocks[_FIRST_BLOCK:]
             parameters = taught.requires_grad_().parameters()
             self.optimiser = torch.optim.Adam(parameters, betas=_BETAS, fused=True)
+
+    def for_decoding(self) -> GeneralNetwork:
+        """The network as it is now, in the form that decodes fastest."""
+        network = copy.deepcopy(self.network)
+        if self.sensing.noise.is_cpu:
+            network.tune_for_cpu()
+        return network
 
     def _crop(self, framed: Tensor) -> Tensor:
         """A random crop, (1, height, width)."""
@@ -102,9 +114,9 @@ class TaughtCopy:
         below, beside = np.subtract(self.crop_shape, picture.shape[1:]).clip(0).tolist()
         framed = F.pad(picture, (0, beside, 0, below), "replicate")
         framed = F.pad(framed, (_MARGIN,) * 4, "reflect")
-        for number in range(CROPS_PER_ROUND):
+        for number in range(self.crops):
             warm_up = min((number + 1) / _WARM_UP_CROPS, 1)
-            decay = 1 - number / CROPS_PER_ROUND
+            decay = 1 - number / self.crops
             self.optimiser.param_groups[0]["lr"] = warm_up * decay * _LEARNING_RATE
             self._learn(self._crop(framed))
             after_crop()

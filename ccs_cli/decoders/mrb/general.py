@@ -53,6 +53,7 @@ _MIN_MEASUREMENTS = 100  # fewer do not tell the energy well enough
 _OPERATOR_NAME = b"ccs global 1"
 
 _Cells = tuple[slice, slice]  # down and across
+_OnePass = Callable[[Problem, Project], Problem]
 
 
 class Region(NamedTuple):
@@ -227,7 +228,7 @@ class GeneralNetwork(Network):
         return self.problem_from_measurements(y, orthogonal, noise, mask)
 
     def _pass_on_region(
-        self, whole: Problem, checks_energy: bool, low_precision: bool, region: Region
+        self, whole: Problem, checks_energy: bool, one_pass: _OnePass, region: Region
     ) -> bool:
         """Runs a pass on one region of `whole`, in place, and says whether it diverged.
 
@@ -242,7 +243,7 @@ class GeneralNetwork(Network):
             memory=core_only(whole.memory[..., *window]),
         )
         project = partial(_on_core, core, region.project)
-        part = self.decoder(part, project, self.operator, low_precision)
+        part = one_pass(part, project)
         estimate, linear = part.estimate[..., *core], part.back_projection
         diverged = checks_energy and _has_diverged(estimate, linear, part.coverage)
         whole.estimate[..., *region.cells] = linear[..., *core] if diverged else estimate
@@ -256,6 +257,7 @@ class GeneralNetwork(Network):
         low_precision: bool,
         after_region: Callable[[int], None] = lambda regions: None,
         known: Tensor | None = None,
+        mirrored: bool = False,
     ) -> PlaneProblem:
         """Runs the passes on a batch of planes, and returns their problem with its last estimate.
 
@@ -264,7 +266,9 @@ class GeneralNetwork(Network):
         plane = self.plane_problem(measured, known)
         problem, regions, _ = plane
         checks_energy = measured.operator.lattice_form() is not None
-        run_pass = partial(self._pass_on_region, problem, checks_energy, low_precision)
+        decoder = self.decoder.mirrored if mirrored else self.decoder
+        one_pass = partial(decoder, lattice=self.operator, low_precision=low_precision)
+        run_pass = partial(self._pass_on_region, problem, checks_energy, one_pass)
         diverged = [False] * len(regions)  # a region that has diverged gets no further pass
         for _ in range(0 if self._is_flat(plane) else passes):
             for index, region in enumerate(regions):
@@ -355,10 +359,19 @@ class GeneralNetwork(Network):
         return [torch.cat(parts) if len(parts) > 1 else parts[0] for parts in by_plane]
 
     def planes_from(
-        self, measured: Measurements, known: Tensor | None, passes: int, low_precision: bool
+        self,
+        measured: Measurements,
+        known: Tensor | None,
+        passes: int,
+        low_precision: bool,
+        mirrored: bool = False,
     ) -> Tensor:
-        """Estimates one batch of grey planes, perhaps from only their `known` directions."""
-        problem, _, (height, width) = self._solve(measured, passes, low_precision, known=known)
+        """Estimates one batch of grey planes, perhaps from only their `known` directions.
+
+        With `mirrored`, the passes work on the planes' mirror images.
+        """
+        solved = self._solve(measured, passes, low_precision, known=known, mirrored=mirrored)
+        problem, _, (height, width) = solved
         return self.operator.adjoint(problem.estimate)[:, :height, :width]
 
     def trial(self, measured: Measurements, known: Tensor, low_precision: bool) -> Tensor:

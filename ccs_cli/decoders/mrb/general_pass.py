@@ -248,6 +248,27 @@ class Pass(MRBStack):
         estimate = problem.estimate + lattice.sense(state.correction[:, 0]) + gain * state.residual
         return problem._replace(estimate=estimate, memory=state.memory, passes=problem.passes + 1)
 
+    def mirrored(
+        self, problem: Problem, project: Project, lattice: Lattice, low_precision: bool
+    ) -> Problem:
+        """A pass on the scene's mirror image. It is about as good, and makes other errors."""
+
+        def mirror(coefficients: Tensor) -> Tensor:
+            return lattice.sense(lattice.adjoint(coefficients).flip(-1))
+
+        def mirror_problem(of: Problem) -> Problem:
+            return of._replace(
+                back_projection=mirror(of.back_projection),
+                estimate=mirror(of.estimate),
+                memory=mirror(of.memory),
+            )
+
+        def mirrored_project(coefficients: Tensor) -> Tensor:
+            return mirror(project(mirror(coefficients)))
+
+        improved = self(mirror_problem(problem), mirrored_project, lattice, low_precision)
+        return mirror_problem(improved)
+
     def linear_estimate(
         self, back_projection: Tensor, project: Project, noise: Array, may_wait: bool = True
     ) -> Tensor:
