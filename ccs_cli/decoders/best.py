@@ -58,7 +58,10 @@ class _Pictures(NamedTuple):
 
     def blended(self, weights: Sequence[float]) -> Tensor:
         """Their weighted sum."""
-        return torch.stack([w * x for w, x in zip(weights, self, strict=True)]).sum(0)
+        total = torch.zeros_like(self.default)
+        for weight, picture in zip(weights, self, strict=True):
+            total.add_(picture, alpha=weight)
+        return total
 
 
 class _Lesson(NamedTuple):
@@ -147,8 +150,7 @@ class Best(Estimator):
         held_out = HeldOut(measured, max_folds=1)
         if held_out.count < _MIN_HIDDEN or min(default.shape[1:]) < _MIN_SIDE:
             return default
-        squared, _ = squared_errors(self.general, measured, default)
-        error = squared.mean().sqrt().item()
+        error = squared_errors(self.general, measured, default)[0].mean().sqrt().item()
         if error < _MIN_ERROR:
             return default
         lesson = self._learn(measured, held_out, error, report)

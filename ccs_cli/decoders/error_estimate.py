@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ccs_cli.decoders.base import silent_progress
 from ccs_cli.decoders.estimator import Estimator, part_of
-from ccs_cli.decoders.held_out import HeldOut, random_scenes, seeded_generator
+from ccs_cli.decoders.held_out import HeldOut, mean_power, seeded_generator
 from ccs_cli.operators.arrays import padded
 from ccs_cli.operators.base import Operator
 from ccs_cli.operators.lattice import CELL, full_lattice
@@ -79,8 +79,11 @@ def _is_rough(operator: Operator, planes: Tensor) -> bool:
     if not operator.has_directions:  # a network's own operator, which learnt what is coarse
         return True
     rows = operator.orthonormalised(noise=0.0).operator
-    seen = rows.adjoint(rows.sense(random_scenes(planes, spectrum=1.0)))
-    coverage = full_lattice().sense(padded(seen, CELL)).square().mean((0, 2, 3))
+
+    def seen(scenes: Tensor) -> Tensor:
+        return full_lattice().sense(padded(rows.adjoint(rows.sense(scenes)), CELL))
+
+    coverage = mean_power(seen, planes, spectrum=1.0).mean((1, 2))
     ratio = coverage.mean()
     # Coverage varies most, by ratio × (1 − ratio), if each row is measured wholly or not at all.
     evenness = 1 - coverage.var() / (ratio * (1 - ratio))

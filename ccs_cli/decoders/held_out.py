@@ -4,6 +4,7 @@ That judges a reconstruction with no original to compare it with. What is hidden
 the operator once its rows are orthonormal, so no matrix is factorised a second time.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -38,14 +39,24 @@ def seeded_generator() -> torch.Generator:
     return torch.Generator().manual_seed(0)
 
 
-def random_scenes(like: Tensor, spectrum: Tensor | float) -> Tensor:
-    """Gaussian scenes in the shape of the planes `like`, with that variance in each lattice row."""
+def mean_power(sense: Callable[[Tensor], Tensor], like: Tensor, spectrum: Tensor | float) -> Tensor:
+    """The mean square of what `sense` gives for random scenes in the shape of the planes `like`.
+
+    The scenes are Gaussian, with the variance `spectrum` in each of the lattice's rows.
+    """
     height, width = like.shape[1:]
     down, across = -(-height // CELL), -(-width // CELL)
     count = max(_PROBED_CELLS // (down * across), _MIN_PROBES)
-    coefficients = torch.randn(count, CELL**2, down, across, generator=seeded_generator())
-    scenes = full_lattice().adjoint((coefficients * spectrum**0.5).to(like))
-    return scenes[:, :height, :width]
+    generator = seeded_generator()
+
+    def power(batch: int) -> Tensor:
+        coefficients = torch.randn(batch, CELL**2, down, across, generator=generator)
+        scenes = full_lattice().adjoint(coefficients.mul_(spectrum**0.5).to(like))
+        return sense(scenes[:, :height, :width]).square().mean(0)
+
+    if down * across <= _PROBED_CELLS:
+        return power(count)
+    return torch.stack([power(1) for _ in range(count)]).mean(0)  # this bounds the memory
 
 
 def repeated(measured: Measurements, times: int) -> Measurements:
@@ -63,10 +74,8 @@ class HeldOut:
         self.operator, self.combine, self.noise_per_sigma = directions_of(measured, noise=1.0)
         planes = self.operator.adjoint(self.combine(measured.values[:1]))
         spectrum = torch.tensor(usual_spectrum())[:, None, None]
-        of_photos, of_white = (
-            self.operator.sense(random_scenes(planes, each)).square().mean(0)
-            for each in (spectrum, 1.0)
-        )
+        of_photos = mean_power(self.operator.sense, planes, spectrum)
+        of_white = mean_power(self.operator.sense, planes, 1.0)
         # A direction that the patterns hardly measure has been shortened, and holds mostly noise.
         is_usable = of_white > _MIN_SQUARED_LENGTH
         self.measured_cells = is_usable.any(0)  # (h, w)

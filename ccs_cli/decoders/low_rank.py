@@ -5,8 +5,8 @@ that with the measurements (ADMM) restores a letter, a window or a weave from it
 Planes are (H, W) in grey levels. The constants were chosen on training photos.
 """
 
-from collections import deque
 from collections.abc import Callable, Sequence
+from functools import cache
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ccs_cli.images.planes import Span, tiles
+from ccs_cli.operators.arrays import gather
 
 PATCH = 6  # pixels a side
 _STRIDE = 5  # pixels between the reference patches, each of which gets a group
@@ -73,6 +74,14 @@ def _match(window: Tensor, tile: tuple[Span, Span], offsets: tuple[int, int]) ->
     return torch.cat(groups).int()
 
 
+@cache
+def _triangle(size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Indices that take a flat symmetric matrix to its upper half; and those that take it back."""
+    down, across = np.indices((size, size))
+    in_upper_half = np.minimum(down, across) * size + np.maximum(down, across)
+    return np.unique(in_upper_half.ravel(), return_inverse=True)
+
+
 class _TileFilter:
     """The groups of one tile, each with the projection onto its large singular values."""
 
@@ -94,7 +103,9 @@ class _TileFilter:
         for _ in range(_SHARPENINGS):
             square = projection @ projection
             projection = torch.baddbmm(square, square, projection, beta=3, alpha=-2)
-        self.projection = projection.half()  # these are most of the memory of a large picture
+        # These are most of the memory of a large picture. As they are symmetric, half is enough.
+        upper, _ = _triangle(size)
+        self.upper_half = gather(projection.flatten(1), upper).half()
 
     def _groups(self, plane: Tensor) -> tuple[Tensor, Tensor]:
         """The patches of each group less their means, (groups, size, PATCH²); and those means."""
@@ -122,7 +133,10 @@ class _TileFilter:
     def total(self, plane: Tensor) -> Tensor:
         """The sum of all filtered members over the window."""
         groups, means = self._groups(plane)
-        filtered = torch.baddbmm(means, self.projection.float(), groups)
+        size = self.members.shape[1]
+        _, whole = _triangle(size)
+        projection = gather(self.upper_half.float(), whole).view(-1, size, size)
+        filtered = torch.baddbmm(means, projection, groups)
         return self._overlaid(filtered.flatten(0, 1))
 
 
@@ -145,7 +159,7 @@ def low_rank_filter(
         total = torch.zeros_like(noisy)
         for each in filters:
             total[each.window] += each.total(noisy)
-        return total / counts
+        return total.div_(counts)
 
     return filtered
 
@@ -159,7 +173,8 @@ def self_similar(
     `noise`. Grouping anew matters more than iterating.
     """
     dual = torch.zeros_like(plane)
-    results: deque[Tensor] = deque(maxlen=_AVERAGED)
+    mean = torch.zeros_like(plane)
+    averaged = min(_AVERAGED, len(thresholds))
     for round_number, threshold in enumerate(thresholds.tolist()):
         low_rank = low_rank_filter(plane + dual, threshold, round_number)
         wiener_gain = threshold**2 / (threshold**2 + noise**2)
@@ -168,7 +183,7 @@ def self_similar(
             dual += plane - filtered
             plane = filtered - dual
             plane += wiener_gain * correction(plane)
-        results.append(filtered)
+        if round_number >= len(thresholds) - averaged:
+            mean.add_(filtered, alpha=1 / averaged)
         del low_rank  # so that two filters are never in memory
-    mean = torch.stack(list(results)).mean(0)
     return mean if noise else mean + correction(mean)
