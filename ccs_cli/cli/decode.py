@@ -128,8 +128,9 @@ def decode(
     jobs, device_index = _share_of_this_process(jobs)
 
     if not initial:
-        keep_freed_memory()
         keep_few_kernels()
+    if not (initial or best):  # --best frees arrays of many sizes, which would not be reused
+        keep_freed_memory()
     decoder = ccs_cli.Decoder(
         model,
         device=device,

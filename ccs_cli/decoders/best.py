@@ -40,7 +40,7 @@ _PRIOR_WORTH = 6.0
 _EVIDENCE_BY_LUCK = 10.0
 _SUM_WEIGHT = 1e3  # of the equation that makes the weights add up to 1
 # The thresholds of low rank, in turn, as multiples of the picture's estimated RMS error.
-_THRESHOLDS = np.geomspace(0.85, 0.37, 8)
+_THRESHOLDS = np.geomspace(0.75, 0.37, 8)
 _LAST_LOW_RANKS = 2  # how often low rank runs after the rounds, when it has all readings
 _MIN_HIDDEN = 16  # with fewer held-out readings, nothing can be judged
 _MIN_SIDE = 16  # pixels; a narrower picture has too few patches to match

@@ -28,6 +28,7 @@ _MEAN_IGNORED = 0.9  # the share of a patch's mean that does not count in matchi
 _SHARPENINGS = 3  # steps of P → 3P² − 2P³, which moves eigenvalues towards 0 and 1
 # float32 cannot tell a squared singular value from 0 below this share of its group's energy.
 _RESOLUTION = 1e-5
+_LEAST_WEIGHT = 0.05  # the root of the weight of a patch that is like no other in its group
 _ITERATIONS = 3  # of ADMM, for each set of groups
 _AVERAGED = 3  # the results with the last so many sets of groups are averaged
 _TILE = 320  # pixels: the longest side of a part that is filtered at one time, which bounds memory
@@ -106,6 +107,9 @@ class _TileFilter:
         # These are most of the memory of a large picture. As they are symmetric, half is enough.
         upper, _ = _triangle(size)
         self.upper_half = gather(projection.flatten(1), upper).half()
+        # A member keeps this share of its own noise. The less it keeps, the more it counts.
+        noise_kept = projection.diagonal(dim1=1, dim2=2)
+        self.weights = (1 + _LEAST_WEIGHT - noise_kept).square().half()  # (groups, size)
 
     def _groups(self, plane: Tensor) -> tuple[Tensor, Tensor]:
         """The patches of each group less their means, (groups, size, PATCH²); and those means."""
@@ -123,20 +127,21 @@ class _TileFilter:
         )
         return F.fold(total.T, (height, width), PATCH)[0]
 
-    def counts(self) -> Tensor:
-        """How many members cover each pixel of the window."""
+    def total_weight(self) -> Tensor:
+        """The sum of the weights of the members that cover each pixel of the window."""
         lines, columns = (side - PATCH + 1 for side in self.shape)
-        starts = self.members.flatten().bincount(minlength=lines * columns).view(1, lines, columns)
-        padded = F.pad(starts.float(), (PATCH - 1,) * 4)
+        weights = self.weights.flatten().float()
+        starts = weights.new_zeros(lines * columns).index_add_(0, self.members.flatten(), weights)
+        padded = F.pad(starts.view(1, lines, columns), (PATCH - 1,) * 4)
         return F.avg_pool2d(padded, PATCH, 1, divisor_override=1)[0]
 
     def total(self, plane: Tensor) -> Tensor:
-        """The sum of all filtered members over the window."""
+        """The weighted sum of all filtered members over the window."""
         groups, means = self._groups(plane)
         size = self.members.shape[1]
         _, whole = _triangle(size)
         projection = gather(self.upper_half.float(), whole).view(-1, size, size)
-        filtered = torch.baddbmm(means, projection, groups)
+        filtered = torch.baddbmm(means, projection, groups).mul_(self.weights[..., None])
         return self._overlaid(filtered.flatten(0, 1))
 
 
@@ -151,15 +156,15 @@ def low_rank_filter(
     offsets = _OFFSETS[round_number % len(_OFFSETS)]
     parts = tiles(len(plane), plane.shape[1], 1, _TILE, _REACH + PATCH)
     filters = [_TileFilter(plane, tile, threshold, offsets) for tile in parts]
-    counts = torch.zeros_like(plane)
+    total_weight = torch.zeros_like(plane)
     for each in filters:
-        counts[each.window] += each.counts()
+        total_weight[each.window] += each.total_weight()
 
     def filtered(noisy: Tensor) -> Tensor:
         total = torch.zeros_like(noisy)
         for each in filters:
             total[each.window] += each.total(noisy)
-        return total.div_(counts)
+        return total.div_(total_weight)
 
     return filtered
 
