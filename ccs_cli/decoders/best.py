@@ -3,14 +3,13 @@
 The general decoder sees only a few cells around each pixel. Two more estimates use what comes
 again further away: low rank (low_rank.py), and a copy of the network that was taught on the picture
 (teaching.py). Each round improves both from the blend of all estimates so far. Held-out readings
-decide that blend, and whether another round is worth it. The constants were chosen on training
-photos.
+decide that blend, and whether another round is worth it. A last round then uses all readings. The
+constants were chosen on training photos.
 """
 
 import copy
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import count
 from typing import NamedTuple
 
 import numpy as np
@@ -28,24 +27,29 @@ from ccs_cli.decoders.mrb.general import GeneralNetwork
 from ccs_cli.decoders.teaching import TaughtCopy
 from ccs_cli.sensing.sensor import Measurements
 
-MAX_ROUNDS = 6
-_MIN_GAIN = 0.06  # of the held-out squared error; a round that gains less is the last
+MAX_ROUNDS = 6  # with readings held out; one more follows with all of them
+_MIN_GAIN = 0.12  # of the held-out squared misses; a round that gains less is the last such round
 _MORE_PASSES = 2  # than the default decoder makes; a taught network goes on gaining from them
 # The weights of the four `_Pictures` before any evidence. They count for as much as so many
 # held-out readings.
-_PRIOR_BLEND = np.array([0.2, 0.3, 0.2, 0.3])
-_PRIOR_WORTH = 6.0
+_PRIOR_BLEND = np.array([0.1, 0.3, 0.25, 0.35])
+_PRIOR_WORTH = 30.0
 # The evidence for a blend is the number of held-out readings times the share of their squared
 # misses that it removes. With this much, the result is halfway from the default picture to it.
 _EVIDENCE_BY_LUCK = 10.0
 _SUM_WEIGHT = 1e3  # of the equation that makes the weights add up to 1
 # The thresholds of low rank, in turn, as multiples of the picture's estimated RMS error.
 _THRESHOLDS = np.geomspace(0.75, 0.37, 8)
-_LAST_LOW_RANKS = 2  # how often low rank runs after the rounds, when it has all readings
 _MIN_HIDDEN = 16  # with fewer held-out readings, nothing can be judged
 _MIN_SIDE = 16  # pixels; a narrower picture has too few patches to match
 _MIN_ERROR = 0.3  # grey levels; a picture that is this near the truth gets no further round
 _TINY = 1e-6  # grey levels², so that an exact prediction causes no division by 0
+# The progress counts in rounds. The work before the first is about half of one, and so is the work
+# after the last.
+_ROUNDS_BEFORE = 0.5
+_ROUNDS_IN_ALL = MAX_ROUNDS + 2
+
+_Report = Callable[[int, float], None]  # is told a round's number, and how much of it is done
 
 
 class _Pictures(NamedTuple):
@@ -64,14 +68,12 @@ class _Pictures(NamedTuple):
         return total
 
 
-class _Lesson(NamedTuple):
-    """What the rounds found, without the held-out readings."""
+class _Verdict(NamedTuple):
+    """What the held-out readings say of some pictures."""
 
-    network: GeneralNetwork  # the taught copy
-    weights: list[float]  # of the four pictures
-    similar: Tensor  # the last picture of low rank
-    error: float  # the estimated RMS error of the blend with those weights, in grey levels
-    gain: float  # the share of the default picture's squared misses that the blend removes
+    weights: list[float]  # of the pictures' best blend
+    error: float  # that blend's estimated RMS error, in grey levels
+    share_left: float  # its squared misses, as a share of the default picture's
 
 
 def _best_weights(misses: Tensor) -> list[float]:
@@ -87,31 +89,34 @@ def _best_weights(misses: Tensor) -> list[float]:
     return (weights / weights.sum()).tolist()
 
 
-class _Estimates(NamedTuple):
-    """Makes pictures of one plane, each (1, H, W)."""
+class _Readings(NamedTuple):
+    """Some or all readings of one plane, and the ways to make a picture of them."""
 
     measured: Measurements
-    known: Tensor | None  # the mask of the directions that it may use; None for all of them
+    known: Tensor | None  # the mask of the directions that may be used; None for all of them
     low_precision: bool
 
     def by_default(self, network: GeneralNetwork) -> Tensor:
         """The general decoder's picture."""
         return network.planes_from(self.measured, self.known, network.passes, self.low_precision)
 
-    def by_taught(self, network: GeneralNetwork) -> tuple[Tensor, Tensor]:
-        """The picture of the taught `network`, and its picture by way of the mirror image."""
+    def with_taught(self, pictures: _Pictures, learner: TaughtCopy) -> _Pictures:
+        """The pictures, with new ones for `taught` and `mirrored`."""
+        network = learner.for_decoding()
         passes = network.passes + _MORE_PASSES
         decode = partial(network.planes_from, self.measured, self.known, passes, self.low_precision)
-        return decode(mirrored=False), decode(mirrored=True)
+        return pictures._replace(taught=decode(mirrored=False), mirrored=decode(mirrored=True))
 
-    def by_low_rank(self, start: Tensor, error: float) -> Tensor:
-        """The self-similar picture that ADMM reaches from `start`, whose RMS `error` is given."""
+    def with_similar(self, pictures: _Pictures, verdict: _Verdict) -> _Pictures:
+        """The pictures, with a new one for `similar`. Low rank starts from their blend."""
         operator, y, sigma, mask = known_rows(self.measured, self.known)
 
         def correction(plane: Tensor) -> Tensor:
             return operator.adjoint((y - operator.sense(plane[None])) * mask)[0]
 
-        return self_similar(start[0], correction, sigma.item(), error * _THRESHOLDS)[None]
+        (start,) = pictures.blended(verdict.weights)
+        similar = self_similar(start, correction, sigma.item(), verdict.error * _THRESHOLDS)
+        return pictures._replace(similar=similar[None])
 
 
 class Best(Estimator):
@@ -138,71 +143,74 @@ class Best(Estimator):
         return self.general.trial(measured, known)
 
     def reconstruct(self, planes: Sequence[Measurements]) -> Sequence[Tensor]:
-        report = tile_progress.get()
+        report_share = tile_progress.get()
+
+        def report(round_number: int, share_of_round: float) -> None:
+            report_share((_ROUNDS_BEFORE + round_number + share_of_round) / _ROUNDS_IN_ALL)
+
         with silent_progress(), deterministic(self.device):
             luma, *chroma = self.general.reconstruct(planes)
+            report(0, -_ROUNDS_BEFORE / 2)
             return [self._improved(luma, planes[0], report), *chroma]
 
-    def _improved(
-        self, default: Tensor, measured: Measurements, report: Callable[[float], None]
-    ) -> Tensor:
-        """Improves the general decoder's picture of one plane, and reports the share done."""
+    def _improved(self, default: Tensor, measured: Measurements, report: _Report) -> Tensor:
+        """Improves the general decoder's picture of one plane."""
         held_out = HeldOut(measured, max_folds=1)
-        if held_out.count < _MIN_HIDDEN or min(default.shape[1:]) < _MIN_SIDE:
+        _, height, width = default.shape
+        if held_out.count < _MIN_HIDDEN or min(height, width) < _MIN_SIDE:
             return default
         error = squared_errors(self.general, measured, default)[0].mean().sqrt().item()
         if error < _MIN_ERROR:
             return default
-        lesson = self._learn(measured, held_out, error, report)
+        learner = TaughtCopy(self.untaught, measured, (height, width), self.low_precision)
+        pictures, verdict = self._held_out_rounds(measured, held_out, learner, error, report)
 
-        # The same estimates once more, with no reading held out.
-        estimates = _Estimates(measured, None, self.low_precision)
-        taught, mirrored = estimates.by_taught(lesson.network)
-        pictures = _Pictures(default, taught, mirrored, lesson.similar)
-        for _ in range(_LAST_LOW_RANKS):
-            similar = estimates.by_low_rank(pictures.blended(lesson.weights), lesson.error)
-            pictures = pictures._replace(similar=similar)
+        # The last round has all readings. Nothing is left to judge it, so the verdict stands.
+        readings = _Readings(measured, None, self.low_precision)
+        pictures = pictures._replace(default=default)
+        pictures = readings.with_taught(pictures, learner)
+        pictures = readings.with_similar(pictures, verdict)
+        learner.learn_from(pictures.blended(verdict.weights), partial(report, MAX_ROUNDS))
+        pictures = readings.with_taught(pictures, learner)
+        pictures = readings.with_similar(pictures, verdict)
+
         # A small gain on few readings may be luck. Then the default picture keeps more weight.
-        evidence = held_out.count * max(lesson.gain, 0)
+        evidence = held_out.count * max(1 - verdict.share_left, 0)
         trust = evidence / (evidence + _EVIDENCE_BY_LUCK)
-        return default.lerp(pictures.blended(lesson.weights), trust)
+        return default.lerp(pictures.blended(verdict.weights), trust)
 
-    def _learn(
+    def _held_out_rounds(
         self,
         measured: Measurements,
         held_out: HeldOut,
-        first_error: float,
-        report: Callable[[float], None],
-    ) -> _Lesson:
-        """Runs the rounds without the held-out readings. The default has the RMS `first_error`."""
+        learner: TaughtCopy,
+        default_error: float,
+        report: _Report,
+    ) -> tuple[_Pictures, _Verdict]:
+        """Runs rounds without the held-out readings, for as long as those show a gain.
 
-        def misses(pictures: Sequence[Tensor]) -> Tensor:
-            return torch.cat([held_out.misses(each[:, None], measured) for each in pictures])
+        `default_error` is the estimated RMS error of the general decoder's picture.
+        """
 
-        estimates = _Estimates(measured, ~held_out.hidden, self.low_precision)
-        default = estimates.by_default(self.network)
+        def judged(pictures: _Pictures) -> _Verdict:
+            misses = torch.cat([held_out.misses(each[:, None], measured) for each in pictures])
+            weights = _best_weights(misses)
+            of_default = misses[0].square().mean() + _TINY
+            of_blend = (misses.new_tensor(weights) @ misses).square().mean() + _TINY
+            share_left = (of_blend / of_default).item()
+            return _Verdict(weights, default_error * share_left**0.5, share_left)
+
+        readings = _Readings(measured, ~held_out.hidden, self.low_precision)
+        default = readings.by_default(self.network)
         pictures = _Pictures(default, default, default, default)
-        _, height, width = default.shape
-        learner = TaughtCopy(self.untaught, measured, (height, width), self.low_precision)
-        crops_done = count(1)
-
-        def after_crop() -> None:
-            # The work before and after the rounds is about that of one more.
-            report(next(crops_done) / learner.crops / (MAX_ROUNDS + 1))
-
-        first_squared_miss = misses([default]).square().mean() + _TINY
-        blend, error = default, first_error
-        share_left = 1.0  # of the default picture's squared misses
-        for _ in range(MAX_ROUNDS):
-            pictures = pictures._replace(similar=estimates.by_low_rank(blend, error))
-            learner.learn_from(pictures.blended(_best_weights(misses(pictures))), after_crop)
-            taught = learner.for_decoding()
-            pictures = _Pictures(default, *estimates.by_taught(taught), pictures.similar)
-            weights = _best_weights(misses(pictures))
-            blend = pictures.blended(weights)
-            share_before = share_left
-            share_left = ((misses([blend]).square().mean() + _TINY) / first_squared_miss).item()
-            error = first_error * share_left**0.5
-            if share_left > (1 - _MIN_GAIN) * share_before or error < _MIN_ERROR:
+        verdict = judged(pictures)
+        for number in range(MAX_ROUNDS):
+            report(number, 0.0)
+            pictures = readings.with_similar(pictures, verdict)
+            learner.learn_from(pictures.blended(judged(pictures).weights), partial(report, number))
+            pictures = readings.with_taught(pictures, learner)
+            before, verdict = verdict, judged(pictures)
+            gain = 1 - verdict.share_left / before.share_left
+            if gain < _MIN_GAIN or verdict.error < _MIN_ERROR:
                 break
-        return _Lesson(taught, weights, pictures.similar, error, gain=1 - share_left)
+        return pictures, verdict

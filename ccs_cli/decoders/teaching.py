@@ -25,7 +25,7 @@ _CROP = 128  # pixels: about the side of a crop
 _MARGIN = 8  # pixels by which a crop may pass the picture's edge, so that even a small one shifts
 # A round has this many crops for a plane of up to `_USUAL_SIDE` pixels a side. For a larger one,
 # they grow with its side.
-CROPS_PER_ROUND = 14
+CROPS_PER_ROUND = 12
 _USUAL_SIDE = 256
 _LEARNING_RATE = 5e-4  # Adam's, at its peak
 _BETAS = 0.6, 0.999  # Adam's. With so few steps, a short momentum learns faster
@@ -109,8 +109,8 @@ class TaughtCopy:
 
     @torch.inference_mode(False)
     @torch.no_grad()
-    def learn_from(self, picture: Tensor, after_crop: Callable[[], None]) -> None:
-        """Learns from crops of `picture`, (1, H, W)."""
+    def learn_from(self, picture: Tensor, report: Callable[[float], None]) -> None:
+        """Learns from crops of `picture`, (1, H, W), and reports the share that is done."""
         below, beside = np.subtract(self.crop_shape, picture.shape[1:]).clip(0).tolist()
         framed = F.pad(picture, (0, beside, 0, below), "replicate")
         framed = F.pad(framed, (_MARGIN,) * 4, "reflect")
@@ -119,4 +119,4 @@ class TaughtCopy:
             decay = 1 - number / self.crops
             self.optimiser.param_groups[0]["lr"] = warm_up * decay * _LEARNING_RATE
             self._learn(self._crop(framed))
-            after_crop()
+            report((number + 1) / self.crops)
