@@ -4,10 +4,12 @@ import json
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from ccs_cli.bench.bd_rate import Curve, bd_rate
 from ccs_cli.bench.paper_table import paper_table
+from ccs_cli.bench.published import published_records
 from ccs_cli.bench.records import Record, unique, values_of
 from ccs_cli.bench.tables import to_markdown
 
@@ -174,11 +176,31 @@ def by_noise(pattern: str) -> str:
     return markdown(["Network", "Sensing", *(f"sigma {sigma:g}" for sigma in sigmas)], lines)
 
 
+def _best_published(record: Record) -> str | None:
+    """The highest published score with fixed sensing that compares with `record`, and its name."""
+    rivals = matching(published_records([record]), sensing="fixed")
+    best = max(rivals, key=lambda rival: rival["psnr"], default=None)
+    return best and f"{best['psnr']:.2f}, {best['name']}"
+
+
 def learning() -> str:
-    """`best` beside the default decoder, with their times."""
-    keys = ("dataset", "target", "method", "sensing", "psnr", "decode_seconds")
-    lines = [list(map(record.get, keys)) for record in load("best")]
-    return markdown(["Set", "Ratio", "Method", "Sensing", "PSNR", "Seconds per image"], lines)
+    """`best` beside the default decoder: the mean, the change of each image, and the times."""
+    lines = []
+    records = load("best-*")
+    for mean in matching(records, method="best", image=None):
+        here = {key: mean.get(key) for key in ("dataset", "target", "matrix_name")}
+        runs = [each for each in records if all(each.get(key) == here[key] for key in here)]
+        default = {each["image"]: each for each in runs if each["method"] != "best"}
+        images = [each for each in matching(runs, method="best") if each["image"]]
+        changes = [each["psnr"] - default[each["image"]]["psnr"] for each in images]
+        spread = " / ".join(f"{pick(changes):+.2f}" for pick in (min, median, max))
+        seconds = mean["decode_seconds"]
+        time = f"{seconds:.0f} s, {seconds / default[None]['decode_seconds']:.0f}×"
+        setting = [here["dataset"], here["matrix_name"] or "global", here["target"]]
+        published = None if here["matrix_name"] else _best_published(mean)
+        lines.append([*setting, default[None]["psnr"], mean["psnr"], spread, time, published])
+    head = ["Set", "Sensing", "Ratio", "Default", "`--best`", "Change: least / median / most"]
+    return markdown([*head, "Time per image", "Best published"], lines)
 
 
 def patterns() -> str:

@@ -38,8 +38,6 @@ from ccs_cli.images.write import check_quality, format_of
 from ccs_cli.operators.matrix import MatrixChoice, as_given_matrix
 from ccs_cli.sensing.sensor import Sensor
 
-# Passes of the general decoder. A limit of our choice, far above the default of 3.
-_MAX_PASSES = 20
 # Grey levels. No noise is larger than the whole range from black to white.
 _MAX_NOISE = 255
 # One instance serves all files, so that their pages can be grouped by reconstructor.
@@ -128,12 +126,8 @@ class Decoder:
             raise OptionError(
                 "--initial runs no network, so it takes neither --fast nor a GPU as --device"
             )
-        if passes is not None and (initial or fast or not 1 <= passes <= _MAX_PASSES):
-            raise OptionError(
-                f"--passes is from 1 to {_MAX_PASSES}, and goes with neither --initial nor --fast"
-            )
-        if best and (initial or fast or method in SOLVERS):
-            raise OptionError("--best goes with neither --initial, --fast nor a solver")
+        options = RunOptions(device, device_index, fast, bfloat16, passes, best)
+        options.check(initial, is_solver=method in SOLVERS)
         if noise is not None and not 0 <= noise <= _MAX_NOISE:
             raise OptionError(f"the noise sigma must be from 0 to {_MAX_NOISE} grey levels")
         if method not in (None, GENERAL_METHOD, *SOLVERS):
@@ -149,7 +143,7 @@ class Decoder:
         self.noise = noise
         self.tile = tile
         self.view = make_view(crop, scale)
-        self._options = RunOptions(device, device_index, fast, bfloat16, passes, best)
+        self._options = options
         self._settings_by_file: WeakKeyDictionary[Encoded, Settings] = WeakKeyDictionary()
 
     def decode(self, encoded: Encoded | File) -> np.ndarray:

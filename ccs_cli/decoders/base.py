@@ -9,9 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ccs_cli.errors import OptionError
 from ccs_cli.images.planes import to_channels, to_eight_bit
 from ccs_cli.operators.base import Operator
 from ccs_cli.sensing.sensor import Measurements
+
+# Passes of the general decoder. A limit of our choice, far above the default of 3.
+_MAX_PASSES = 20
 
 
 class RunOptions(NamedTuple):
@@ -23,6 +27,16 @@ class RunOptions(NamedTuple):
     bfloat16: bool = True  # whether a network may use bfloat16, where the hardware has it
     passes: int | None = None  # of the general decoder; None for its default
     best: bool = False  # whether the general decoder goes on to learn from the picture
+
+    def check(self, initial: bool = False, is_solver: bool = False) -> None:
+        """Raises unless the options go with each other, and with such a decoder."""
+        is_quick = initial or self.fast
+        if self.passes is not None and (is_quick or not 1 <= self.passes <= _MAX_PASSES):
+            raise OptionError(
+                f"--passes is from 1 to {_MAX_PASSES}, and goes with neither --initial nor --fast"
+            )
+        if self.best and (is_quick or is_solver):
+            raise OptionError("--best goes with neither --initial, --fast nor a solver")
 
 
 class NoiseKnowledge(Enum):

@@ -1,10 +1,10 @@
 """`--best`: a decoder that learns from the picture itself, with no other data.
 
-The general decoder sees only a few cells around each pixel. Two more estimates use what comes
-again further away: low rank (low_rank.py), and a copy of the network that was taught on the picture
-(teaching.py). Each round improves both from the blend of all estimates so far. Held-out readings
-decide that blend, and whether another round is worth it. A last round then uses all readings. The
-constants were chosen on training photos.
+The general decoder sees only a few cells around each pixel, so it cannot use detail that repeats
+elsewhere in the picture. Two methods can: low rank (low_rank.py), and a copy of the network that is
+taught on the picture (teaching.py), which also decodes its mirror image. A round improves those
+estimates from their blend so far. Held-out readings decide that blend, and whether another round is
+worth it. A last round then uses all readings. The constants were chosen on training photos.
 """
 
 import copy
@@ -28,24 +28,22 @@ from ccs_cli.decoders.teaching import TaughtCopy
 from ccs_cli.sensing.sensor import Measurements
 
 MAX_ROUNDS = 6  # with readings held out; one more follows with all of them
-_MIN_GAIN = 0.12  # of the held-out squared misses; a round that gains less is the last such round
+# Those rounds stop once one lowers the mean squared miss by less than this share.
+_MIN_GAIN = 0.12
 _MORE_PASSES = 2  # than the default decoder makes; a taught network goes on gaining from them
-# The weights of the four `_Pictures` before any evidence. They count for as much as so many
-# held-out readings.
-_PRIOR_BLEND = np.array([0.1, 0.3, 0.25, 0.35])
-_PRIOR_WORTH = 30.0
+_PRIOR_BLEND = np.array([0.1, 0.3, 0.25, 0.35])  # the weights of `_Pictures`, before any evidence
+_PRIOR_READINGS = 30.0  # that prior counts as this many held-out readings
 # The evidence for a blend is the number of held-out readings times the share of their squared
-# misses that it removes. With this much, the result is halfway from the default picture to it.
-_EVIDENCE_BY_LUCK = 10.0
+# misses that it removes. The trust in it is evidence / (evidence + this).
+_HALF_TRUST_EVIDENCE = 10.0
 _SUM_WEIGHT = 1e3  # of the equation that makes the weights add up to 1
 # The thresholds of low rank, in turn, as multiples of the picture's estimated RMS error.
 _THRESHOLDS = np.geomspace(0.75, 0.37, 8)
 _MIN_HIDDEN = 16  # with fewer held-out readings, nothing can be judged
 _MIN_SIDE = 16  # pixels; a narrower picture has too few patches to match
-_MIN_ERROR = 0.3  # grey levels; a picture that is this near the truth gets no further round
+_MIN_ERROR = 0.3  # grey levels; with less estimated error, no round with held-out readings starts
 _TINY = 1e-6  # grey levels², so that an exact prediction causes no division by 0
-# The progress counts in rounds. The work before the first is about half of one, and so is the work
-# after the last.
+# Progress counts in rounds: a half to set up, MAX_ROUNDS, the last round, and a half to finish.
 _ROUNDS_BEFORE = 0.5
 _ROUNDS_IN_ALL = MAX_ROUNDS + 2
 
@@ -58,7 +56,7 @@ class _Pictures(NamedTuple):
     default: Tensor  # the general decoder's
     taught: Tensor  # its taught copy's
     mirrored: Tensor  # that copy's, by way of the scene's mirror image
-    similar: Tensor  # low rank's
+    low_rank: Tensor  # the self-similar picture
 
     def blended(self, weights: Sequence[float]) -> Tensor:
         """Their weighted sum."""
@@ -73,16 +71,17 @@ class _Verdict(NamedTuple):
 
     weights: list[float]  # of the pictures' best blend
     error: float  # that blend's estimated RMS error, in grey levels
-    share_left: float  # its squared misses, as a share of the default picture's
+    miss_ratio: float  # its squared misses, as a share of the default picture's
 
 
 def _best_weights(misses: Tensor) -> list[float]:
     """The weights of the four pictures that best cancel their `misses`, (4, readings).
 
-    They are at least 0, and add up to 1.
+    They are at least 0, and add up to 1. This is non-negative least squares, with a ridge towards
+    the prior.
     """
     scaled = (misses / (misses.square().mean(1).min() + _TINY).sqrt()).T.cpu().double().numpy()
-    prior = _PRIOR_WORTH**0.5 * np.eye(len(_PRIOR_BLEND))
+    prior = _PRIOR_READINGS**0.5 * np.eye(len(_PRIOR_BLEND))
     equations = np.vstack([scaled, prior, np.full(len(_PRIOR_BLEND), _SUM_WEIGHT)])
     wanted = np.concatenate([np.zeros(len(scaled)), prior @ _PRIOR_BLEND, [_SUM_WEIGHT]])
     weights, _ = nnls(equations, wanted)
@@ -96,7 +95,7 @@ class _Readings(NamedTuple):
     known: Tensor | None  # the mask of the directions that may be used; None for all of them
     low_precision: bool
 
-    def by_default(self, network: GeneralNetwork) -> Tensor:
+    def default_picture(self, network: GeneralNetwork) -> Tensor:
         """The general decoder's picture."""
         return network.planes_from(self.measured, self.known, network.passes, self.low_precision)
 
@@ -105,18 +104,21 @@ class _Readings(NamedTuple):
         network = learner.for_decoding()
         passes = network.passes + _MORE_PASSES
         decode = partial(network.planes_from, self.measured, self.known, passes, self.low_precision)
-        return pictures._replace(taught=decode(mirrored=False), mirrored=decode(mirrored=True))
+        taught, mirrored = decode(mirrored=False), decode(mirrored=True)
+        if not (taught + mirrored).isfinite().all():  # the teaching has diverged
+            return pictures
+        return pictures._replace(taught=taught, mirrored=mirrored)
 
-    def with_similar(self, pictures: _Pictures, verdict: _Verdict) -> _Pictures:
-        """The pictures, with a new one for `similar`. Low rank starts from their blend."""
+    def with_low_rank(self, pictures: _Pictures, verdict: _Verdict) -> _Pictures:
+        """The pictures, with a new one for `low_rank`. Low rank starts from their blend."""
         operator, y, sigma, mask = known_rows(self.measured, self.known)
 
         def correction(plane: Tensor) -> Tensor:
             return operator.adjoint((y - operator.sense(plane[None])) * mask)[0]
 
         (start,) = pictures.blended(verdict.weights)
-        similar = self_similar(start, correction, sigma.item(), verdict.error * _THRESHOLDS)
-        return pictures._replace(similar=similar[None])
+        low_rank = self_similar(start, correction, sigma.item(), verdict.error * _THRESHOLDS)
+        return pictures._replace(low_rank=low_rank[None])
 
 
 class Best(Estimator):
@@ -136,7 +138,7 @@ class Best(Estimator):
 
     @property
     def stand_in_decoder(self) -> Estimator:
-        """A stand-in is four copies of one picture, which would be far too easy to learn."""
+        """The estimate's test scene is four copies of one picture, and far too easy to learn."""
         return self.general
 
     def trial(self, measured: Measurements, known: Tensor) -> Tensor:
@@ -150,7 +152,7 @@ class Best(Estimator):
 
         with silent_progress(), deterministic(self.device):
             luma, *chroma = self.general.reconstruct(planes)
-            report(0, -_ROUNDS_BEFORE / 2)
+            report_share(_ROUNDS_BEFORE / 2 / _ROUNDS_IN_ALL)
             return [self._improved(luma, planes[0], report), *chroma]
 
     def _improved(self, default: Tensor, measured: Measurements, report: _Report) -> Tensor:
@@ -165,18 +167,22 @@ class Best(Estimator):
         learner = TaughtCopy(self.untaught, measured, (height, width), self.low_precision)
         pictures, verdict = self._held_out_rounds(measured, held_out, learner, error, report)
 
-        # The last round has all readings. Nothing is left to judge it, so the verdict stands.
+        # A small gain on few readings may be luck. Then the default picture keeps more weight.
+        evidence = held_out.count * (1 - verdict.miss_ratio)
+        if evidence <= 0:
+            return default
+        trust = evidence / (evidence + _HALF_TRUST_EVIDENCE)
+
+        # The last round redoes the estimates with all readings, teaches on their blend, and redoes
+        # them once more. No reading is left to judge it, so the verdict stands.
         readings = _Readings(measured, None, self.low_precision)
         pictures = pictures._replace(default=default)
         pictures = readings.with_taught(pictures, learner)
-        pictures = readings.with_similar(pictures, verdict)
+        pictures = readings.with_low_rank(pictures, verdict)
         learner.learn_from(pictures.blended(verdict.weights), partial(report, MAX_ROUNDS))
         pictures = readings.with_taught(pictures, learner)
-        pictures = readings.with_similar(pictures, verdict)
+        pictures = readings.with_low_rank(pictures, verdict)
 
-        # A small gain on few readings may be luck. Then the default picture keeps more weight.
-        evidence = held_out.count * max(1 - verdict.share_left, 0)
-        trust = evidence / (evidence + _EVIDENCE_BY_LUCK)
         return default.lerp(pictures.blended(verdict.weights), trust)
 
     def _held_out_rounds(
@@ -197,20 +203,20 @@ class Best(Estimator):
             weights = _best_weights(misses)
             of_default = misses[0].square().mean() + _TINY
             of_blend = (misses.new_tensor(weights) @ misses).square().mean() + _TINY
-            share_left = (of_blend / of_default).item()
-            return _Verdict(weights, default_error * share_left**0.5, share_left)
+            miss_ratio = (of_blend / of_default).item()
+            return _Verdict(weights, default_error * miss_ratio**0.5, miss_ratio)
 
         readings = _Readings(measured, ~held_out.hidden, self.low_precision)
-        default = readings.by_default(self.network)
+        default = readings.default_picture(self.network)
         pictures = _Pictures(default, default, default, default)
         verdict = judged(pictures)
         for number in range(MAX_ROUNDS):
             report(number, 0.0)
-            pictures = readings.with_similar(pictures, verdict)
+            pictures = readings.with_low_rank(pictures, verdict)
             learner.learn_from(pictures.blended(judged(pictures).weights), partial(report, number))
             pictures = readings.with_taught(pictures, learner)
             before, verdict = verdict, judged(pictures)
-            gain = 1 - verdict.share_left / before.share_left
+            gain = 1 - verdict.miss_ratio / before.miss_ratio
             if gain < _MIN_GAIN or verdict.error < _MIN_ERROR:
                 break
         return pictures, verdict

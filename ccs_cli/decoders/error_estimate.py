@@ -76,7 +76,8 @@ def _is_rough(operator: Operator, planes: Tensor) -> bool:
     """Whether the operator measures coarse detail and stops, so that no reading shows the rest."""
     if operator.mixes_bands:
         return False
-    if not operator.has_directions:  # a network's own operator, which learnt what is coarse
+    is_learnt = not (operator.orthonormal or operator.senses_cells_apart)
+    if is_learnt:  # a network's own operator, which learnt what is coarse
         return True
     rows = operator.orthonormalised(noise=0.0).operator
 

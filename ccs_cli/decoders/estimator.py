@@ -72,16 +72,17 @@ class KnownRows(NamedTuple):
     operator: Operator
     y: Tensor
     sigmas: Tensor
-    mask: Tensor  # false for measurements that were held out, or that tell nothing
+    mask: Tensor  # false for rows that must be ignored
 
 
 def known_rows(measured: Measurements, known: Tensor | None) -> KnownRows:
-    """What a decoder may use, if only the `known` directions are given; None gives it all.
+    """The measurements in orthonormal rows, less those held out. `known=None` holds out none.
 
-    If the operator has no directions, `known` is a mask of its own rows, and for one plane.
+    If the operator has no directions, `known` is a mask of its own rows, for one plane. The
+    other rows are then removed before any are made orthonormal.
     """
     if known is not None and not measured.operator.has_directions:
-        fewer = measured.operator.keeping(known)
+        fewer = measured.operator.masked(known)
         return known_rows(replace(measured, operator=fewer, values=measured.values * known), None)
     operator, y, sigmas = in_orthonormal_rows(measured, weighted=True)
     mask = measured.taken & measured.whole

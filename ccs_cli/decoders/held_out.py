@@ -1,7 +1,8 @@
 """Held-out readings: hiding some measurements from a decoder, and seeing how well it predicts them.
 
 That judges a reconstruction with no original to compare it with. What is hidden are directions of
-the operator once its rows are orthonormal, so no matrix is factorised a second time.
+the operator once its rows are orthonormal, so no matrix is factorised a second time. Of an operator
+that cannot list those, its own rows are hidden.
 """
 
 from collections.abc import Callable
@@ -42,7 +43,8 @@ def seeded_generator() -> torch.Generator:
 def mean_power(sense: Callable[[Tensor], Tensor], like: Tensor, spectrum: Tensor | float) -> Tensor:
     """The mean square of what `sense` gives for random scenes in the shape of the planes `like`.
 
-    The scenes are Gaussian, with the variance `spectrum` in each of the lattice's rows.
+    The mean is over the scenes alone. They are Gaussian, with the variance `spectrum` in each of
+    the lattice's rows.
     """
     height, width = like.shape[1:]
     down, across = -(-height // CELL), -(-width // CELL)

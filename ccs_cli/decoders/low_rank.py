@@ -18,8 +18,8 @@ from ccs_cli.operators.arrays import gather
 
 PATCH = 6  # pixels a side
 _STRIDE = 5  # pixels between the reference patches, each of which gets a group
-# Where the grid of reference patches starts in each round, down and across. Rounds that follow
-# each other have unlike grids, so that their errors differ.
+# Where the grid of reference patches starts at each regrouping, down and across. Those that
+# follow each other have unlike grids, so that their errors differ.
 _OFFSETS = (1, 0), (3, 1), (0, 2), (2, 3), (4, 4), (1, 2), (3, 3), (0, 4), (2, 0), (4, 1)
 _GROUP = 24  # patches
 _REACH = 24  # pixels: how far from its reference a patch is sought, at least
@@ -28,7 +28,7 @@ _MEAN_IGNORED = 0.9  # the share of a patch's mean that does not count in matchi
 _SHARPENINGS = 3  # steps of P → 3P² − 2P³, which moves eigenvalues towards 0 and 1
 # float32 cannot tell a squared singular value from 0 below this share of its group's energy.
 _RESOLUTION = 1e-5
-_LEAST_WEIGHT = 0.05  # the root of the weight of a patch that is like no other in its group
+_WEIGHT_OFFSET = 0.05  # member i of a group has the weight (1 + this − Pᵢᵢ)², for its projection P
 _ITERATIONS = 3  # of ADMM, for each set of groups
 _AVERAGED = 3  # the results with the last so many sets of groups are averaged
 _TILE = 320  # pixels: the longest side of a part that is filtered at one time, which bounds memory
@@ -76,11 +76,11 @@ def _match(window: Tensor, tile: tuple[Span, Span], offsets: tuple[int, int]) ->
 
 
 @cache
-def _triangle(size: int) -> tuple[np.ndarray, np.ndarray]:
-    """Indices that take a flat symmetric matrix to its upper half; and those that take it back."""
+def _packing_indices(size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Indices that pack a flat symmetric matrix into its upper triangle; and that unpack it."""
     down, across = np.indices((size, size))
-    in_upper_half = np.minimum(down, across) * size + np.maximum(down, across)
-    return np.unique(in_upper_half.ravel(), return_inverse=True)
+    in_triangle = np.minimum(down, across) * size + np.maximum(down, across)
+    return np.unique(in_triangle.ravel(), return_inverse=True)
 
 
 class _TileFilter:
@@ -97,19 +97,20 @@ class _TileFilter:
         # The largest singular value of a group that holds only noise, with the threshold as sigma.
         of_noise = threshold * (PATCH + size**0.5)
         energies = groups.square().sum((1, 2), keepdim=True)
-        gram = groups @ groups.mT / (_RESOLUTION * energies).clamp(min=of_noise**2)
+        squared_cutoff = (_RESOLUTION * energies).clamp(min=of_noise**2)
+        gram = groups @ groups.mT / squared_cutoff
         # The Wiener filter, sharpened, is nearly the projection, and needs no eigenvectors.
         identity = torch.eye(size, device=plane.device)
         projection = identity - torch.linalg.inv(gram + identity)
         for _ in range(_SHARPENINGS):
             square = projection @ projection
             projection = torch.baddbmm(square, square, projection, beta=3, alpha=-2)
-        # These are most of the memory of a large picture. As they are symmetric, half is enough.
-        upper, _ = _triangle(size)
-        self.upper_half = gather(projection.flatten(1), upper).half()
+        # These are most of the memory of a large picture, so only a triangle is kept, in float16.
+        pack, _ = _packing_indices(size)
+        self.triangle = gather(projection.flatten(1), pack).half()
         # A member keeps this share of its own noise. The less it keeps, the more it counts.
         noise_kept = projection.diagonal(dim1=1, dim2=2)
-        self.weights = (1 + _LEAST_WEIGHT - noise_kept).square().half()  # (groups, size)
+        self.weights = (1 + _WEIGHT_OFFSET - noise_kept).square().half()  # (groups, size)
 
     def _groups(self, plane: Tensor) -> tuple[Tensor, Tensor]:
         """The patches of each group less their means, (groups, size, PATCH²); and those means."""
@@ -139,21 +140,19 @@ class _TileFilter:
         """The weighted sum of all filtered members over the window."""
         groups, means = self._groups(plane)
         size = self.members.shape[1]
-        _, whole = _triangle(size)
-        projection = gather(self.upper_half.float(), whole).view(-1, size, size)
+        _, unpack = _packing_indices(size)
+        projection = gather(self.triangle.float(), unpack).view(-1, size, size)
         filtered = torch.baddbmm(means, projection, groups).mul_(self.weights[..., None])
         return self._overlaid(filtered.flatten(0, 1))
 
 
-def low_rank_filter(
-    plane: Tensor, threshold: float, round_number: int
-) -> Callable[[Tensor], Tensor]:
+def low_rank_filter(plane: Tensor, threshold: float, regrouping: int) -> Callable[[Tensor], Tensor]:
     """The linear filter that makes the groups of `plane` of low rank.
 
-    It drops what noise could explain whose sigma is `threshold`. Each round puts the reference
-    patches elsewhere.
+    It drops what noise could explain whose sigma is `threshold`. Each regrouping puts the
+    reference patches elsewhere.
     """
-    offsets = _OFFSETS[round_number % len(_OFFSETS)]
+    offsets = _OFFSETS[regrouping % len(_OFFSETS)]
     parts = tiles(len(plane), plane.shape[1], 1, _TILE, _REACH + PATCH)
     filters = [_TileFilter(plane, tile, threshold, offsets) for tile in parts]
     total_weight = torch.zeros_like(plane)
@@ -180,15 +179,15 @@ def self_similar(
     dual = torch.zeros_like(plane)
     mean = torch.zeros_like(plane)
     averaged = min(_AVERAGED, len(thresholds))
-    for round_number, threshold in enumerate(thresholds.tolist()):
-        low_rank = low_rank_filter(plane + dual, threshold, round_number)
+    for regrouping, threshold in enumerate(thresholds.tolist()):
+        low_rank = low_rank_filter(plane + dual, threshold, regrouping)
         wiener_gain = threshold**2 / (threshold**2 + noise**2)
         for _ in range(_ITERATIONS):
             filtered = low_rank(plane + dual)
             dual += plane - filtered
             plane = filtered - dual
             plane += wiener_gain * correction(plane)
-        if round_number >= len(thresholds) - averaged:
+        if regrouping >= len(thresholds) - averaged:
             mean.add_(filtered, alpha=1 / averaged)
         del low_rank  # so that two filters are never in memory
     return mean if noise else mean + correction(mean)

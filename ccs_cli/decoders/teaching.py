@@ -23,8 +23,7 @@ from ccs_cli.sensing.sensor import Measurements
 
 _CROP = 128  # pixels: about the side of a crop
 _MARGIN = 8  # pixels by which a crop may pass the picture's edge, so that even a small one shifts
-# A round has this many crops for a plane of up to `_USUAL_SIDE` pixels a side. For a larger one,
-# they grow with its side.
+# For a plane of up to `_USUAL_SIDE` pixels a side. Beyond that, the count grows as √pixels.
 CROPS_PER_ROUND = 12
 _USUAL_SIDE = 256
 _LEARNING_RATE = 5e-4  # Adam's, at its peak
@@ -36,7 +35,7 @@ _FIRST_BLOCK = 2  # the MRBs before this one do not learn, which saves a fifth o
 def _crop_sensing(
     network: GeneralNetwork, measured: Measurements, shape: Sides
 ) -> tuple[Measurements, Sides]:
-    """How crops of a plane of that `shape` are sensed, and their own shape. It holds no values yet.
+    """How crops of a plane of that `shape` are sensed, with dummy values; and the crops' shape.
 
     If the plane's cells are no larger than a crop, that is its own operator. Otherwise it is a
     small global GSM, which measures as much of each band.

@@ -56,7 +56,7 @@ def _measured(operator: Foreign, values: np.ndarray, sigma: float) -> Measuremen
 
 def _chosen_noise(operator: Foreign, values: np.ndarray, options: RunOptions) -> float:
     """The sigma, in grey levels, under which one plane's held-out readings are predicted best."""
-    if not operator.orthonormal:  # then each use of it solves a system, so trials make one pass
+    if not operator.orthonormal:  # each projection then solves a system, so trials make one pass
         options = options._replace(passes=1)
     decoder = cast(Estimator, load_reconstructor(GENERAL_METHOD, options))
     plane = _measured(operator, values, 0)

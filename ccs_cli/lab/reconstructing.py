@@ -80,6 +80,7 @@ def reconstruct(
             from ccs_cli.lab.matrix_free import scenes_of
 
             run = RunOptions(device, fast=fast, passes=passes, best=best)
+            run.check()
             return _stacked(scenes_of(foreign, frames, noise, run))  # type: ignore[arg-type]
         y, operator = frames.T, foreign.patterns()
     elif isinstance(y, np.ndarray) and y.ndim == 1:

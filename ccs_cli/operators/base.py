@@ -81,9 +81,9 @@ class Operator(ABC):
         """
         return self.orthonormal or self.senses_cells_apart
 
-    def keeping(self, rows: Array) -> "Operator":
-        """The operator in which only the rows in that mask measure anything. The others give 0."""
-        return _SomeRows(self, rows)
+    def masked(self, mask: Array) -> "Operator":
+        """The operator whose rows give 0 where the `mask`, (1, rows, h, w), is false."""
+        return _SomeRows(self, mask)
 
     def initial(self, y: Array) -> Array:
         """The initial reconstruction of a batch of planes, in centred grey levels."""
@@ -154,7 +154,7 @@ class Operator(ABC):
 
 
 class _SomeRows(Operator):
-    """What `Operator.keeping` returns."""
+    """What `Operator.masked` returns."""
 
     def __init__(self, inner: Operator, kept: Array) -> None:
         self.inner = inner

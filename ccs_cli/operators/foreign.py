@@ -173,11 +173,11 @@ class Foreign(CellOperator):
 
     @property
     def has_directions(self) -> bool:
-        return self.orthonormal
+        return self.orthonormal  # it is too large to be decomposed, as other cell operators are
 
-    def keeping(self, rows: Array) -> "Foreign":
+    def masked(self, mask: Array) -> "Foreign":
         fewer = copy(self)
-        fewer._kept = as_numpy(rows).ravel()
+        fewer._kept = self._kept & as_numpy(mask).ravel()
         return fewer
 
     def least_squares(self, y: Array, ridge: float) -> Array:

@@ -305,13 +305,13 @@ class GeneralNetwork(Network):
         coverage = torch.minimum(*(problem.coverage for problem in problems))
         whole_rows = int((coverage == 1).sum())
         had_a_pass = all(problem.passes.all() for problem in problems)
-        known_rows = int((coverage > _WELL_COVERED).sum()) if had_a_pass else whole_rows
+        covered_rows = int((coverage > _WELL_COVERED).sum()) if had_a_pass else whole_rows
         noise = torch.cat([problem.noise for problem in problems])
         for index, (cells, _) in enumerate(chroma[0].regions):
             window, core = _with_margin(cells)
             cb_cr = torch.cat([problem.estimate[..., *window] for problem in problems])
             guide = self.operator.adjoint(luma[..., *window])
-            planes = self.chroma_from_luma(cb_cr, known_rows, noise, guide, low_precision)
+            planes = self.chroma_from_luma(cb_cr, covered_rows, noise, guide, low_precision)
             guesses = self.operator.sense(planes)[..., *core].split(1)
             # The guesses are then brought back to agree with the measurements.
             for (problem, regions, _), guess in zip(chroma, guesses, strict=True):

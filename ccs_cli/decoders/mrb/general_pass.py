@@ -251,7 +251,10 @@ class Pass(MRBStack):
     def mirrored(
         self, problem: Problem, project: Project, lattice: Lattice, low_precision: bool
     ) -> Problem:
-        """A pass on the scene's mirror image. It is about as good, and makes other errors."""
+        """A pass on the scene's mirror image. Its errors differ from a plain pass's.
+
+        Mirroring mixes rows of like frequency, so the coverage stays about right as it is.
+        """
 
         def mirror(coefficients: Tensor) -> Tensor:
             return lattice.sense(lattice.adjoint(coefficients).flip(-1))
