@@ -21,7 +21,8 @@ ccs bench -fo native-multirate-set11.json --dataset set11 --ratio 4%,10%,30% --m
 ccs bench -fo native-mrccsnet.json --dataset set11 --method mrccsnet
 ccs bench -fo native-networks.json --dataset set11 --ratio 1/16,1/4,1/2 --method csnet,rkccsnet
 ccs bench -fo urban100.json --dataset urban100 --ratio 10% --method global,multirate,adaptive
-ccs bench -fo best.json --dataset set11 --ratio 25% --method global,best
+ccs bench -fo best-global.json --dataset set11 --ratio 10%,25%,50% --method global,best --per-image
+ccs bench -fo best-matrix.json --dataset set11 --ratio 10%,25% --method general,best --per-image --matrix gaussian --block 33
 ccs bench -fo initial.json --dataset set11 --ratio 10%,25%,50% --method initial
 
 matrix="--matrix gaussian --block 33 --ratio 25%"

@@ -167,7 +167,8 @@ def test_the_network_does_not_spoil_saturated_text(options):
     for top, ink in ((2, "blue"), (22, "lime"), (42, "cyan")):
         ImageDraw.Draw(page).text((2, top), "Saturated 0123456789", ink, ImageFont.load_default(12))
     encoded = encode(page, **options)
-    assert psnr(decode(encoded), page) >= psnr(initial(encoded), page)
+    # The picture may be the linear image itself, which torch and numpy can round differently.
+    assert psnr(decode(encoded), page) >= psnr(initial(encoded), page) - 0.001
 
 
 def test_a_large_budget_is_nearly_lossless(small):
