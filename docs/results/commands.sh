@@ -45,6 +45,17 @@ for side in 128, 64:
         small.save(f"set11-{side}/{path.stem}.png")
 END
 ccs bench -fo patterns-small.json --dataset set11-128,set11-64 --matrix gsm,walsh,fourier $patterns
+python - <<'END'
+from pathlib import Path
+from PIL import Image, ImageOps
+from ccs_cli.images.datasets import dataset_images
+
+Path("small-64").mkdir(exist_ok=True)
+for path in [*dataset_images("set14"), *dataset_images("bsds100")[:16]]:
+    small = ImageOps.fit(Image.open(path).convert("L"), (64, 64), Image.Resampling.LANCZOS)
+    small.save(f"small-64/{path.stem}.png")
+END
+ccs bench -fo best-small.json --dataset small-64 --ratio 25% --matrix gsm,walsh --method general,best --per-image
 python ../estimates.py > estimates.json
 
 ccs bench -fo default-step-luma.json --as-file --ratio all --method multirate
