@@ -127,7 +127,9 @@ def has_onednn_product() -> bool:
 def _suits_onednn(x: Array) -> bool:
     """Whether `x` is a float32 tensor on an x86 CPU, for which no gradient will be needed."""
     torch = library(x)
-    if torch is np or not (x.is_cpu and torch.is_inference_mode_enabled()):
+    if torch is np or torch.compiler.is_compiling():  # the compiler cannot trace what follows
+        return False
+    if not (x.is_cpu and torch.is_inference_mode_enabled()):
         return False
     is_float32 = x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     return is_float32 and not _has_reduced_precision(x) and has_onednn_product()

@@ -18,11 +18,13 @@ from ccs_cli.errors import CcsError
 from ccs_cli.images.convert import as_rgb
 from ccs_cli.images.read import read_pictures
 from ccs_cli.limits import MAX_PIXELS
+from ccs_cli.training.facades import draw_facades
 from ccs_cli.training.objectives.base import between
 from ccs_cli.training.synthetic import draw_picture
 
 # We picked all these limits and shares.
 POOL_PIXELS = 300_000_000  # that stay on the device, at 3 bytes each
+_GPU_POOL_SHARE = 0.05  # of a GPU's memory, if that holds more pixels
 _REFILL_STEPS = 2000  # if the images do not fit the pool, it gets others after this many steps
 _WINDOW = 1024  # pixels; of a larger image, each filling of the pool takes one square of this side
 _SMALLER_SCALES = 0.9, 0.8, 0.7, 0.6, 0.5  # of the copies that augment an image
@@ -117,6 +119,12 @@ class _Loaded(NamedTuple):
     whole: bool
 
 
+def _pool_pixels(device: torch.device) -> int:
+    """The size of the pool. A GPU stands idle while it is filled, so a large one gets more."""
+    memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
+    return max(POOL_PIXELS, int(_GPU_POOL_SHARE * memory / 3))
+
+
 class Crops:
     """Cuts random crops from a pool of pictures, which lie in one buffer on the device.
 
@@ -139,14 +147,14 @@ class Crops:
         self.augment = augment
         self.seed = seed
         self.read = read or PageReader()
-        self.pixels = torch.empty(POOL_PIXELS, 3, dtype=torch.uint8, device=device)
+        self.pixels = torch.empty(_pool_pixels(device), 3, dtype=torch.uint8, device=device)
         # Each entry is a picture's start in `pixels`, its height and its width.
         self.entries = torch.empty(_ENTRIES, 3, dtype=torch.int64, device=device)
         self.filling = -1  # the number of the filling that the pool holds; -1 while it is empty
         self.holds_everything = False
 
     def _variants(self, page: np.ndarray, rng: np.random.Generator) -> list[_Variant]:
-        """A window of the page; and if augmenting, smaller copies of that and a drawn picture."""
+        """A window of the page; and if augmenting, smaller copies of that and two drawings."""
         top, left = (rng.integers(max(size - _WINDOW, 0) + 1) for size in page.shape[:2])
         window = page[top : top + _WINDOW, left : left + _WINDOW]
         copies = []
@@ -156,7 +164,7 @@ class Crops:
             sizes = [(round(width * scale), round(height * scale)) for scale in _SMALLER_SCALES]
             sizes = [size for size in sizes if min(size) >= self.side]
             copies = [photo.resize(size, Image.Resampling.BICUBIC) for size in sizes]
-            copies.append(draw_picture(photo, rng))
+            copies += [draw_picture(photo, rng), draw_facades(photo, rng)]
         original = _Variant(_padded(window, self.side), _ORIGINAL_WEIGHT)
         return [original, *(_Variant(_padded(np.asarray(copy), self.side), 1) for copy in copies)]
 

@@ -8,7 +8,7 @@ import string
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-_SIDE = 320  # of a drawn picture
+SIDE = 320  # of a drawn picture
 _SATURATIONS = 0, 0.4, 1  # a colour has one of these, where 0 is grey
 
 # Text. Lower case and spaces are repeated so that they are drawn more often.
@@ -47,7 +47,7 @@ _REGION_LEVEL = 0.3  # where that field is above this many sigmas,
 _REGION_SHARPNESS = 3, 30  # and fading in with this slope
 
 
-def _log_uniform(
+def log_uniform(
     rng: np.random.Generator, ends: tuple[float, float], count: int | None = None
 ) -> np.ndarray:
     """One number, or `count` numbers, whose logarithms are uniform between those of the ends."""
@@ -55,7 +55,7 @@ def _log_uniform(
     return low * (high / low) ** np.asarray(rng.random(count))
 
 
-def _colour(rng: np.random.Generator) -> tuple[int, ...]:
+def random_colour(rng: np.random.Generator) -> tuple[int, ...]:
     """A random RGB colour."""
     saturation = rng.choice(_SATURATIONS)
     tint = rng.uniform(0, 255, 3)
@@ -68,13 +68,13 @@ def _text(photo: Image.Image, rng: np.random.Generator) -> Image.Image:
     is_white = rng.random() < _WHITE_PAPER
     page = photo
     if rng.random() < _ON_PAPER:
-        page = Image.new("RGB", photo.size, "white" if is_white else _colour(rng))
+        page = Image.new("RGB", photo.size, "white" if is_white else random_colour(rng))
     draw = ImageDraw.Draw(page)
     top = 0
-    while top < _SIDE:
-        size = int(_log_uniform(rng, _FONT_SIZES))
+    while top < SIDE:
+        size = int(log_uniform(rng, _FONT_SIZES))
         line = "".join(rng.choice(_LETTERS, rng.integers(*_LINE_LENGTHS)))
-        ink = "black" if is_white and rng.random() < _BLACK_INK else _colour(rng)
+        ink = "black" if is_white and rng.random() < _BLACK_INK else random_colour(rng)
         draw.text((int(rng.integers(*_INDENTS)), top), line, ink, ImageFont.load_default(size))
         top += int(size * rng.choice(_LINE_SPACINGS))
     return page
@@ -85,7 +85,7 @@ def draw_sheet_of_text(side: int, rng: np.random.Generator) -> Image.Image:
     sheet = Image.new("L", (side, side), "white")
     top = 0
     while top < side:
-        size = int(_log_uniform(rng, _PRINT_SIZES))
+        size = int(log_uniform(rng, _PRINT_SIZES))
         font = ImageFont.load_default(size)
         line_length = int(side / size / _NARROWEST_LETTERS)
         for letters in rng.choice(_LETTERS, (_PARAGRAPH_LINES, line_length)):
@@ -96,24 +96,24 @@ def draw_sheet_of_text(side: int, rng: np.random.Generator) -> Image.Image:
 
 def _shapes(photo: Image.Image, rng: np.random.Generator) -> Image.Image:
     """Overlapping polygons, lines, ellipses and boxes, with the smaller ones on top."""
-    side = _OVERSAMPLING * _SIDE
-    canvas = Image.new("RGB", (side, side), _colour(rng))
+    side = _OVERSAMPLING * SIDE
+    canvas = Image.new("RGB", (side, side), random_colour(rng))
     draw = ImageDraw.Draw(canvas)
-    count = int(_log_uniform(rng, _SHAPE_COUNTS))
-    for radius in sorted(_log_uniform(rng, _RADII, count), reverse=True):
+    count = int(log_uniform(rng, _SHAPE_COUNTS))
+    for radius in sorted(log_uniform(rng, _RADII, count), reverse=True):
         centre = rng.uniform(0, side, 2)
         corners = (centre + rng.normal(0, radius, (4, 2))).ravel().tolist()
         half = radius * rng.uniform(*_ASPECTS, 2)
         box = [*(centre - half), *(centre + half)]
         match rng.integers(4):
             case 0:
-                draw.polygon(corners, _colour(rng))
+                draw.polygon(corners, random_colour(rng))
             case 1:
-                draw.line(corners, _colour(rng), int(rng.integers(*_PEN_WIDTHS)))
+                draw.line(corners, random_colour(rng), int(rng.integers(*_PEN_WIDTHS)))
             case 2:
-                draw.ellipse(box, _colour(rng))
+                draw.ellipse(box, random_colour(rng))
             case _:
-                draw.rectangle(box, _colour(rng))
+                draw.rectangle(box, random_colour(rng))
     shapes = canvas.resize(photo.size, Image.Resampling.BICUBIC)
     return Image.blend(shapes, photo, rng.choice(_PHOTO_SHARES))
 
@@ -121,16 +121,16 @@ def _shapes(photo: Image.Image, rng: np.random.Generator) -> Image.Image:
 def _smooth_field(rng: np.random.Generator, cells: int) -> np.ndarray:
     """Gaussian noise of `cells` × `cells` values, enlarged to the picture's size."""
     coarse = Image.fromarray(rng.standard_normal((cells, cells), np.float32))
-    return np.asarray(coarse.resize((_SIDE, _SIDE), Image.Resampling.BICUBIC))
+    return np.asarray(coarse.resize((SIDE, SIDE), Image.Resampling.BICUBIC))
 
 
 def _stripes(photo: Image.Image, rng: np.random.Generator) -> Image.Image:
     """The photo with bent gratings woven into parts of it, as on cloth, fences and roofs."""
-    down, across = np.mgrid[:_SIDE, :_SIDE]
+    down, across = np.mgrid[:SIDE, :SIDE]
     pixels = np.asarray(photo, np.float32)
     for _ in range(_GRATINGS):
         angle = rng.uniform(0, np.pi)
-        period = _log_uniform(rng, _PERIODS)
+        period = log_uniform(rng, _PERIODS)
         bend = rng.uniform(*_BENDS) * _smooth_field(rng, _BEND_CELLS)
         distance = down * np.sin(angle) + across * np.cos(angle) + bend
         wave = np.tanh(rng.uniform(*_SQUARENESS) * np.sin(2 * np.pi * distance / period))
@@ -144,4 +144,4 @@ def draw_picture(photo: Image.Image, rng: np.random.Generator) -> Image.Image:
     """A random RGB picture of text, shapes or stripes, which may use the photo as its ground."""
     painters = _text, _shapes, _stripes, _stripes
     paint = painters[rng.integers(len(painters))]
-    return paint(photo.resize((_SIDE, _SIDE), Image.Resampling.BICUBIC), rng)
+    return paint(photo.resize((SIDE, SIDE), Image.Resampling.BICUBIC), rng)
