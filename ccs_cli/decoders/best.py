@@ -22,7 +22,7 @@ from ccs_cli.decoders.device import deterministic
 from ccs_cli.decoders.error_estimate import squared_errors
 from ccs_cli.decoders.estimator import Estimator, NetworkEstimator, known_rows
 from ccs_cli.decoders.held_out import HeldOut
-from ccs_cli.decoders.low_rank import self_similar
+from ccs_cli.decoders.low_rank import Grouping, self_similar
 from ccs_cli.decoders.mrb.general import GeneralNetwork
 from ccs_cli.decoders.teaching import TaughtCopy
 from ccs_cli.sensing.sensor import Measurements
@@ -37,6 +37,7 @@ _PRIOR_READINGS = 30.0  # that prior counts as this many held-out readings
 # misses that it removes. The trust in it is evidence / (evidence + this).
 _HALF_TRUST_EVIDENCE = 10.0
 _SUM_WEIGHT = 1e3  # of the equation that makes the weights add up to 1
+GROUPING = Grouping(patch=6, stride=5, members=24)
 # The thresholds of low rank, in turn, as multiples of the picture's estimated RMS error.
 _THRESHOLDS = np.geomspace(0.75, 0.37, 8)
 _MIN_HIDDEN = 16  # with fewer held-out readings, nothing can be judged
@@ -117,7 +118,8 @@ class _Readings(NamedTuple):
             return operator.adjoint((y - operator.sense(plane[None])) * mask)[0]
 
         (start,) = pictures.blended(verdict.weights)
-        low_rank = self_similar(start, correction, sigma.item(), verdict.error * _THRESHOLDS)
+        thresholds = verdict.error * _THRESHOLDS
+        low_rank = self_similar(start, GROUPING, correction, sigma.item(), thresholds)
         return pictures._replace(low_rank=low_rank[None])
 
 

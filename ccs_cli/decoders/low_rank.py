@@ -6,7 +6,8 @@ Planes are (H, W) in grey levels. The constants were chosen on training photos.
 """
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,12 +17,9 @@ from torch import Tensor
 from ccs_cli.images.planes import Span, tiles
 from ccs_cli.operators.arrays import gather
 
-PATCH = 6  # pixels a side
-_STRIDE = 5  # pixels between the reference patches, each of which gets a group
 # Where the grid of reference patches starts at each regrouping, down and across. Those that
 # follow each other have unlike grids, so that their errors differ.
 _OFFSETS = (1, 0), (3, 1), (0, 2), (2, 3), (4, 4), (1, 2), (3, 3), (0, 4), (2, 0), (4, 1)
-_GROUP = 24  # patches
 _REACH = 24  # pixels: how far from its reference a patch is sought, at least
 _REFERENCES_ACROSS = 8  # a square of so many reference patches a side is matched in one product
 _MEAN_IGNORED = 0.9  # the share of a patch's mean that does not count in matching
@@ -34,27 +32,38 @@ _AVERAGED = 3  # the results with the last so many sets of groups are averaged
 _TILE = 320  # pixels: the longest side of a part that is filtered at one time, which bounds memory
 
 
-def _patches(plane: Tensor) -> Tensor:
-    """The patch at every position, flattened: (lines, columns, PATCH²)."""
-    return plane.unfold(0, PATCH, 1).unfold(1, PATCH, 1).flatten(2)
+class Grouping(NamedTuple):
+    """The sizes of patches and groups. Small patches suit a picture that is nearly right."""
+
+    patch: int  # pixels a side
+    stride: int  # pixels between the reference patches, each of which gets a group
+    members: int  # patches in a group
+
+    def patches(self, plane: Tensor) -> Tensor:
+        """The patch at every position, flattened: (lines, columns, patch²)."""
+        return plane.unfold(0, self.patch, 1).unfold(1, self.patch, 1).flatten(2)
 
 
-def _references(span: Span, offset: int, positions: int) -> Sequence[Tensor]:
+def _references(stride: int, span: Span, offset: int, positions: int) -> Sequence[Tensor]:
     """Where the reference patches that cover a tile's core start in its window, in short runs."""
     core = span.core_in_window
-    regular = torch.arange(core.start + offset, max(core.stop, core.start + offset), _STRIDE)
+    regular = torch.arange(core.start + offset, max(core.stop, core.start + offset), stride)
     starts = torch.cat([regular, torch.tensor([core.start, core.stop])])
     return starts.clamp(max=positions - 1).unique().split(_REFERENCES_ACROSS)
 
 
-def _match(window: Tensor, tile: tuple[Span, Span], offsets: tuple[int, int]) -> Tensor:
+def _match(
+    window: Tensor, grouping: Grouping, tile: tuple[Span, Span], offsets: tuple[int, int]
+) -> Tensor:
     """For each reference patch, the numbers of the patches that are most like it, and its own."""
-    patches = _patches(window)
+    patches = grouping.patches(window)
     patches = patches - _MEAN_IGNORED * patches.mean(2, keepdim=True)
     energies = patches.square().sum(2)
     numbers = torch.arange(energies.numel(), device=window.device).view_as(energies)
-    size = min(_GROUP, len(numbers[:_REACH, :_REACH].flatten()))
-    runs_down, runs_across = map(_references, tile, offsets, energies.shape)
+    size = min(grouping.members, len(numbers[:_REACH, :_REACH].flatten()))
+    runs_down, runs_across = map(
+        partial(_references, grouping.stride), tile, offsets, energies.shape
+    )
     groups = []
     for lines in runs_down:
         for columns in runs_across:
@@ -87,15 +96,21 @@ class _TileFilter:
     """The groups of one tile, each with the projection onto its large singular values."""
 
     def __init__(
-        self, plane: Tensor, tile: tuple[Span, Span], threshold: float, offsets: tuple[int, int]
+        self,
+        plane: Tensor,
+        grouping: Grouping,
+        tile: tuple[Span, Span],
+        threshold: float,
+        offsets: tuple[int, int],
     ) -> None:
+        self.grouping = grouping
         self.window = tuple(span.window for span in tile)
         self.shape = plane[self.window].shape
-        self.members = _match(plane[self.window], tile, offsets)
+        self.members = _match(plane[self.window], grouping, tile, offsets)
         groups, _ = self._groups(plane)
         size = self.members.shape[1]
         # The largest singular value of a group that holds only noise, with the threshold as sigma.
-        of_noise = threshold * (PATCH + size**0.5)
+        of_noise = threshold * (grouping.patch + size**0.5)
         energies = groups.square().sum((1, 2), keepdim=True)
         squared_cutoff = (_RESOLUTION * energies).clamp(min=of_noise**2)
         gram = groups @ groups.mT / squared_cutoff
@@ -113,28 +128,28 @@ class _TileFilter:
         self.weights = (1 + _WEIGHT_OFFSET - noise_kept).square().half()  # (groups, size)
 
     def _groups(self, plane: Tensor) -> tuple[Tensor, Tensor]:
-        """The patches of each group less their means, (groups, size, PATCH²); and those means."""
-        patches = _patches(plane[self.window]).flatten(0, 1)
+        """The patches of each group less their means, (groups, size, patch²); and those means."""
+        patches = self.grouping.patches(plane[self.window]).flatten(0, 1)
         groups = patches.index_select(0, self.members.flatten()).unflatten(0, self.members.shape)
         means = groups.mean(2, keepdim=True)
         return groups - means, means
 
     def _overlaid(self, patches: Tensor) -> Tensor:
-        """Adds up a patch for each member, (members, PATCH²), each in its place in the window."""
+        """Adds up a patch for each member, (members, patch²), each in its place in the window."""
         height, width = self.shape
-        positions = (height - PATCH + 1) * (width - PATCH + 1)
-        total = patches.new_zeros(positions, PATCH**2).index_add_(
-            0, self.members.flatten(), patches
-        )
-        return F.fold(total.T, (height, width), PATCH)[0]
+        patch = self.grouping.patch
+        total = patches.new_zeros((height - patch + 1) * (width - patch + 1), patch**2)
+        total.index_add_(0, self.members.flatten(), patches)
+        return F.fold(total.T, (height, width), patch)[0]
 
     def total_weight(self) -> Tensor:
         """The sum of the weights of the members that cover each pixel of the window."""
-        lines, columns = (side - PATCH + 1 for side in self.shape)
+        patch = self.grouping.patch
+        lines, columns = (side - patch + 1 for side in self.shape)
         weights = self.weights.flatten().float()
         starts = weights.new_zeros(lines * columns).index_add_(0, self.members.flatten(), weights)
-        padded = F.pad(starts.view(1, lines, columns), (PATCH - 1,) * 4)
-        return F.avg_pool2d(padded, PATCH, 1, divisor_override=1)[0]
+        padded = F.pad(starts.view(1, lines, columns), (patch - 1,) * 4)
+        return F.avg_pool2d(padded, patch, 1, divisor_override=1)[0]
 
     def total(self, plane: Tensor) -> Tensor:
         """The weighted sum of all filtered members over the window."""
@@ -146,15 +161,17 @@ class _TileFilter:
         return self._overlaid(filtered.flatten(0, 1))
 
 
-def low_rank_filter(plane: Tensor, threshold: float, regrouping: int) -> Callable[[Tensor], Tensor]:
+def low_rank_filter(
+    plane: Tensor, grouping: Grouping, threshold: float, regrouping: int
+) -> Callable[[Tensor], Tensor]:
     """The linear filter that makes the groups of `plane` of low rank.
 
     It drops what noise could explain whose sigma is `threshold`. Each regrouping puts the
     reference patches elsewhere.
     """
     offsets = _OFFSETS[regrouping % len(_OFFSETS)]
-    parts = tiles(len(plane), plane.shape[1], 1, _TILE, _REACH + PATCH)
-    filters = [_TileFilter(plane, tile, threshold, offsets) for tile in parts]
+    parts = tiles(len(plane), plane.shape[1], 1, _TILE, _REACH + grouping.patch)
+    filters = [_TileFilter(plane, grouping, tile, threshold, offsets) for tile in parts]
     total_weight = torch.zeros_like(plane)
     for each in filters:
         total_weight[each.window] += each.total_weight()
@@ -169,7 +186,11 @@ def low_rank_filter(plane: Tensor, threshold: float, regrouping: int) -> Callabl
 
 
 def self_similar(
-    plane: Tensor, correction: Callable[[Tensor], Tensor], noise: float, thresholds: np.ndarray
+    plane: Tensor,
+    grouping: Grouping,
+    correction: Callable[[Tensor], Tensor],
+    noise: float,
+    thresholds: np.ndarray,
 ) -> Tensor:
     """Runs ADMM from `plane`, with new groups for each threshold in turn.
 
@@ -180,7 +201,7 @@ def self_similar(
     mean = torch.zeros_like(plane)
     averaged = min(_AVERAGED, len(thresholds))
     for regrouping, threshold in enumerate(thresholds.tolist()):
-        low_rank = low_rank_filter(plane + dual, threshold, regrouping)
+        low_rank = low_rank_filter(plane + dual, grouping, threshold, regrouping)
         wiener_gain = threshold**2 / (threshold**2 + noise**2)
         for _ in range(_ITERATIONS):
             filtered = low_rank(plane + dual)

@@ -26,6 +26,7 @@ _MARGIN = 8  # pixels by which a crop may pass the picture's edge, so that even 
 # For a plane of up to `_USUAL_SIDE` pixels a side. Beyond that, the count grows as √pixels.
 CROPS_PER_ROUND = 12
 _USUAL_SIDE = 256
+_MOST_CROPS = 96  # in a round, which a plane of 4 megapixels reaches
 _LEARNING_RATE = 5e-4  # Adam's, at its peak
 _BETAS = 0.6, 0.999  # Adam's. With so few steps, a short momentum learns faster
 _WARM_UP_CROPS = 2  # over which that rate rises
@@ -63,7 +64,8 @@ class TaughtCopy:
         """It will learn a plane of that `shape`, whose measurements are `measured`."""
         self.sensing, self.crop_shape = _crop_sensing(network, measured, shape)
         self.low_precision = low_precision
-        self.crops = round(CROPS_PER_ROUND * max(math.prod(shape) ** 0.5 / _USUAL_SIDE, 1))
+        growth = max(math.prod(shape) ** 0.5 / _USUAL_SIDE, 1)
+        self.crops = min(round(CROPS_PER_ROUND * growth), _MOST_CROPS)
         self.random = seeded_generator()
         with torch.inference_mode(False):
             self.network = copy.deepcopy(network)

@@ -98,11 +98,13 @@ def test_the_filter_covers_every_pixel_and_removes_noise_from_a_weave(shape):
     down, across = np.indices(shape)
     weave = torch.tensor(40 * np.sin(down) * np.cos(across * np.pi / 3), dtype=torch.float32)
     noisy = weave + 5 * torch.randn(shape, generator=torch.Generator().manual_seed(0))
-    filtered = low_rank_filter(noisy, 5.0, regrouping=1)(noisy)
+    filtered = low_rank_filter(noisy, best_decoder.GROUPING, 5.0, regrouping=1)(noisy)
     assert filtered.isfinite().all()
     assert (filtered - weave).std() < (0.5 if min(shape) > 16 else 1.02) * (noisy - weave).std()
 
 
 def test_the_filter_leaves_an_exact_pattern_as_it_is_at_any_threshold():
     text = torch.tensor(page(64) - 127.5, dtype=torch.float32)
-    assert (low_rank_filter(text, 1e-4, regrouping=0)(text) - text).abs().max() < 2
+    assert (
+        low_rank_filter(text, best_decoder.GROUPING, 1e-4, regrouping=0)(text) - text
+    ).abs().max() < 2

@@ -8,7 +8,7 @@ that falls from round to round.
 import numpy as np
 from torch import Tensor
 
-from ccs_cli.decoders.low_rank import PATCH, self_similar
+from ccs_cli.decoders.low_rank import Grouping, self_similar
 from ccs_cli.decoders.solvers.base import PlaneSolver
 from ccs_cli.decoders.solvers.tv import solve_tv
 from ccs_cli.errors import LimitError
@@ -20,6 +20,7 @@ _FIRST_THRESHOLD = 30.0
 _LAST_THRESHOLD = 2.5
 _THRESHOLD_PER_NOISE = 1.0  # the last threshold is at least this many times the noise
 _ROUNDS = 20
+_GROUPING = Grouping(patch=8, stride=6, members=32)  # the authors' size of patch
 
 
 def solve_gsr(operator: Operator, y: Tensor, noise: float = 0.0) -> Tensor:
@@ -32,11 +33,11 @@ def solve_gsr(operator: Operator, y: Tensor, noise: float = 0.0) -> Tensor:
     def correction(plane: Tensor) -> Tensor:
         return operator.adjoint(y - operator.sense(plane))
 
-    return self_similar(solve_tv(operator, y, noise), correction, noise, thresholds)
+    return self_similar(solve_tv(operator, y, noise), _GROUPING, correction, noise, thresholds)
 
 
 class GroupSparse(PlaneSolver):
     """The method `gsr`."""
 
-    multiple = PATCH
+    multiple = _GROUPING.patch
     solve = staticmethod(solve_gsr)
