@@ -45,6 +45,7 @@ class ModelConfig:
     attention: bool = False  # whether features gate the residual in our MRBs
     widths: tuple[int, ...] = (48, 96, 128)  # of our MRBs, at 1/2, 1/4 and 1/8 of the image's size
     blocks: int = 6  # how many MRBs our decoders have
+    peak_filters: bool = False  # whether every other MRB of the general decoder has one
     as_released: bool = False  # whether it is built and run exactly as in its authors' code
     studio_range: bool = False  # whether it was trained on luma from 16 to 235, not 0 to 255
 

@@ -145,7 +145,7 @@ def _untrained(name: str, ratio: Fraction | None) -> ModelConfig:
             raise OptionError(
                 f"{name} learns every ratio at once; --ratio is for single-ratio networks"
             )
-        return ModelConfig(name, widths=model.widths)
+        return ModelConfig(name, widths=model.widths, peak_filters=name == GENERAL_MODEL)
     divisor = 1 / (ratio or DEFAULT_RATIO)
     if model.factory:
         check_factory(name, model.factory, 1 / divisor)
@@ -203,6 +203,8 @@ def choose_model(
                 raise OptionError(f"{architecture} has no {name} switch")
             config = replace(config, **{name: value})
     # Attention can be added to trained weights, since its gates start with no effect.
-    if start and replace(config, attention=start.config.attention) != start.config:
-        raise OptionError(f"{init} is a different network from the one asked for")
-    return config, start
+    if not start or replace(config, attention=start.config.attention) == start.config:
+        return config, start
+    if resumed:  # the bundled weights have changed since, and the checkpoint has its own
+        return config, None
+    raise OptionError(f"{init} is a different network from the one asked for")

@@ -13,6 +13,7 @@ has `stopped-NAME.*`, its checkpoint after 98 steps of 100, and `NAME.safetensor
 
 import json
 import shutil
+from dataclasses import replace
 from hashlib import sha256
 from pathlib import Path
 
@@ -34,15 +35,16 @@ from ccs_cli.training.settings import Settings, choose_model
 from ccs_cli.training.trainer import Trainer
 
 SAMPLES = Path(__file__).parent / "samples"
-# Digests of the order of parameters in a checkpoint, as 0.2.0 and 0.3.0 give them.
+# Digests of the order of parameters in a checkpoint, by the model and its `peak_filters`.
 ORDERS = {
-    "adaptive": "31fafc0eb71f",
-    "multirate": "c46b067cdf2c",
-    "mrccsnet": "9f6c00f9abc9",
-    "csnet": "ac824349f733",
-    "rkccsnet": "4545e6395257",
-    "global": "774b36ac6c3b",
-    "matrix-general": "774b36ac6c3b",
+    ("adaptive", False): "31fafc0eb71f",
+    ("multirate", False): "c46b067cdf2c",
+    ("mrccsnet", False): "9f6c00f9abc9",
+    ("csnet", False): "ac824349f733",
+    ("rkccsnet", False): "4545e6395257",
+    ("global", False): "774b36ac6c3b",
+    ("matrix-general", False): "774b36ac6c3b",
+    ("global", True): "169ca790e4b6",
 }
 
 
@@ -124,10 +126,17 @@ def test_weights_in_eight_bits_and_shards_decode(old_run, small):
     assert (weights.config.widths, weights.training["step"]) == ((4, 4, 16), 4)
 
 
-@pytest.mark.parametrize("name", ORDERS)
-def test_parameters_keep_their_places_in_a_checkpoint(name):
+def test_a_checkpoint_resumes_though_its_starting_weights_are_now_another_network(old_run):
+    options = {"steps": 100, "crop": 32, "rate": 0.004, "init": "global", "resume": True}
+    weights = ccs_cli.train("photos", "stopped-global.safetensors", **options)
+    assert_decodes_as_frozen("global.ccs", weights, "global.png")
+
+
+@pytest.mark.parametrize(("name", "peak_filters"), ORDERS)
+def test_parameters_keep_their_places_in_a_checkpoint(name, peak_filters):
     """A checkpoint joins a group's moments with no names, so a new order would mix them up."""
     config, _ = choose_model(name, None, None, {})
+    config = replace(config, peak_filters=peak_filters)
     with torch.device("meta"):
         network = build_network(config)
     optimiser = Optimiser(Settings("photos", config), network, False)
@@ -136,7 +145,7 @@ def test_parameters_keep_their_places_in_a_checkpoint(name):
         muon.parameters for muon in optimiser.muons
     ]
     order = [[names[parameter] for parameter in group] for group in groups]
-    assert sha256(repr(order).encode()).hexdigest()[:12] == ORDERS[name]
+    assert sha256(repr(order).encode()).hexdigest()[:12] == ORDERS[name, peak_filters]
 
 
 def test_a_checkpoint_for_a_matrix_resumes_with_that_matrix_alone(tmp_path, monkeypatch, photo):

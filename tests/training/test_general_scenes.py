@@ -2,12 +2,15 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import ccs_cli
 from ccs_cli.codec.models import build_network, find_weights, load_network
 from ccs_cli.decoders.weights import ModelConfig
+from ccs_cli.training.facades import draw_facades
 from ccs_cli.training.objectives.base import ObjectiveOptions
 from ccs_cli.training.objectives.general import GeneralObjective, MatrixGeneralObjective
 from ccs_cli.training.objectives.random_scenes import with_text
@@ -80,6 +83,15 @@ def test_a_few_crops_become_pages_of_text():
     assert (pages.flatten(1).median(1).values > 0.6).all() and (pages.std((1, 2, 3)) > 0.05).all()
 
 
+def test_facades_are_busy_even_from_a_blank_photo_and_follow_their_seed():
+    blank = Image.new("RGB", (40, 30), "grey")
+    first, again, other = (
+        np.asarray(draw_facades(blank, np.random.default_rng(seed)), int) for seed in (0, 0, 1)
+    )
+    assert (first == again).all() and (first != other).any()
+    assert np.mean(np.abs(np.diff([first, other], axis=1)) > 4) > 0.1
+
+
 @pytest.mark.parametrize(("batch", "pairs"), [(2, 1), (3, 1), (5, 1), (8, 2), (9, 3)])
 def test_any_batch_pairs_its_crops(photo, batch, pairs):
     objective = GeneralObjective(build_network(TINY), ObjectiveOptions())
@@ -87,6 +99,19 @@ def test_any_batch_pairs_its_crops(photo, batch, pairs):
     (groups,) = objective.scenes.values()
     assert (len(groups[0].sensors.order), len(groups[0].truth)) == (pairs, 2 * pairs)
     assert sum(len(scenes.truth) for scenes in groups) == batch
+
+
+def test_a_scene_that_has_run_away_is_replaced_at_the_next_step(photo):
+    objective = GeneralObjective(build_network(TINY), ObjectiveOptions())
+    objective(crops := crops_of(photo, 7, 32))
+    ((_, scenes),) = objective.scenes.values()
+    scenes.passes_left.fill_(10)
+    scenes.problem.estimate[1] += 1e4
+    objective(crops)
+    assert scenes.problem.estimate[1].abs().mean() > 1000
+    objective(crops)
+    assert scenes.problem.estimate[1].abs().mean() < 100
+    assert scenes.problem.passes.flatten().tolist() == [3, 1, 3]
 
 
 def test_scenes_get_a_few_passes_and_are_replaced_in_place(photo):

@@ -57,7 +57,7 @@ class Conditioning(NamedTuple):
     operator: Operator  # links updates of the estimate with the residual
     condition: Tensor  # (n, CONDITION): an embedding of how the planes were measured
     scale: Tensor  # grey levels: the error to expect in the plane, or in each of its pixels
-    hints: tuple[Tensor, ...] = ()  # what the residual weights need to know of each measurement
+    hints: tuple[Tensor, ...] = ()  # what else the blocks of one decoder need to know
     mask: Tensor | float = 1.0  # 0 for measurements that have no residual
 
 
@@ -102,12 +102,12 @@ class ReuseBlock(nn.Module):
         """Returns the weighted residual, and the next memory."""
         return self.doubt(state.residual, conditioning), state.memory
 
-    def forward(self, state: State, conditioning: Conditioning) -> State:
-        at2, at4, at8, correction, residual, _ = state
-        operator, condition, scale, _, mask = conditioning
-        weighted, memory = self.weigh(state, conditioning)
-        back_projection = operator.adjoint(weighted)[:, None]
-
+    def propose(
+        self, state: State, back_projection: Tensor, conditioning: Conditioning
+    ) -> tuple[State, Tensor]:
+        """Returns the state with new features, and the update of the estimate."""
+        at2, at4, at8, correction, _, _ = state
+        condition, scale = conditioning.condition, conditioning.scale
         measured = (back_projection * (_RESIDUAL_GAIN / scale)).to(at2.dtype)
         so_far = (correction / scale).to(at2.dtype)
         at2 = self.at2.absorb(at2, to_depth(torch.cat([measured, so_far], 1), 2))
@@ -124,9 +124,16 @@ class ReuseBlock(nn.Module):
         detail, local_logit = to_pixels(self.out(at2)).float().chunk(2, 1)
         step_size = 2 * torch.sigmoid(self.trust(condition)[:, :, None, None].float() + local_logit)
         update = step_size * back_projection + _DETAIL_GAIN * scale * detail
+        return state._replace(at2=at2, at4=at4, at8=at8), update
+
+    def forward(self, state: State, conditioning: Conditioning) -> State:
+        operator = conditioning.operator
+        weighted, memory = self.weigh(state, conditioning)
+        back_projection = operator.adjoint(weighted)[:, None]
+        state, update = self.propose(state._replace(memory=memory), back_projection, conditioning)
         # Updating the residual from the small update, not from the image, keeps bfloat16 accurate.
-        residual = residual - mask * operator.sense(update[:, 0])
-        return State(at2, at4, at8, correction + update, residual, memory)
+        residual = state.residual - conditioning.mask * operator.sense(update[:, 0])
+        return state._replace(correction=state.correction + update, residual=residual)
 
 
 def _head_input(initial: Tensor) -> Tensor:
@@ -156,8 +163,6 @@ class MRBStack(nn.Module):
     features also hold an `ErrorMap`.
     """
 
-    block = ReuseBlock  # the class of its MRBs
-
     def __init__(
         self,
         config: ModelConfig,
@@ -172,9 +177,13 @@ class MRBStack(nn.Module):
         if reads_errors:  # these read ErrorMap.by_row and ErrorMap.by_pixel
             self.unsure_of_rows = zeroed(nn.Conv2d(CELL**2, 4 * widths[2], 1, bias=False))
             self.unsure_here = zeroed(nn.Conv2d(1, widths[0], 1, bias=False))
-        blocks = [self.block(config, residual_weights()) for _ in range(config.blocks)]
+        blocks = [self.block(config, residual_weights(), index) for index in range(config.blocks)]
         self.blocks = nn.ModuleList(blocks)
         self.add_last_step(config, residual_weights)
+
+    def block(self, config: ModelConfig, residual_weights: nn.Module, index: int) -> ReuseBlock:
+        """Makes the MRB of that number."""
+        return ReuseBlock(config, residual_weights)
 
     def add_last_step(self, config: ModelConfig, residual_weights: Callable[[], nn.Module]) -> None:
         """Makes the layers of `finish`: a step size for each exit, and residual weights."""

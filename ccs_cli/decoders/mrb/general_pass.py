@@ -18,7 +18,16 @@ from torch import Tensor, nn
 
 from ccs_cli.decoders.mrb.adaptive import INPUTS, Conditions, threshold_like
 from ccs_cli.decoders.mrb.driver import Conditioning, ErrorMap, MRBStack, ReuseBlock, State
-from ccs_cli.decoders.mrb.layers import CONDITION, bfloat16_if, in_float32, zeroed
+from ccs_cli.decoders.mrb.layers import (
+    CONDITION,
+    add_conv,
+    bfloat16_if,
+    in_float32,
+    to_depth,
+    to_pixels,
+    zeroed,
+)
+from ccs_cli.decoders.mrb.peaks import PeakFilter
 from ccs_cli.decoders.weights import ModelConfig
 from ccs_cli.operators.arrays import Array, rows_first, rows_last, times
 from ccs_cli.operators.base import Operator
@@ -36,6 +45,7 @@ _POWER_FLOOR = 0.05  # grey levels², added to a power before its logarithm is t
 _GATE_OFFSET = -2
 _GATE_GAIN = 0.7
 _MEMORY_LOGIT = -0.5  # likewise for the share of the memory that each block keeps
+_PEAKS_GAIN = 8  # brings a residual's peaks, in units of the expected error, to about unit size
 
 # A coefficient's likely power is smoothed from the estimate so far.
 _ROW_SMOOTHING = 1.3  # rows i and j are averaged with the weight exp(-(√i - √j)² / this)
@@ -119,7 +129,7 @@ class _Amplifier(nn.Module):
 
     def forward(self, state: State, conditioning: Conditioning) -> tuple[Tensor, Tensor]:
         """Returns the amplified residual, and the next memory."""
-        coverage, log_signal = conditioning.hints
+        coverage, log_signal, _ = conditioning.hints
         learned = self.mixing(conditioning.condition).float().T[:, :, None, None, None]
         # Four learned corrections for each plane, which are 0 before training.
         more_memory, more_gain, more_offset, more_residual = learned
@@ -146,6 +156,31 @@ class _AmplifyingBlock(ReuseBlock):
         return self.doubt(state, conditioning)
 
 
+class _PeakBlock(_AmplifyingBlock):
+    """An MRB that also takes regular patterns from the memory, with a `PeakFilter`."""
+
+    def __init__(self, config: ModelConfig, amplifier: nn.Module) -> None:
+        super().__init__(config, amplifier)
+        width2 = config.widths[0]
+        self.peaks = PeakFilter()
+        self.peaks_in = zeroed(nn.Conv2d(2**2, width2, 1, bias=False))  # adds them to the features
+        self.peaks_out = zeroed(nn.Conv2d(width2, 2**2, 1, bias=False))  # gives their step size
+
+    def propose(
+        self, state: State, back_projection: Tensor, conditioning: Conditioning
+    ) -> tuple[State, Tensor]:
+        coverage, _, plane_before_pass = conditioning.hints
+        estimate = (plane_before_pass + state.correction)[:, 0]
+        amplified = conditioning.operator.adjoint(state.memory / coverage)
+        peaks = self.peaks(estimate, amplified, conditioning.condition)[:, None]
+
+        scaled = (peaks * (_PEAKS_GAIN / conditioning.scale)).to(state.at2.dtype)
+        state = state._replace(at2=add_conv(state.at2, self.peaks_in, to_depth(scaled, 2)))
+        state, update = super().propose(state, back_projection, conditioning)
+        step_size = 2 * to_pixels(self.peaks_out(state.at2)).float()
+        return state, update.addcmul(step_size, peaks)
+
+
 def _row_smoothing() -> Tensor:
     """A matrix (256, 256) that averages each of the lattice's rows with those of like frequency."""
     frequency = torch.arange(_ROWS).sqrt()
@@ -157,7 +192,6 @@ def _row_smoothing() -> Tensor:
 class Pass(MRBStack):
     """Improves the estimate of a `Problem`."""
 
-    block = _AmplifyingBlock
     spectrum: Tensor  # (256, 1, 1): each row's usual variance in photos
     band_means: Tensor  # (bands, 256): averages the rows of each band
     row_smoothing: Tensor  # (256, 256): averages each row with those of like frequency
@@ -174,6 +208,10 @@ class Pass(MRBStack):
         self.register_buffer("spectrum", spectrum, persistent=False)
         self.register_buffer("band_means", F.normalize(in_band.float(), 1, 1), persistent=False)
         self.register_buffer("row_smoothing", _row_smoothing(), persistent=False)
+
+    def block(self, config: ModelConfig, residual_weights: nn.Module, index: int) -> ReuseBlock:
+        has_peak_filter = config.peak_filters and index % 2 == 0  # in all, they would be too slow
+        return (_PeakBlock if has_peak_filter else _AmplifyingBlock)(config, residual_weights)
 
     def add_last_step(self, config: ModelConfig, residual_weights: Callable[[], nn.Module]) -> None:
         self.trust = zeroed(nn.Linear(CONDITION, 1))
@@ -233,10 +271,10 @@ class Pass(MRBStack):
         log_signal, error = self._local_spectrum(problem, rows)
         errors = ErrorMap.of(error / typical_error)
         scale = typical_error * errors.by_pixel.sqrt()
-        hints = problem.coverage.clamp(min=_MIN_COVERAGE), log_signal
+        plane = lattice.adjoint(problem.estimate)[:, None]
+        hints = problem.coverage.clamp(min=_MIN_COVERAGE), log_signal, plane
         conditioning = Conditioning(_ProjectedLattice(lattice, project), condition, scale, hints)
 
-        plane = lattice.adjoint(problem.estimate)[:, None]
         residual = problem.back_projection - project(problem.estimate)
         with bfloat16_if(low_precision, plane):
             state = self.first_state(plane, residual, errors, problem.memory.detach())

@@ -55,6 +55,8 @@ _CHROMA_NOISE_SCALE = 1 / 3  # of a sigma drawn as for luma
 _CHROMA_ROWS = 1, 60  # how many of the lattice's first rows the chroma network is given
 _CHROMA_WEIGHT = 0.3  # in the loss
 _SQUARED_ERROR_FLOOR = 1.5  # grey levels²; keeps flat crops from ruling the logarithm
+_DIVERGED_ERROR = 128  # grey levels RMS, which is worse than a plane of mid-grey
+_MOST_OVERDUE = -1000  # passes left; no scene waits that long for a successor
 _LEAST_REPORTED_ERROR = 0.0065  # grey levels²; a crop counts as 70 dB at most in the log
 _MATRIX_SIGMAS = 0, 0, 0, 0, 0, 0, 2, 10  # grey levels; few, since each needs a factorisation
 _VALIDATION_RATIO = 0.1
@@ -138,6 +140,14 @@ def _probed_coverage(project: Project, inside: Tensor) -> Tensor:
 def _varied(passes: Tensor) -> Tensor:
     """Gives a quarter of the scenes one pass more, and another quarter one fewer."""
     return passes + torch.randint(2, (2, len(passes)), device=passes.device).sum(0) - 1
+
+
+def _retire_diverged(groups: Sequence[_Scenes], squared_errors: Tensor) -> None:
+    """Makes scenes whose passes have run away the most overdue. More passes would overflow."""
+    by_group = squared_errors.split([len(scenes.truth) for scenes in groups])
+    for scenes, errors in zip(groups, by_group, strict=True):
+        worst = errors.view(len(scenes.passes_left), -1).amax(1)
+        scenes.passes_left.masked_fill_(worst > _DIVERGED_ERROR**2, _MOST_OVERDUE)
 
 
 class GeneralObjective(Objective):
@@ -260,6 +270,7 @@ class GeneralObjective(Objective):
         truth = torch.cat([scenes.truth[:, 0] for scenes in groups])
         inside = torch.cat([scenes.inside for scenes in groups])
         squared_error = ((planes - truth).square() * inside).sum((1, 2)) / inside.sum((1, 2))
+        _retire_diverged(groups, squared_error.detach())
         loss = (squared_error + _SQUARED_ERROR_FLOOR).log().mean()
         if isinstance(groups[0].sensors, GlobalSensors):
             count = len(groups[0].passes_left)  # the small chroma network needs half of those crops
