@@ -20,7 +20,13 @@ from ccs_cli.decoders.base import tile_progress
 from ccs_cli.decoders.estimator import Network, known_rows, part_of
 from ccs_cli.decoders.mrb.adaptive import AdaptiveChroma, LatticeBuffers
 from ccs_cli.decoders.mrb.colour import FLAT_TOLERANCE
-from ccs_cli.decoders.mrb.general_pass import Pass, Problem, Project
+from ccs_cli.decoders.mrb.general_pass import (
+    LINEAR_ITERATIONS,
+    QUICK_ITERATIONS,
+    Pass,
+    Problem,
+    Project,
+)
 from ccs_cli.decoders.mrb.layers import switch_to_eight_bits
 from ccs_cli.decoders.weights import ModelConfig
 from ccs_cli.errors import ModelError
@@ -184,11 +190,17 @@ class GeneralNetwork(Network):
         return first_problem(back_projection, back_projection.clone(), by_row, noise)
 
     def problem_from_measurements(
-        self, y: Tensor, operator: Operator, noise: Array, mask: Tensor | None = None
+        self,
+        y: Tensor,
+        operator: Operator,
+        noise: Array,
+        mask: Tensor | None = None,
+        iterations: int = LINEAR_ITERATIONS,
     ) -> PlaneProblem:
         """States the problem for any operator whose rows are orthogonal and no longer than 1.
 
         `mask` is false where a measurement is missing. All planes miss about as many.
+        `iterations` are those of the linear estimate.
         """
         mask = y.new_ones(1) if mask is None else mask
         as_plane = operator.adjoint(y * mask)
@@ -205,13 +217,18 @@ class GeneralNetwork(Network):
         probe_shape = math.ceil(_PROBED_CELLS / (down * across)), down, across, rows
         probes = rows_first(_seeded_signs(probe_shape, back_projection))
         coverage = project(probes, mask[:1]).square().mean((0, 2, 3), keepdim=True)
-        estimate = self.decoder.linear_estimate(back_projection, project, noise)
+        estimate = self.decoder.linear_estimate(back_projection, project, noise, iterations)
         coverage = coverage.clamp(_MIN_COVERAGE, 1)
         problem = first_problem(back_projection, estimate, coverage, noise)
         all_cells = slice(0, down), slice(0, across)
         return PlaneProblem(problem, [Region(all_cells, project)], (height, width))
 
-    def plane_problem(self, measured: Measurements, known: Tensor | None = None) -> PlaneProblem:
+    def plane_problem(
+        self,
+        measured: Measurements,
+        known: Tensor | None = None,
+        iterations: int = LINEAR_ITERATIONS,
+    ) -> PlaneProblem:
         """States the problem for a batch of planes, perhaps from only their `known` directions."""
         operator, y = measured.operator, measured.values
         if form := operator.lattice_form(known):
@@ -225,7 +242,7 @@ class GeneralNetwork(Network):
             _check_adjoint(operator, y)
         orthogonal, y, sigmas, mask = known_rows(measured, known)
         noise = sigmas.clamp(max=MOST_NOISE).view(-1, 1, 1, 1)
-        return self.problem_from_measurements(y, orthogonal, noise, mask)
+        return self.problem_from_measurements(y, orthogonal, noise, mask, iterations)
 
     def _pass_on_region(
         self, whole: Problem, checks_energy: bool, one_pass: _OnePass, region: Region
@@ -263,7 +280,8 @@ class GeneralNetwork(Network):
 
         `after_region` is called after each pass on each region, with the number of regions.
         """
-        plane = self.plane_problem(measured, known)
+        iterations = LINEAR_ITERATIONS if passes > 1 else QUICK_ITERATIONS
+        plane = self.plane_problem(measured, known, iterations)
         problem, regions, _ = plane
         checks_energy = measured.operator.lattice_form() is not None
         decoder = self.decoder.mirrored if mirrored else self.decoder

@@ -58,7 +58,8 @@ _ERROR_SCALE = 0.7  # the error to expect, over the root of the power that was n
 _NOISE_WEIGHT = 4
 
 # The linear estimate, from which the first pass starts.
-_LINEAR_ITERATIONS = 24  # at most
+LINEAR_ITERATIONS = 24  # at most
+QUICK_ITERATIONS = 14  # in training, and before a single pass. They cost under 0.1 dB
 _LINEAR_TOLERANCE = 1e-2  # the mean square of the normal equations' residual at which it stops
 _FLAT_PRIOR_ROW = 3  # coarser rows get no more variance than this one, which speeds convergence
 
@@ -311,7 +312,12 @@ class Pass(MRBStack):
         return mirror_problem(improved)
 
     def linear_estimate(
-        self, back_projection: Tensor, project: Project, noise: Array, may_wait: bool = True
+        self,
+        back_projection: Tensor,
+        project: Project,
+        noise: Array,
+        iterations: int,
+        may_wait: bool = True,
     ) -> Tensor:
         """The linear estimate with the least squared error, for scenes of the usual spectrum.
 
@@ -328,7 +334,7 @@ class Pass(MRBStack):
         solution = conjugate_gradient(
             lambda z: deviations * project(deviations * z) + noise**2 * z,
             deviations * back_projection,
-            _LINEAR_ITERATIONS,
+            iterations,
             batch_axes=1,
             precondition=lambda residual: residual * is_unsolved(residual),  # the rest stand still
             has_converged=lambda residual: may_wait and not is_unsolved(residual).any(),

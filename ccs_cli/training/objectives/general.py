@@ -20,7 +20,7 @@ from torch import Tensor
 
 from ccs_cli.decoders.estimator import Network
 from ccs_cli.decoders.mrb.general import GeneralNetwork, first_problem
-from ccs_cli.decoders.mrb.general_pass import Problem, Project
+from ccs_cli.decoders.mrb.general_pass import QUICK_ITERATIONS, Problem, Project
 from ccs_cli.errors import OptionError
 from ccs_cli.images.planes import MID_GREY, to_ycbcr
 from ccs_cli.operators.arrays import rows_first
@@ -200,7 +200,9 @@ class GeneralObjective(Objective):
         y = y + noise.view(-1, *[1] * (y.ndim - 1)) * torch.randn_like(y)
         back_projection = self.network.operator.sense(sensors.adjoint(y))
         decoder = self.network.decoder
-        estimate = decoder.linear_estimate(back_projection, project, noise, may_wait=y.is_cpu)
+        estimate = decoder.linear_estimate(
+            back_projection, project, noise, QUICK_ITERATIONS, may_wait=y.is_cpu
+        )
         coverage = _probed_coverage(project, inside)
         problem = first_problem(back_projection, estimate, coverage, noise)
         return _Scenes(planes[:, None], inside, _varied(passes), problem, sensors)
