@@ -5,18 +5,19 @@ readings, on a part of one page. Its choice is then applied to all pages.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple, cast
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from ccs_cli.codec.models import load_reconstructor
 from ccs_cli.codec.tiling import OUT_OF_MEMORY
 from ccs_cli.container.header import Header
 from ccs_cli.container.imported import Origin
 from ccs_cli.container.page import Page
-from ccs_cli.decoders.base import NoiseKnowledge, Reconstructor, TooLargeError
+from ccs_cli.decoders.base import NoiseKnowledge, Reconstructor, RunOptions, TooLargeError
 from ccs_cli.errors import CcsError
 from ccs_cli.images.planes import Span
 from ccs_cli.sensing.sensor import Sensor
@@ -24,12 +25,13 @@ from ccs_cli.sensing.sensor import Sensor
 # Pixels a side. Of a larger scene in blocks, a part of this size is enough to choose by.
 _PART_SIDE = 256
 # The solver that takes over from the general decoder where it predicts held-out readings better.
-RIVAL = "tv"
+_RIVAL = "tv"
 
 
 class Settings(NamedTuple):
     """How to decode the pages of one file."""
 
+    sensor: Sensor
     reconstructor: Reconstructor
     gain: float = 1.0  # the working range is narrower than the header's by this factor
     noise: float | None = None  # a sigma in the scene's units, in place of the header's
@@ -81,40 +83,42 @@ def choose_settings(
     pages: Sequence[Page],
     sensor: Sensor,
     reconstructor: Reconstructor,
-    rival: Callable[[], Reconstructor] | None,
+    options: RunOptions,
+    is_decoder_named: bool,
     is_noise_stated: bool,
-    fast: bool,
 ) -> Settings:
     """Chooses once for all frames of an imported file, on the one with the most energy.
 
-    `rival` loads the RIVAL, which may replace the `reconstructor`. `is_noise_stated` is true if the
-    pages hold a noise that was given at decoding. With `fast`, no other range is tried.
+    `is_decoder_named` is true if the user gave a model or a method, and `is_noise_stated` if the
+    pages hold a noise that was given at decoding. With `fast`, no other range or decoder is tried.
     """
     readings = pages[0].header.readings
     if not (readings and reconstructor.predicts):
-        return Settings(reconstructor)
+        return Settings(sensor, reconstructor)
     knowledge = NoiseKnowledge.STATED
     if readings.is_estimate and not is_noise_stated:
         knowledge = NoiseKnowledge.MEASURED if readings.is_measured else NoiseKnowledge.GUESSED
-    may_rescale = readings.origin == Origin.IMPORTED and not fast
-    if knowledge is NoiseKnowledge.STATED and not (may_rescale or rival):
-        return Settings(reconstructor)
+    may_rescale = readings.origin == Origin.IMPORTED and not options.fast
+    has_rival = pages[0].header.matrix and not (is_decoder_named or options.fast or options.passes)
+    if knowledge is NoiseKnowledge.STATED and not (may_rescale or has_rival):
+        return Settings(sensor, reconstructor)
 
     from ccs_cli.decoders.choice import choose
     from ccs_cli.decoders.estimator import Estimator
 
     page = max(pages, key=lambda each: _energy_by_cell(each).sum())
     luma, *_ = sensor.measurements(page, *_busiest_part(page))
-    decoders = cast(tuple[Estimator, Estimator | None], (reconstructor, rival() if rival else None))
+    rival = load_reconstructor(_RIVAL, options) if has_rival else None
+    decoders = cast(tuple[Estimator, Estimator | None], (reconstructor, rival))
     try:
         choice = choose(luma, *decoders, knowledge, may_rescale)
     except TooLargeError as error:
         raise CcsError(OUT_OF_MEMORY) from error
     is_kept = knowledge is NoiseKnowledge.STATED or choice.noise == luma.noise.item()
     noise = None if is_kept else choice.noise * units_per_level(page.header)
-    chosen = [] if choice.decoder is reconstructor else [f"--method {RIVAL}"]
+    chosen = [] if choice.decoder is reconstructor else [f"--method {_RIVAL}"]
     if not is_kept and page.header.readings and page.header.noise[0]:
         in_readings = page.header.readings.noise * choice.noise / page.header.noise[0]
         chosen.append(f"noise of sigma {in_readings:.3g}" if in_readings else "no noise")
     notice = f"held-out readings chose {', and '.join(chosen)}" if chosen else ""
-    return Settings(choice.decoder, choice.gain, noise, notice)
+    return Settings(sensor, choice.decoder, choice.gain, noise, notice)

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +12,7 @@ import numpy as np
 
 from ccs_cli import atomic
 from ccs_cli.codec.checked import Checked, with_errors
-from ccs_cli.codec.choosing import RIVAL, Settings, choose_settings
+from ccs_cli.codec.choosing import Settings, choose_settings
 from ccs_cli.codec.encoded import Encoded, load
 from ccs_cli.codec.models import ModelChoice, identify, load_reconstructor
 from ccs_cli.codec.table import GENERAL_METHOD, METHODS, SOLVERS
@@ -252,14 +251,11 @@ class Decoder:
         whole = encoded.whole or encoded
         if whole not in self._settings_by_file:
             sensor, reconstructor = self.parts(whole)
-            options = self._options
-            names_decoder = self.model or self.method or options.fast or options.passes
-            has_rival = whole.headers[0].matrix and not names_decoder
-            rival = partial(load_reconstructor, RIVAL, options) if has_rival else None
             pages = [self._with_stated_noise(page) for page in whole.pages]
+            is_decoder_named = bool(self.model or self.method)
             is_noise_stated = self.noise is not None
             self._settings_by_file[whole] = choose_settings(
-                pages, sensor, reconstructor, rival, is_noise_stated, options.fast
+                pages, sensor, reconstructor, self._options, is_decoder_named, is_noise_stated
             )
         return self._settings_by_file[whole]
 
@@ -297,19 +293,18 @@ class Decoder:
         for index, (encoded, is_checked) in enumerate(zip(files, checks, strict=True)):
             if is_checked and (reason := self.why_unchecked(encoded)):
                 raise OptionError(reason)
-            sensor, _ = self.parts(encoded)
             settings = self._settings(encoded)
             # Unless a batch may mix files, each file is a group, with all that was split from it.
             file = None if settings.reconstructor.mixes_files else (encoded.whole or index)
             outputs = []
             for page in encoded.pages:
-                if self._makes_thumbnail(sensor, page.header):
-                    outputs.append(PageOutput(page, small_levels(sensor, page, self.view)))
+                if self._makes_thumbnail(settings.sensor, page.header):
+                    outputs.append(PageOutput(page, small_levels(settings.sensor, page, self.view)))
                     continue
                 page = settings.applied_to(self._with_stated_noise(page))
                 dtype = "float32" if tiles_as_levels else page.header.dtype
                 outputs.append(self._empty_output(page, dtype, is_checked))
-                groups[sensor, settings.reconstructor, file].append(outputs[-1])
+                groups[settings.sensor, settings.reconstructor, file].append(outputs[-1])
             outputs_by_file.append(outputs)
 
         for (sensor, reconstructor, _), outputs in groups.items():
