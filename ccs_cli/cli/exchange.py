@@ -1,7 +1,6 @@
 """The commands that exchange arrays with other programs: import and export."""
 
 import re
-from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -12,7 +11,7 @@ from ccs_cli.cli import options
 from ccs_cli.cli.console import FAILURES, describe, say
 from ccs_cli.cli.guard import STREAM, check_free
 from ccs_cli.cli.jobs import deliver, plan
-from ccs_cli.cli.tally import summarise
+from ccs_cli.cli.tally import Result, Tally, summarise
 from ccs_cli.errors import CcsError, OptionError
 from ccs_cli.limits import MAX_PIXELS, check_sizes, spell
 
@@ -124,11 +123,9 @@ def import_(
     summary, _ = summarise(encoded.headers, len(data))
     readings, count = encoded.headers[0].readings, len(encoded.headers)
     assert readings
-    if not quiet:
-        frames = f"{count} pages, the first with " if count > 1 else ""
-        say(f"{job.label} -> {job.target or 'stdout'}: {summary}; {frames}{readings.describe()}")
-        for notice in notices:
-            say(f"{job.label}: note: {notice}")
+    frames = f"{count} pages, the first with " if count > 1 else ""
+    text = f"{summary}; {frames}{readings.describe()}"
+    Tally(1, quiet).add(Result(job, "done", text, notices=notices))
 
 
 def _write_images(folder: str | None, listing: "Listing", quiet: bool) -> None:
@@ -138,7 +135,7 @@ def _write_images(folder: str | None, listing: "Listing", quiet: bool) -> None:
     if folder is None or folder == STREAM:
         raise OptionError("--format png writes a folder; name it with -o")
     count, *sides = listing.shape
-    write_folder(Path(folder), chain.from_iterable(listing.batches), count)
+    write_folder(Path(folder), listing.patterns, count)
     if not quiet:
         say(f"{folder}: {count} patterns of {spell(sides)}")
 
@@ -202,5 +199,4 @@ def export(
         arrays = listing.arrays(listing.dtype)
     sizes = (f"{name} {spell(array.shape)}" for name, array in arrays.items() if array.ndim > 1)
     deliver(job, write_arrays(arrays, suffix), force)
-    if not quiet:
-        say(f"{job.label} -> {job.target or 'stdout'}: {', '.join(sizes)}")
+    Tally(1, quiet).add(Result(job, "done", ", ".join(sizes)))

@@ -34,7 +34,13 @@ class Result(NamedTuple):
 class Tally:
     """Prints each result as it comes, and counts the failures."""
 
-    def __init__(self, total: int, quiet: bool, as_json: bool, progress: Progress) -> None:
+    def __init__(
+        self,
+        total: int,
+        quiet: bool,
+        as_json: bool = False,
+        progress: Progress = lambda label, done: None,
+    ) -> None:
         self.total = total
         self.quiet = quiet
         self.as_json = as_json

@@ -25,7 +25,7 @@ from ccs_cli.limits import MAX_PIXELS
 from ccs_cli.operators.base import Operator
 from ccs_cli.operators.ratio import Ratio, parse_ratio
 from ccs_cli.sensing.rate import Rate, make_rate
-from ccs_cli.sensing.sensor import Sensor, Source
+from ccs_cli.sensing.sensor import DEFAULT_SHAPE, Sensor, Source
 
 if TYPE_CHECKING:
     from ccs_cli.codec.decode import Decoder
@@ -186,14 +186,14 @@ def encode(
 def operator(
     model: ModelChoice = DEFAULT_MODEL,
     ratio: Ratio | None = None,
-    shape: tuple[int, int] = (64, 64),
+    shape: tuple[int, int] = DEFAULT_SHAPE,
 ) -> Operator:
     """A model's operator Φ, with the rows that sense a grey plane at `ratio`, or else all rows.
 
     An operator that mixes across the picture takes only planes of that height and width, `shape`.
     """
     wanted = None if ratio is None else parse_ratio(ratio)
-    return find_sensor(model, wanted).operator_for(wanted, shape)
+    return find_sensor(model, wanted).operator_at(wanted, shape)
 
 
 def sensing_kernel(model: ModelChoice = DEFAULT_MODEL) -> np.ndarray:

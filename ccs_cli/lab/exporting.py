@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ccs_cli.codec.encode import choose_sensor
 from ccs_cli.codec.encoded import Encoded
-from ccs_cli.codec.models import ModelChoice
+from ccs_cli.codec.models import ModelChoice, find_sensor
 from ccs_cli.errors import OptionError
 from ccs_cli.limits import check_array_size, spell
 from ccs_cli.operators.arrays import Sides
@@ -92,12 +91,12 @@ def patterns_at(
 
 def model_patterns(model: ModelChoice, ratio: Fraction | None, shape: Sides | None) -> np.ndarray:
     """A model's patterns for one cell; or for the scene, if its measurements mix across that."""
-    sensor = choose_sensor(model, None, ratio)
+    sensor = find_sensor(model, ratio)
     if not sensor.grid.covers_scene:
         return sensor.patterns(ratio)
     if not shape:
         raise OptionError("this model's patterns cover the whole scene, and need its --shape")
-    operator = sensor.operator_for(ratio or DEFAULT_RATIO, shape)
+    operator = sensor.operator_at(ratio or DEFAULT_RATIO, shape)
     check_array_size((operator.rows, *shape))
     batches = patterns_at(operator, (operator.rows, 1, 1), np.arange(operator.rows), shape)
     return np.concatenate(list(batches))
@@ -107,18 +106,15 @@ class Listing(NamedTuple):
     """Patterns that may be too many to hold at once."""
 
     shape: tuple[int, ...]  # of all together: their number, height and width
-    batches: Iterator[np.ndarray]
+    patterns: Iterator[np.ndarray]  # one by one
     stride: int  # the side of a cell, or 0 for the whole scene
     dtype: type = np.float32  # the smallest type that holds them exactly
 
     def arrays(self, dtype: type) -> Arrays:
         """All `patterns` as one array of that type, and the `stride`."""
         check_array_size(self.shape)
-        patterns: np.ndarray = np.empty(self.shape, dtype)
-        done = 0
-        for batch in self.batches:
-            patterns[done : done + len(batch)] = batch
-            done += len(batch)
+        one_pattern = np.dtype((dtype, self.shape[1:]))
+        patterns = np.fromiter(self.patterns, one_pattern, count=self.shape[0])
         return {"patterns": patterns, "stride": np.array(self.stride)}
 
     def on_device(self, device: Sides) -> "Listing":
@@ -129,9 +125,9 @@ class Listing(NamedTuple):
             raise OptionError(f"patterns of {spell(sides)} do not fit a device of {spell(device)}")
         spare = np.subtract(device, np.multiply(sides, factor))
         margins = np.column_stack([spare // 2, spare - spare // 2])
-        singly = (pattern for batch in self.batches for pattern in batch)
-        placed = (np.pad(each.repeat(factor, 0).repeat(factor, 1), margins) for each in singly)
-        return self._replace(shape=(count, *device), batches=(each[None] for each in placed))
+        enlarged = (pattern.repeat(factor, 0).repeat(factor, 1) for pattern in self.patterns)
+        placed = (np.pad(pattern, margins) for pattern in enlarged)
+        return self._replace(shape=(count, *device), patterns=placed)
 
 
 def _named_listing(named: Patterns, scene: Sides | None) -> Listing:
@@ -146,7 +142,7 @@ def _named_listing(named: Patterns, scene: Sides | None) -> Listing:
     # The row of the operator for each of a group's coefficients. Row 0 is the mean.
     own_rows = modulation.has_own.cumsum().reshape(groups, -1)
 
-    def batches() -> Iterator[np.ndarray]:
+    def one_by_one() -> Iterator[np.ndarray]:
         for batch in _in_batches(mean_gains.size, shape):
             group, step = np.divmod(batch, mean_gains.shape[1])
             coefficients = np.zeros((len(batch), operator.rows), np.float32)
@@ -155,10 +151,10 @@ def _named_listing(named: Patterns, scene: Sides | None) -> Listing:
             np.add.at(coefficients, own_places, own_gains[group, step])
             patterns = operator.spread(coefficients).reshape(-1, *shape)
             # Adding 0 turns -0 into 0.
-            yield patterns.round() + 0 if is_binary else patterns.clip(0, 1)
+            yield from patterns.round() + 0 if is_binary else patterns.clip(0, 1)
 
     dtype = np.int8 if is_binary else np.float32
-    return Listing((mean_gains.size, *shape), batches(), named.grid.stride, dtype)
+    return Listing((mean_gains.size, *shape), one_by_one(), named.grid.stride, dtype)
 
 
 def off_and_on(patterns: np.ndarray) -> tuple[float, float]:
@@ -185,7 +181,7 @@ def list_patterns(
         if as_shown and not pairs:
             raise OptionError("a model's patterns are signed, so a projector needs them in --pairs")
         patterns = model_patterns(model, wanted, shape)
-        stride = choose_sensor(model, None, wanted).grid.stride
+        stride = find_sensor(model, wanted).grid.stride
     elif isinstance(chosen := sensing_matrix(matrix, wanted, shape=shape), Patterns):
         named = chosen.in_pairs() if pairs else chosen
         named = replace(named, shown=named.shown or ON_OFF) if as_shown else named
@@ -193,11 +189,12 @@ def list_patterns(
     else:
         patterns, stride = chosen.patterns, chosen.grid.stride
     if not (pairs or as_shown):
-        return Listing(patterns.shape, iter([patterns]), stride)
+        return Listing(patterns.shape, iter(patterns), stride)
     off, on = off_and_on(patterns)
     shown = ((pattern - off) / (on - off) for pattern in patterns)
-    batches = (np.stack([pattern, 1 - pattern][: 1 + pairs]) for pattern in shown)
-    return Listing(((1 + pairs) * len(patterns), *patterns.shape[1:]), batches, stride)
+    if pairs:
+        shown = (each for pattern in shown for each in (pattern, 1 - pattern))
+    return Listing(((1 + pairs) * len(patterns), *patterns.shape[1:]), shown, stride)
 
 
 def export_patterns(

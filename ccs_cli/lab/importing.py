@@ -96,7 +96,7 @@ def _model_setup(model: ModelChoice, ratio: Ratio | None, place: _Placer, pairs:
     wanted = DEFAULT_RATIO if ratio is None else parse_ratio(ratio)
     sensor = find_sensor(model, wanted)
     places = place(sensor.grid, None)
-    operator = sensor.operator_for(wanted, places.shape)
+    operator = sensor.operator_at(wanted, places.shape)
     header = Header(*places.shape, sensor.digest, (operator.rows,), (0.0,), (0.0,), sensor.grid)
     rig: Rig = OperatorRig(operator, sensor.grid.padded(*places.shape))
     if pairs:

@@ -5,7 +5,6 @@ them to the measurements that a file holds. Readings are (..., blocks, readings)
 """
 
 import math
-from abc import ABC, abstractmethod
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
@@ -54,7 +53,7 @@ class Stored(NamedTuple):
     sums: np.ndarray  # what a scene of ones would give, (blocks, rows) or (rows,)
 
 
-class Rig(ABC):
+class Rig:
     """The patterns of one `cell`: a block, or the whole scene.
 
     `sums` is what each pattern reads from a cell of ones, and `lengths` is its L2 norm.
@@ -148,9 +147,12 @@ class Rig(ABC):
         """`residuals`, for patterns that come in no groups."""
         return y - self.brightness(y) * self.sums
 
-    @abstractmethod
     def _pixels(self, detail: np.ndarray) -> np.ndarray:
-        """Each block's linear image, (..., pixels), from readings without the mean's light."""
+        """Each block's linear image, (..., pixels), from readings without the mean's light.
+
+        A rig defines either this or its own `pictures`.
+        """
+        raise NotImplementedError
 
     def pictures(self, y: np.ndarray, places: Places, signs: np.ndarray | float = 1) -> np.ndarray:
         """The linear images, (n, height, width), of n frames. Unmeasured blocks are NaN.
@@ -362,9 +364,6 @@ class PairedRig(Rig):
         """The readings of the inner rig."""
         constant = 0 if self.is_signed else self.totals(y).mean(-1, keepdims=True) / 2
         return self.gain * (y[..., ::2] - y[..., 1::2]) + constant
-
-    def _pixels(self, detail: np.ndarray) -> np.ndarray:
-        return self.inner._pixels(self._combined(detail))
 
     def pictures(self, y: np.ndarray, places: Places, signs: np.ndarray | float = 1) -> np.ndarray:
         of_pairs = signs[..., ::2] if isinstance(signs, np.ndarray) else signs

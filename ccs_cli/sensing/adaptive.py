@@ -22,9 +22,10 @@ from ccs_cli.cores import map_on_cores
 from ccs_cli.entropy import by_network
 from ccs_cli.entropy.by_network import CodedPatch
 from ccs_cli.entropy.predictor import ROWS, contrast, patch_shape
-from ccs_cli.images.planes import Span, in_cells
+from ccs_cli.images.planes import Span
+from ccs_cli.operators.arrays import Sides
 from ccs_cli.operators.family import header_mismatch
-from ccs_cli.operators.lattice import CELL, Lattice, full_lattice
+from ccs_cli.operators.lattice import Lattice, full_lattice
 from ccs_cli.operators.ratio import DEFAULT_RATIO, measurements_at
 from ccs_cli.sensing.rate import FINEST_FROM_PLAIN, Rate, as_stored, search_step
 from ccs_cli.sensing.scene import Scene
@@ -39,7 +40,7 @@ from ccs_cli.sensing.selection import (
     round_by_policy,
     round_together,
 )
-from ccs_cli.sensing.sensor import Measurements, Sensor, Source
+from ccs_cli.sensing.sensor import DEFAULT_SHAPE, Measurements, Sensor, Source, window_cells
 from ccs_cli.sensing.size import Sensed, fit_file, is_large, overhead
 from ccs_cli.sensing.steps import FOR_PSNR, FOR_THE_EYE, Tuning, with_exact_flat_colours
 from ccs_cli.sensing.survey import step_for_bits, threshold_for
@@ -268,7 +269,7 @@ class AdaptiveSensor(Sensor):
     def __init__(self, tensors: Mapping[str, np.ndarray], digest: str) -> None:
         self.operator, self.digest = full_lattice(), digest
 
-    def operator_at(self, ratio: Fraction | None) -> Lattice:
+    def operator_at(self, ratio: Fraction | None, shape: Sides = DEFAULT_SHAPE) -> Lattice:
         return self.operator.first(measurements_at(ratio or Fraction(1), ROWS))
 
     def operator_of(self, header: Header, plane: int) -> Lattice:
@@ -288,7 +289,7 @@ class AdaptiveSensor(Sensor):
         planes = super().measurements(page, down, across)
         if not page.header.every_row:
             return planes
-        cells = in_cells(down.window, CELL), in_cells(across.window, CELL)
+        cells = window_cells(page.header, down, across)
         by_row, by_cell = page.values.step_factors(page.header, *cells)
         return [
             replace(plane, row_factors=rows.reshape(1, -1, 1, 1), cell_factors=by_cell[None, None])
@@ -331,11 +332,11 @@ class AdaptiveSensor(Sensor):
         if rate.ratio is None:
             assert rate.size is not None
             return self._trim_to_size(pages, rate.size)
-        return Sensed([self._trim_to_ratio(page, rate.ratio, rate.step) for page in pages])
+        return Sensed([self._trim_to_ratio(page, rate.ratio) for page in pages])
 
-    def _trim_to_ratio(self, page: Page, ratio: Fraction, step: float | None) -> Page:
+    def _trim_to_ratio(self, page: Page, ratio: Fraction) -> Page:
         scene, ratio = Scene(page, self.operator), min(ratio, page.header.ratio)
-        if step := step or max(page.header.steps):
+        if step := max(page.header.steps):
             return at_ratio(scene, ratio, step, _MIN_TRIM_THRESHOLD * step)
         return unrounded(scene, ratio)
 

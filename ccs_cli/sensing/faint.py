@@ -18,6 +18,7 @@ from PIL import Image
 from PIL.JpegImagePlugin import JpegImageFile
 
 from ccs_cli.entropy.by_network import LEVELS_PER_OCTAVE, cell_factors
+from ccs_cli.operators.dct import dct_matrix
 from ccs_cli.sensing.selection import WIDEST_DEAD_ZONE
 from ccs_cli.sensing.sensor import ROUND_UP_FROM
 from ccs_cli.sensing.steps import FIRST_TEXTURE_ROW, Scaled, Tuning, masking_levels, scaled
@@ -53,8 +54,7 @@ def _jpeg_transform(quality: int) -> tuple[np.ndarray, np.ndarray]:
     jpeg.seek(0)
     steps = np.array(JpegImageFile(jpeg).quantization[0])
     index = np.arange(JPEG_BLOCK)
-    dct = np.cos(np.pi * np.outer(index, index + 0.5) / JPEG_BLOCK)
-    dct /= np.linalg.norm(dct, axis=1, keepdims=True)
+    dct = dct_matrix(JPEG_BLOCK)
     is_detail = np.add.outer(index, index).ravel() > 1
     transform = np.kron(dct, dct) / steps[:, None]
     return transform[is_detail].astype(np.float32), steps[is_detail].astype(np.float32) ** 2

@@ -31,15 +31,19 @@ from ccs_cli.sensing.rounding import (
     round_nearest,
     with_measurements,
 )
-from ccs_cli.sensing.sensor import ROUND_UP_FROM, Measurements, Sensor, Source, window_cells
+from ccs_cli.sensing.sensor import (
+    DEFAULT_SHAPE,
+    ROUND_UP_FROM,
+    Measurements,
+    Sensor,
+    Source,
+    window_cells,
+)
 from ccs_cli.sensing.size import Sensed, is_large, overhead
 
 # The default step assumes an RMS error of at least this share of the spacing of the samples,
 # since those were rounded themselves.
 _LEAST_ERROR = 0.25
-# The height and width, in pixels, for which an operator is made if the caller names none.
-_DEFAULT_SHAPE = 64, 64
-
 # For a size, a large image's chroma is first sensed with only this many ordered rows.
 _USUAL_CHROMA_ROWS = 48
 # It is sensed again with all rows if the last few of those still hold more than this share of
@@ -128,11 +132,8 @@ class FixedSensor(Sensor):
         """The operator of each plane of an image. With no ratio, each has all rows."""
         return self.family.operators(ratio, shape, planes)
 
-    def operator_for(self, ratio: Fraction | None, shape: Sides) -> Operator:
+    def operator_at(self, ratio: Fraction | None, shape: Sides = DEFAULT_SHAPE) -> Operator:
         return self.operators(ratio, shape, 1)[0]
-
-    def operator_at(self, ratio: Fraction | None) -> Operator:
-        return self.operator_for(ratio, _DEFAULT_SHAPE)
 
     def operator_of(self, header: Header, plane: int) -> Operator:
         return self.family.operator_of(header, plane)

@@ -24,6 +24,8 @@ BIT_PRICE = 0.12
 ROUND_UP_FROM = 0.56
 # Noise can explain a residual of up to this many sigmas.
 _NOISE_REACH = 3
+# The height and width, in pixels, for which an operator is made if the caller names none.
+DEFAULT_SHAPE = 64, 64
 
 
 class Source(NamedTuple):
@@ -143,8 +145,11 @@ class Sensor(ABC):
     own_ratio: Fraction | None = None  # that of its matrix, if it senses with one
 
     @abstractmethod
-    def operator_at(self, ratio: Fraction | None) -> Operator:
-        """The fixed operator that senses a grey plane at `ratio`. With None, it has all rows."""
+    def operator_at(self, ratio: Fraction | None, shape: Sides = DEFAULT_SHAPE) -> Operator:
+        """The fixed operator that senses a grey plane at `ratio`. With None, it has all rows.
+
+        The plane's `shape` matters only if the patterns cover the scene.
+        """
 
     @abstractmethod
     def operator_of(self, header: Header, plane: int) -> Operator:
@@ -157,10 +162,6 @@ class Sensor(ABC):
     @abstractmethod
     def trim(self, pages: Sequence[Page], rate: Rate) -> Sensed:
         """The same pages at a lower ratio or size."""
-
-    def operator_for(self, ratio: Fraction | None, shape: Sides) -> Operator:
-        """As `operator_at`, for planes of `shape`. That matters if patterns cover the scene."""
-        return self.operator_at(ratio)
 
     @abstractmethod
     def patterns(self, ratio: Fraction | None) -> np.ndarray:
