@@ -94,7 +94,7 @@ class TaughtCopy:
         y = self.sensing.operator.sense(truth)
         y = y + self.sensing.noise * torch.randn(y.shape, generator=self.random).to(y)
         measured = replace(self.sensing, values=y)
-        problem, ((_, project),), (height, width) = self.network.plane_problem(measured)
+        problem, ((_, project),), (height, width), _ = self.network.plane_problem(measured)
         lattice = self.network.operator
         for _ in range(self.network.passes):
             with torch.enable_grad():

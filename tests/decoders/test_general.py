@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from conftest import psnr
+from patterns import pattern
 from PIL import Image
 
 import ccs_cli
@@ -125,3 +126,17 @@ def test_weights_trained_from_nothing_decode_any_matrix(ccs_here, photo, monkeyp
     Image.fromarray(photo[:200, 150:400]).save("photo.png")
     ccs_cli.train(".", "2.safetensors", model="global", steps=2, rate=1e-4, crop=32, device="cpu")
     assert psnr(decode(encode(image, **GAUSSIAN), "2.safetensors"), image) > 24
+
+
+@pytest.mark.parametrize(
+    ("matrix", "kind", "seed"),
+    [("fourier", "dither", 1), ("fourier", "halftone", 1), ("walsh", "noise", 0)],
+)
+def test_passes_that_run_away_leave_the_linear_image_and_spare_other_pages(
+    photo, matrix, kind, seed
+):
+    hard, easy = pattern(kind, seed, photo, 64), photo[100:164, 200:264, 1]
+    encoded = encode([hard, easy], "75%", matrix=matrix, plain=True)
+    (decoded,), (linear,) = (Decoder(initial=each).batch([encoded]) for each in (False, True))
+    assert psnr(decoded[0].pixels, hard) > psnr(linear[0].pixels, hard) - 1.5
+    assert psnr(decoded[1].pixels, easy) > psnr(linear[1].pixels, easy) + 1

@@ -75,6 +75,7 @@ class PlaneProblem(NamedTuple):
     problem: Problem
     regions: list[Region]
     size: tuple[int, int]  # the plane's height and width in pixels
+    linear: Tensor  # the estimate before any pass
 
 
 def _seeded_signs(shape: Sequence[int], like: Tensor) -> Tensor:
@@ -110,8 +111,8 @@ def _pixels(measured: Measurements) -> int:
 def _batches(measured: Measurements) -> list[slice]:
     """The planes that run together."""
     count, operator = len(measured.values), measured.operator
-    # With the global GSM, each plane is watched for divergence. An operator without directions
-    # needs other orthonormal rows for each plane whose readings are held out.
+    # The global GSM, and an operator without directions, need another projection for each plane
+    # whose readings are held out.
     runs_alone = count == 1 or operator.lattice_form() or not operator.has_directions
     size = 1 if runs_alone else max(_BATCH_PIXELS // _pixels(measured), 1)
     return [slice(start, start + size) for start in range(0, count, size)]
@@ -133,20 +134,25 @@ def _on_core(core: _Cells, function: Project, window: Tensor) -> Tensor:
     return result
 
 
-def _has_diverged(estimate: Tensor, back_projection: Tensor, coverage: Tensor) -> bool:
-    """Says whether a pass ran away, as it can on dithering, binary noise and the like.
+def _has_diverged(problem: Problem, core: _Cells) -> Tensor:
+    """Says for each plane, (n, 1, 1, 1), whether a pass ran away, as it can on binary noise.
 
-    It needs an operator that mixes each row across cells: then the back-projection holds the
-    share `coverage` of that row's true energy.
+    The back-projection holds about the share `coverage` of each row's true energy, or more.
     """
-    if coverage.sum() * back_projection[0, 0].numel() < _MIN_MEASUREMENTS:
-        return False
+    estimate, coverage = problem.estimate[..., *core], problem.coverage
     row = torch.arange(CELL**2, device=coverage.device)[:, None, None]
     is_measured_detail = (coverage > 0) & (row > 0)
-    norm = partial(torch.linalg.vector_norm, dim=(2, 3), keepdim=True)
-    found = norm(estimate).square()[is_measured_detail].sum()
-    implied = (norm(back_projection).square() / coverage)[is_measured_detail].sum()
-    return not found <= _MAX_ENERGY_RATIO * implied + back_projection.numel() * _SPARE_POWER
+
+    def energy(coefficients: Tensor, share: Tensor | float) -> Tensor:
+        by_row = torch.linalg.vector_norm(coefficients, dim=(2, 3), keepdim=True).square() / share
+        return by_row.where(is_measured_detail, 0).sum(1, keepdim=True)
+
+    cells = estimate[0, 0].numel()
+    implied = energy(problem.back_projection, coverage)
+    is_plausible = (
+        energy(estimate, 1) <= _MAX_ENERGY_RATIO * implied + cells * CELL**2 * _SPARE_POWER
+    )
+    return ~is_plausible & (cells * coverage.sum(1, keepdim=True) >= _MIN_MEASUREMENTS)
 
 
 class GeneralNetwork(Network):
@@ -217,11 +223,11 @@ class GeneralNetwork(Network):
         probe_shape = math.ceil(_PROBED_CELLS / (down * across)), down, across, rows
         probes = rows_first(_seeded_signs(probe_shape, back_projection))
         coverage = project(probes, mask[:1]).square().mean((0, 2, 3), keepdim=True)
-        estimate = self.decoder.linear_estimate(back_projection, project, noise, iterations)
+        linear = self.decoder.linear_estimate(back_projection, project, noise, iterations)
         coverage = coverage.clamp(_MIN_COVERAGE, 1)
-        problem = first_problem(back_projection, estimate, coverage, noise)
+        problem = first_problem(back_projection, linear.clone(), coverage, noise)
         all_cells = slice(0, down), slice(0, across)
-        return PlaneProblem(problem, [Region(all_cells, project)], (height, width))
+        return PlaneProblem(problem, [Region(all_cells, project)], (height, width), linear)
 
     def plane_problem(
         self,
@@ -237,7 +243,7 @@ class GeneralNetwork(Network):
             problem = self.problem_from_back_projection(coefficients, form.coverage, noise)
             regions = list(map(Region, form.regions, form.projections))
             down, across = coefficients.shape[2:]
-            return PlaneProblem(problem, regions, (CELL * down, CELL * across))
+            return PlaneProblem(problem, regions, (CELL * down, CELL * across), coefficients)
         if not operator.senses_cells_apart:  # those are our own, and known to be right
             _check_adjoint(operator, y)
         orthogonal, y, sigmas, mask = known_rows(measured, known)
@@ -245,13 +251,15 @@ class GeneralNetwork(Network):
         return self.problem_from_measurements(y, orthogonal, noise, mask, iterations)
 
     def _pass_on_region(
-        self, whole: Problem, checks_energy: bool, one_pass: _OnePass, region: Region
-    ) -> bool:
-        """Runs a pass on one region of `whole`, in place, and says whether it diverged.
+        self, plane: PlaneProblem, one_pass: _OnePass, region: Region, diverged: Tensor
+    ) -> None:
+        """Runs a pass on one region of `plane`, in place.
 
-        If so, the region gets its linear estimate back. The margin around the region only shows
-        the network the current estimate there, and counts as not measured.
+        It marks in `diverged` the planes on which this pass does so. Marked planes keep their
+        linear estimate. The margin around the region only shows the network the current estimate
+        there, and counts as not measured.
         """
+        whole = plane.problem
         window, core = _with_margin(region.cells)
         core_only = partial(_on_core, core, lambda coefficients: coefficients)
         part = whole._replace(
@@ -259,13 +267,11 @@ class GeneralNetwork(Network):
             estimate=whole.estimate[..., *window].contiguous(memory_format=torch.channels_last),
             memory=core_only(whole.memory[..., *window]),
         )
-        project = partial(_on_core, core, region.project)
-        part = one_pass(part, project)
-        estimate, linear = part.estimate[..., *core], part.back_projection
-        diverged = checks_energy and _has_diverged(estimate, linear, part.coverage)
-        whole.estimate[..., *region.cells] = linear[..., *core] if diverged else estimate
-        whole.memory[..., *region.cells] = part.memory[..., *core]
-        return diverged
+        part = one_pass(part, partial(_on_core, core, region.project))
+        diverged |= _has_diverged(part, core)
+        linear = plane.linear[..., *region.cells]
+        whole.estimate[..., *region.cells] = linear.where(diverged, part.estimate[..., *core])
+        whole.memory[..., *region.cells] = part.memory[..., *core].masked_fill_(diverged, 0)
 
     def _solve(
         self,
@@ -282,15 +288,13 @@ class GeneralNetwork(Network):
         """
         iterations = LINEAR_ITERATIONS if passes > 1 else QUICK_ITERATIONS
         plane = self.plane_problem(measured, known, iterations)
-        problem, regions, _ = plane
-        checks_energy = measured.operator.lattice_form() is not None
+        problem, regions = plane.problem, plane.regions
         decoder = self.decoder.mirrored if mirrored else self.decoder
         one_pass = partial(decoder, lattice=self.operator, low_precision=low_precision)
-        run_pass = partial(self._pass_on_region, problem, checks_energy, one_pass)
-        diverged = [False] * len(regions)  # a region that has diverged gets no further pass
+        diverged = [torch.zeros_like(problem.passes, dtype=torch.bool) for _ in regions]
         for _ in range(0 if self._is_flat(plane) else passes):
-            for index, region in enumerate(regions):
-                diverged[index] = diverged[index] or run_pass(region)
+            for region, marks in zip(regions, diverged, strict=True):
+                self._pass_on_region(plane, one_pass, region, marks)
                 after_region(len(regions))
             problem.passes.add_(1)
         # Only passes need the memory, which is as large as the plane.
@@ -332,7 +336,7 @@ class GeneralNetwork(Network):
             planes = self.chroma_from_luma(cb_cr, covered_rows, noise, guide, low_precision)
             guesses = self.operator.sense(planes)[..., *core].split(1)
             # The guesses are then brought back to agree with the measurements.
-            for (problem, regions, _), guess in zip(chroma, guesses, strict=True):
+            for (problem, regions, *_), guess in zip(chroma, guesses, strict=True):
                 residual = problem.back_projection[..., *cells] - regions[index].project(guess)
                 residual[:, :whole_rows] = 0  # the network has weighed those against their noise
                 problem.estimate[..., *cells] = guess + residual
@@ -389,8 +393,8 @@ class GeneralNetwork(Network):
         With `mirrored`, the passes work on the planes' mirror images.
         """
         solved = self._solve(measured, passes, low_precision, known=known, mirrored=mirrored)
-        problem, _, (height, width) = solved
-        return self.operator.adjoint(problem.estimate)[:, :height, :width]
+        height, width = solved.size
+        return self.operator.adjoint(solved.problem.estimate)[:, :height, :width]
 
     def trial(self, measured: Measurements, known: Tensor, low_precision: bool) -> Tensor:
         is_large = _pixels(measured) > _LARGE_PLANE
