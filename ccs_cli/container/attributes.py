@@ -5,12 +5,11 @@ An attribute that has its default value is left out. formats/ccs.md lists them.
 
 import math
 import struct
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from ccs_cli.container.hdf5 import Node, impossible, numbers
+from ccs_cli.container.hdf5 import Node, impossible, integers, numbers
 from ccs_cli.container.header import (
     LARGEST_BLOCK,
     MAX_LEVELS,
@@ -106,16 +105,6 @@ def write_header(node: Node, header: Header, coder: int, page_count: int, versio
         node.attrs["range"] = np.array(header.value_range, dtype)
 
 
-def _integers(
-    node: Node, name: str, lengths: Sequence[int], least: int = 0, most: float = math.inf
-) -> list[int]:
-    """An attribute that must hold whole numbers from `least` to `most`, one of `lengths` many."""
-    values = numbers(node, name, lengths)
-    if any(value % 1 or not least <= value <= most for value in values):
-        raise impossible(name)
-    return [int(value) for value in values]
-
-
 def _grey_levels(node: Node, name: str, planes: int) -> tuple[float, ...]:
     """An attribute with a step or a sigma for each plane, which are 0 if it is absent."""
     values = numbers(node, name, (planes,), [0.0] * planes)
@@ -131,13 +120,13 @@ def read_version(first: Node) -> int:
     version = numbers(first, "ccs", _FUTURE_CCS_LENGTHS)[0]
     if version > FORMAT_VERSION:
         raise FormatError(f"format version {version:g} is newer than this ccs reads; upgrade ccs")
-    return _integers(first, "ccs", _CCS_LENGTHS)[0]
+    return integers(first, "ccs", _CCS_LENGTHS)[0]
 
 
 def read_page_count(first: Node) -> int:
     """The number of pages that the file declares, once its version is known to be readable."""
     read_version(first)
-    return _integers(first, "ccs", _CCS_LENGTHS)[1]
+    return integers(first, "ccs", _CCS_LENGTHS)[1]
 
 
 def read_coder(node: Node, header: Header) -> int:
@@ -152,7 +141,7 @@ def _read_grid(node: Node) -> Grid:
     is_matrix = "matrix" in node.attrs
     if "grid" not in node.attrs and not is_matrix:
         return Grid()
-    block, stride = _integers(node, "grid", (2,), most=LARGEST_BLOCK)
+    block, stride = integers(node, "grid", (2,), most=LARGEST_BLOCK)
     grid = Grid(block, stride, ordered=False)
     # A matrix senses whole blocks. A network may have several cells in a block.
     divides_block = stride > 0 and (block == stride > 1 if is_matrix else block % stride == 0)
@@ -163,7 +152,7 @@ def _read_grid(node: Node) -> Grid:
 
 def _read_samples(node: Node) -> tuple[str, tuple[float, float]]:
     """The type of the image's samples, and their range."""
-    kind, bits = _integers(node, "sample", (2,)) if "sample" in node.attrs else (1, 8)
+    kind, bits = integers(node, "sample", (2,), default=[1, 8])
     dtype = f"{_SAMPLE_KINDS.get(kind)}{bits}"
     if dtype not in SAMPLE_TYPES:
         raise impossible("sample")
@@ -177,14 +166,14 @@ def _read_matrix_note(node: Node, rows: int) -> MatrixNote | None:
     """What the page records about its matrix, or None if another operator sensed it."""
     if "matrix" not in node.attrs:
         return None
-    kind, seed, origin = _integers(node, "matrix", (3,), most=MOST_SEED)
+    kind, seed, origin = integers(node, "matrix", (3,), most=MOST_SEED)
     if kind >= len(_KINDS) or origin > max(Origin):
         raise impossible("matrix")
     scales = tuple(numbers(node, "row_scales", (2 * rows,), []))
     note = MatrixNote(_KINDS[kind], seed, Origin(origin), scales[:rows], scales[rows:])
     if note.kind not in WAYS_TO_SHOW:
         return note
-    index, shown = _integers(node, "patterns", (2,))
+    index, shown = integers(node, "patterns", (2,))
     if index >= len(ORDERINGS) or shown not in WAYS_TO_SHOW[note.kind]:
         raise impossible("patterns")
     return replace(note, ordering=ORDERINGS[index] if note.kind == "walsh" else None, shown=shown)
@@ -211,7 +200,7 @@ def _with_selection(header: Header, taken: float, threshold: float) -> Header:
 
 def _read_brief(node: Node) -> Header:
     """The header of a page that has the attribute `brief`."""
-    brief = bytes(_integers(node, "brief", (_BRIEF.size,), most=255))
+    brief = bytes(integers(node, "brief", (_BRIEF.size,), most=255))
     height, width, digest, luma_rows, chroma_rows, step, taken, threshold = _BRIEF.unpack(brief)
     rows = (luma_rows, chroma_rows, chroma_rows) if chroma_rows else (luma_rows,)
     if not (min(rows) > 0 and max(rows) <= Grid().stride ** 2 and 0 < step <= MAX_LEVELS):
@@ -235,18 +224,17 @@ def _row_limit(node: Node, grid: Grid, height: int, width: int) -> int:
 
 def _read_in_full(node: Node) -> Header:
     """The header of a page that has no attribute `brief`."""
-    height, width = _integers(node, "size", (2,), least=1)
-    digest = bytes(_integers(node, "operator", (_DIGEST_BYTES,), most=255))
+    height, width = integers(node, "size", (2,), least=1)
+    digest = bytes(integers(node, "operator", (_DIGEST_BYTES,), most=255))
     grid = _read_grid(node)
-    rows = tuple(_integers(node, "rows", _PLANE_COUNTS, 1, _row_limit(node, grid, height, width)))
+    rows = tuple(integers(node, "rows", _PLANE_COUNTS, 1, _row_limit(node, grid, height, width)))
     steps = _grey_levels(node, "step", len(rows))
     noise = _grey_levels(node, "noise", len(rows))
     header = Header(height, width, digest.hex(), rows, steps, noise, grid, *_read_samples(node))
     header = replace(header, matrix=_read_matrix_note(node, rows[0]), readings=read_readings(node))
     if header.readings and "noise_map" in node.attrs:
         header = replace(header, noise_map=_read_noise_map(node, header))
-    if "shares" in node.attrs:
-        header = replace(header, shares=tuple(_integers(node, "shares", _SHARES_LENGTHS)))
+    header = replace(header, shares=tuple(integers(node, "shares", _SHARES_LENGTHS, default=[])))
     if "taken" in node.attrs:
         header = _with_selection(header, *numbers(node, "taken", (2,)))
     return header
@@ -256,5 +244,5 @@ def read_header(node: Node) -> Header:
     """The header of a page. Raises FormatError if any value is impossible."""
     header = _read_brief(node) if "brief" in node.attrs else _read_in_full(node)
     if "channel" in node.attrs:
-        header = replace(header, channel=_integers(node, "channel", (1,), least=1, most=3)[0])
+        header = replace(header, channel=integers(node, "channel", (1,), least=1, most=3)[0])
     return header

@@ -78,10 +78,8 @@ def _write_text(node: hdf5.Node, name: str, text: str) -> None:
 
 def _read_text(node: hdf5.Node, name: str) -> str:
     """The text that `_write_text` stored, which is empty if there is no such attribute."""
-    codes = hdf5.numbers(node, name, range(_LONGEST_TEXT + 1), [])
-    if any(code not in range(128) for code in codes):
-        raise FormatError(f"the attribute '{name}' is not ASCII")
-    return bytes(map(int, codes)).decode()
+    codes = hdf5.integers(node, name, range(_LONGEST_TEXT + 1), most=127, default=[])
+    return bytes(codes).decode("ascii")
 
 
 def write_appearance(node: hdf5.Node, appearance: Appearance) -> None:

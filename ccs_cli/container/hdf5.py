@@ -1,9 +1,9 @@
 """Reading and writing HDF5, with the checks that a damaged or hostile file calls for."""
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from io import SEEK_END
 from typing import IO, Any
 
 import h5py
@@ -42,11 +42,9 @@ def _check_end(stream: IO[bytes]) -> None:
 @contextmanager
 def reading(stream: IO[bytes]) -> Iterator[Node]:
     """Opens a file, and turns whatever h5py raises about it into one error."""
-    stream.seek(0)
-    start = stream.read(len(SIGNATURE))
+    start = read_at(stream, 0, len(SIGNATURE))
     if not start or not SIGNATURE.startswith(start):
         raise FormatError("not a .ccs file" if start else "the file is empty")
-    length = stream.seek(0, SEEK_END)
     try:
         with h5py.File(stream, "r") as file:
             _check_end(stream)
@@ -54,7 +52,7 @@ def reading(stream: IO[bytes]) -> Iterator[Node]:
     except CcsError:
         raise
     except DAMAGE as error:
-        if "truncated" in str(error) or length < _SHORTEST_SUPERBLOCK:
+        if "truncated" in str(error) or size_of(stream) < _SHORTEST_SUPERBLOCK:
             raise FormatError("the file is cut short") from error
         raise FormatError("damaged: its HDF5 structure is unreadable") from error
 
@@ -111,6 +109,21 @@ def numbers(
     if not np.isfinite(values).all():
         raise FormatError(f"the attribute '{name}' holds NaN or infinity")
     return values.tolist()
+
+
+def integers(
+    node: Node,
+    name: str,
+    lengths: Sequence[int],
+    least: int = 0,
+    most: float = math.inf,
+    default: list[float] | None = None,
+) -> list[int]:
+    """Like `numbers`, for an attribute that must hold whole numbers from `least` to `most`."""
+    values = numbers(node, name, lengths, default)
+    if any(value % 1 or not least <= value <= most for value in values):
+        raise impossible(name)
+    return [int(value) for value in values]
 
 
 def check_array(node: Node, kinds: str) -> None:

@@ -73,10 +73,8 @@ def write_readings(node: hdf5.Node, readings: Readings) -> None:
 
 def _read_notices(node: hdf5.Node) -> tuple[str, ...]:
     """The lines of the attribute `notices`. None of them can steer a terminal."""
-    codes = hdf5.numbers(node, "notices", range(_MAX_NOTICE_BYTES + 1), [])
-    if not set(codes) <= set(range(256)):
-        raise hdf5.impossible("notices")
-    notices = bytes(map(int, codes)).decode(errors="replace").splitlines()
+    codes = hdf5.integers(node, "notices", range(_MAX_NOTICE_BYTES + 1), most=255, default=[])
+    notices = bytes(codes).decode(errors="replace").splitlines()
     if not all(notice.isprintable() for notice in notices):
         raise hdf5.impossible("notices")
     return tuple(notices)

@@ -11,7 +11,7 @@ import numpy as np
 from ccs_cli.container.header import Header
 from ccs_cli.cores import map_on_cores
 from ccs_cli.entropy import by_network, by_rows, by_segments, by_stages, sections
-from ccs_cli.entropy.predictor import ROWS, Patch, patches
+from ccs_cli.entropy.predictor import ROWS, Patch, patch_shape, patches
 from ccs_cli.errors import FormatError
 from ccs_cli.images.picture import Appearance
 from ccs_cli.images.ranges import Aside
@@ -184,9 +184,7 @@ class ByStages(Values):
         coded = self._sections(header, len(places))
 
         def decode_one(index: int) -> by_stages.DecodedPatch:
-            down, across = places[index]
-            cells = down.stop - down.start, across.stop - across.start
-            return self._decode_patch(coded[index], header, cells)
+            return self._decode_patch(coded[index], header, patch_shape(places[index]))
 
         fresh = dict(zip(missing, map_on_cores(decode_one, missing), strict=True))
         decoded = (self._patches | fresh).values()
