@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ccs_cli.decoders.held_out import seeded_generator
 from ccs_cli.decoders.mrb.general import GeneralNetwork
+from ccs_cli.decoders.mrb.general_pass import QUICK_ITERATIONS
 from ccs_cli.operators.arrays import Sides
 from ccs_cli.operators.lattice import CELL
 from ccs_cli.operators.mixing import WHOLE, Mixing
@@ -94,7 +95,9 @@ class TaughtCopy:
         y = self.sensing.operator.sense(truth)
         y = y + self.sensing.noise * torch.randn(y.shape, generator=self.random).to(y)
         measured = replace(self.sensing, values=y)
-        problem, ((_, project),), (height, width), _ = self.network.plane_problem(measured)
+        problem, ((_, project),), (height, width), _ = self.network.plane_problem(
+            measured, iterations=QUICK_ITERATIONS
+        )
         lattice = self.network.operator
         for _ in range(self.network.passes):
             with torch.enable_grad():

@@ -29,18 +29,17 @@ def as_numpy(array: Any) -> np.ndarray:
 
 def _cached_tensor(constant: np.ndarray, dtype: Any, device: Any) -> Array:
     """`constant` as a tensor. It is converted and uploaded once, even if it is a fresh view."""
-    address = constant.ctypes.data
-    key = address, constant.shape, constant.strides, constant.dtype, dtype, device
-    if key in _tensors:
-        return _tensors[key]
     torch = sys.modules["torch"]
-    with torch.inference_mode(False):  # so that training can use a tensor that decoding made
-        tensor = torch.as_tensor(constant, dtype=dtype, device=device)
-    if tensor.data_ptr() != address:  # a tensor that shares the array's memory costs nothing
+    shared = torch.from_numpy(constant)
+    if device == shared.device and dtype in (None, shared.dtype):
+        return shared
+    key = shared.data_ptr(), constant.shape, constant.strides, constant.dtype, dtype, device
+    if key not in _tensors:
+        with torch.inference_mode(False):  # so that training can use a tensor that decoding made
+            _tensors[key] = torch.as_tensor(constant, dtype=dtype, device=device)
         owner = constant.base if isinstance(constant.base, np.ndarray) else constant
         weakref.finalize(owner, _tensors.pop, key, None)
-        _tensors[key] = tensor
-    return tensor
+    return _tensors[key]
 
 
 def like(constant: Array, x: Array) -> Array:
