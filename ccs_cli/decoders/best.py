@@ -36,6 +36,7 @@ _PRIOR_READINGS = 30.0  # that prior counts as this many held-out readings
 # The evidence for a blend is the number of held-out readings times the share of their squared
 # misses that it removes. The trust in it is evidence / (evidence + this).
 _HALF_TRUST_EVIDENCE = 10.0
+_ROUGH_HALF_TRUST_EVIDENCE = 50.0  # where no reading shows the finest detail
 _SUM_WEIGHT = 1e3  # of the equation that makes the weights add up to 1
 GROUPING = Grouping(patch=6, stride=5, members=24)
 # The thresholds of low rank, in turn, as multiples of the picture's estimated RMS error.
@@ -163,7 +164,9 @@ class Best(Estimator):
         _, height, width = default.shape
         if held_out.count < _MIN_HIDDEN or min(height, width) < _MIN_SIDE:
             return default
-        error = squared_errors(self.general, measured, default)[0].mean().sqrt().item()
+        squared, is_rough = squared_errors(self.general, measured, default)
+        error = squared.mean().sqrt().item()
+        del squared  # which is as large as the picture
         if error < _MIN_ERROR:
             return default
         learner = TaughtCopy(self.untaught, measured, (height, width), self.low_precision)
@@ -173,7 +176,8 @@ class Best(Estimator):
         evidence = held_out.count * (1 - verdict.miss_ratio)
         if evidence <= 0:
             return default
-        trust = evidence / (evidence + _HALF_TRUST_EVIDENCE)
+        half_trust = _ROUGH_HALF_TRUST_EVIDENCE if is_rough else _HALF_TRUST_EVIDENCE
+        trust = evidence / (evidence + half_trust)
 
         # The last round redoes the estimates with all readings, teaches on their blend, and redoes
         # them once more. No reading is left to judge it, so the verdict stands.
