@@ -23,6 +23,8 @@ CASES += [{"matrix": name, "ratio": "1/4"} for name in ("gaussian", "walsh", "gs
 @pytest.mark.parametrize("options", [*CASES, {"model": "mrccsnet", "gray": True}], ids=str)
 def test_cuda_decodes_as_the_cpu_does(photo, options):
     image = photo[..., 1] if options.get("gray") else photo
+    if "matrix" in options:
+        image = image[:256, :256]  # Walsh and gsm patterns need sides that are powers of two
     encoded = encode(image, **options)
     cpu, cuda = (psnr(Decoder(device=device).decode(encoded), image) for device in ("cpu", "cuda"))
     is_float_on_cpu = options.get("model") in ("multirate", "mrccsnet")  # the others use 8 bits

@@ -39,9 +39,11 @@ _DETAIL_GAIN = 0.5  # on the detail that a block adds, in units of the expected 
 _ERROR_FLOOR = 0.3  # keeps it above 0 in flat cells
 _ERROR_DIVISOR = 1.2  # keeps it near 1 in usual ones
 
+Features = tuple[Tensor, Tensor, Tensor]  # the first three fields of a `State`
+
 
 class State(NamedTuple):
-    """What one MRB hands to the next."""
+    """What one MRB hands to the next. MRBs avoid `_replace`, which torch 2.11 cannot compile."""
 
     at2: Tensor  # features at 1/2 of the plane's size
     at4: Tensor  # at 1/4
@@ -104,8 +106,8 @@ class ReuseBlock(nn.Module):
 
     def propose(
         self, state: State, back_projection: Tensor, conditioning: Conditioning
-    ) -> tuple[State, Tensor]:
-        """Returns the state with new features, and the update of the estimate."""
+    ) -> tuple[Features, Tensor]:
+        """Returns the next features, and the update of the estimate."""
         at2, at4, at8, correction, _, _ = state
         condition, scale = conditioning.condition, conditioning.scale
         measured = (back_projection * (_RESIDUAL_GAIN / scale)).to(at2.dtype)
@@ -124,16 +126,17 @@ class ReuseBlock(nn.Module):
         detail, local_logit = to_pixels(self.out(at2)).float().chunk(2, 1)
         step_size = 2 * torch.sigmoid(self.trust(condition)[:, :, None, None].float() + local_logit)
         update = step_size * back_projection + _DETAIL_GAIN * scale * detail
-        return state._replace(at2=at2, at4=at4, at8=at8), update
+        return (at2, at4, at8), update
 
     def forward(self, state: State, conditioning: Conditioning) -> State:
         operator = conditioning.operator
         weighted, memory = self.weigh(state, conditioning)
         back_projection = operator.adjoint(weighted)[:, None]
-        state, update = self.propose(state._replace(memory=memory), back_projection, conditioning)
+        state = State(state.at2, state.at4, state.at8, state.correction, state.residual, memory)
+        features, update = self.propose(state, back_projection, conditioning)
         # Updating the residual from the small update, not from the image, keeps bfloat16 accurate.
         residual = state.residual - conditioning.mask * operator.sense(update[:, 0])
-        return state._replace(correction=state.correction + update, residual=residual)
+        return State(*features, state.correction + update, residual, memory)
 
 
 def _head_input(initial: Tensor) -> Tensor:

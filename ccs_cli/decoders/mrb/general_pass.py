@@ -17,7 +17,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ccs_cli.decoders.mrb.adaptive import INPUTS, Conditions, threshold_like
-from ccs_cli.decoders.mrb.driver import Conditioning, ErrorMap, MRBStack, ReuseBlock, State
+from ccs_cli.decoders.mrb.driver import (
+    Conditioning,
+    ErrorMap,
+    Features,
+    MRBStack,
+    ReuseBlock,
+    State,
+)
 from ccs_cli.decoders.mrb.layers import (
     CONDITION,
     add_conv,
@@ -169,17 +176,18 @@ class _PeakBlock(_AmplifyingBlock):
 
     def propose(
         self, state: State, back_projection: Tensor, conditioning: Conditioning
-    ) -> tuple[State, Tensor]:
+    ) -> tuple[Features, Tensor]:
         coverage, _, plane_before_pass = conditioning.hints
         estimate = (plane_before_pass + state.correction)[:, 0]
         amplified = conditioning.operator.adjoint(state.memory / coverage)
         peaks = self.peaks(estimate, amplified, conditioning.condition)[:, None]
 
         scaled = (peaks * (_PEAKS_GAIN / conditioning.scale)).to(state.at2.dtype)
-        state = state._replace(at2=add_conv(state.at2, self.peaks_in, to_depth(scaled, 2)))
-        state, update = super().propose(state, back_projection, conditioning)
-        step_size = 2 * to_pixels(self.peaks_out(state.at2)).float()
-        return state, update.addcmul(step_size, peaks)
+        at2 = add_conv(state.at2, self.peaks_in, to_depth(scaled, 2))
+        state = State(at2, state.at4, state.at8, state.correction, state.residual, state.memory)
+        (at2, at4, at8), update = super().propose(state, back_projection, conditioning)
+        step_size = 2 * to_pixels(self.peaks_out(at2)).float()
+        return (at2, at4, at8), update.addcmul(step_size, peaks)
 
 
 def _row_smoothing() -> Tensor:
