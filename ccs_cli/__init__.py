@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from ccs_cli.operators.matrix import sensing_matrix as sensing_matrix
     from ccs_cli.training.loop import train as train
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 # The public names, by their module. Each module is imported when one of its names is first used, so
 # that `ccs --help` loads neither numpy nor torch.

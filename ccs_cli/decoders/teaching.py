@@ -25,9 +25,9 @@ from ccs_cli.sensing.sensor import Measurements
 _CROP = 128  # pixels: about the side of a crop
 _MARGIN = 8  # pixels by which a crop may pass the picture's edge, so that even a small one shifts
 # For a plane of up to `_USUAL_SIDE` pixels a side. Beyond that, the count grows as √pixels.
-CROPS_PER_ROUND = 12
+CROPS_PER_ROUND = 7
 _USUAL_SIDE = 256
-_MOST_CROPS = 96  # in a round, which a plane of 4 megapixels reaches
+_MOST_CROPS = 56  # in a round, which a plane of 4 megapixels reaches
 _LEARNING_RATE = 5e-4  # Adam's, at its peak
 _BETAS = 0.6, 0.999  # Adam's. With so few steps, a short momentum learns faster
 _WARM_UP_CROPS = 2  # over which that rate rises

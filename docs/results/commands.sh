@@ -22,11 +22,12 @@ ccs bench -fo native-mrccsnet.json --dataset set11 --method mrccsnet
 ccs bench -fo native-networks.json --dataset set11 --ratio 1/16,1/4,1/2 --method csnet,rkccsnet
 ccs bench -fo urban100.json --dataset urban100 --ratio 10% --method global,multirate,adaptive
 ccs bench -fo best-global.json --dataset set11 --ratio 10%,25%,50% --method global,best --per-image
+ccs bench -fo best-urban100.json --dataset urban100 --ratio 10% --method global,best --per-image
 ccs bench -fo best-matrix.json --dataset set11 --ratio 10%,25% --method general,best --per-image --matrix gaussian --block 33
 ccs bench -fo initial.json --dataset set11 --ratio 10%,25%,50% --method initial
 
 matrix="--matrix gaussian --block 33 --ratio 25%"
-ccs train --data bsds400 $matrix --minutes 15 --out trained.safetensors
+ccs train --data bsds400 $matrix --steps 600 --out trained.safetensors
 ccs bench -fo matrix-solvers.json --dataset set11 $matrix --method initial,bcs-spl,tv,gsr
 ccs bench -fo matrix-trained.json --dataset set11 $matrix --method general,trained.safetensors
 ccs bench -fo walsh.json --dataset set11 --matrix walsh --ratio 25% --method initial,tv
