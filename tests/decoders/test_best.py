@@ -41,8 +41,9 @@ def test_text_gains_and_the_guarantee_holds():
     assert np.abs((patterns * (levels - text)).sum((1, 2)) / 64).max() < 0.1
 
 
-def test_it_is_repeatable_and_changes_nothing_else(small):
-    encoded = ccs_cli.encode(small[:32, :40], 0.25, model="global")
+def test_it_is_repeatable_and_changes_nothing_else():
+    text = np.dstack([page(48)[:32]] * 3) - np.uint8([0, 5, 15])
+    encoded = ccs_cli.encode(text, 0.25, model="global")
     usual = ccs_cli.decode(encoded)
     pictures = []
     for seed in (1, 2):
@@ -51,7 +52,7 @@ def test_it_is_repeatable_and_changes_nothing_else(small):
         assert torch.equal(state, torch.get_rng_state())
     assert np.array_equal(*pictures)
     assert not np.array_equal(pictures[0], usual)
-    assert psnr(pictures[0], small[:32, :40]) > psnr(usual, small[:32, :40]) - 0.3
+    assert psnr(pictures[0], text) > psnr(usual, text)
     assert np.array_equal(ccs_cli.decode(encoded), usual)
 
 
