@@ -73,7 +73,7 @@ def test_solvers_run_on_cuda(small, tmp_path):
     "model",
     [
         ModelConfig("adaptive", widths=(32, 64, 96), blocks=2),
-        ModelConfig("global", widths=(32, 64, 96), blocks=2),
+        ModelConfig("global", widths=(32, 64, 96), blocks=2, peak_filters=True),
         ModelConfig("multirate", blocks=2),
         ModelConfig("csnet", 16),
     ],

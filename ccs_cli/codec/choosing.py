@@ -90,7 +90,8 @@ def choose_settings(
     """Chooses once for all frames of an imported file, on the one with the most energy.
 
     `is_decoder_named` is true if the user gave a model or a method, and `is_noise_stated` if the
-    pages hold a noise that was given at decoding. With `fast`, no other range or decoder is tried.
+    pages hold a noise that was given at decoding. With `options.fast`, no other range or decoder
+    is tried. With `options.passes`, no other decoder is.
     """
     readings = pages[0].header.readings
     if not (readings and reconstructor.predicts):

@@ -163,7 +163,7 @@ def _min_parameters(config: ModelConfig) -> int:
 def load_network(weights: Weights, config: ModelConfig | None = None) -> "Network":
     """Builds the network that the weights name, and loads them.
 
-    A `config` may add layers that the weights lack. Those have no effect until they are trained.
+    A `config` may add attention, which the weights lack. Its gates then start neutral.
     """
     import torch
 
@@ -178,7 +178,8 @@ def load_network(weights: Weights, config: ModelConfig | None = None) -> "Networ
         with torch.random.fork_rng([]):  # loading must not disturb the caller's random numbers
             network = build_network(config or weights.config)
         untrained = network.state_dict() if config else {}
-        network.load_state_dict(untrained | {name: torch.tensor(x) for name, x in tensors.items()})
+        gates = {name: tensor for name, tensor in untrained.items() if ".attend." in name}
+        network.load_state_dict(gates | {name: torch.tensor(x) for name, x in tensors.items()})
     except (KeyError, RuntimeError, TypeError, ValueError) as error:
         raise no_fit from error
     return network

@@ -36,7 +36,8 @@ _PRIOR_READINGS = 30.0  # that prior counts as this many held-out readings
 # The evidence for a blend is the number of held-out readings times the share of their squared
 # misses that it removes. The trust in it is evidence / (evidence + this).
 _HALF_TRUST_EVIDENCE = 10.0
-_ROUGH_HALF_TRUST_EVIDENCE = 50.0  # where no reading shows the finest detail
+# It is this instead if the operator measures only coarse detail, so that nothing judges the rest.
+_ROUGH_HALF_TRUST_EVIDENCE = 50.0
 _SUM_WEIGHT = 1e3  # of the equation that makes the weights add up to 1
 GROUPING = Grouping(patch=6, stride=5, members=24)
 # The thresholds of low rank, in turn, as multiples of the picture's estimated RMS error.

@@ -10,10 +10,10 @@ from ccs_cli.training.synthetic import SIDE, log_uniform, random_colour
 
 _OVERSAMPLING = 3  # faces are drawn larger and then scaled down, for smooth edges
 _CANVAS = _OVERSAMPLING * SIDE
-_FACES = 3  # the first fills the picture, and each other covers a part of it
+_FACES = 3  # the first covers most or all of the picture, and each other a part of it
 
 # A motif is a piece of the photo, or a few bars and boxes.
-_PERIODS = 4, 56  # down and across
+_PERIODS = 4, 56  # a motif's height and width, each drawn by itself
 _FROM_PHOTO = 0.35  # of the motifs
 _PIECE_SIDES = 16, 120  # in the photo
 _MOST_BOXES = 6
@@ -79,7 +79,7 @@ def _in_perspective(wall: Image.Image, rng: np.random.Generator) -> Image.Image:
 
 
 def draw_facades(photo: Image.Image, rng: np.random.Generator) -> Image.Image:
-    """A random RGB picture of a few faces that are covered with repeats."""
+    """A random RGB picture of a few walls in perspective, each covered with repeats."""
     photo = photo.resize((SIDE, SIDE), Image.Resampling.BICUBIC)
     canvas = photo.resize((_CANVAS, _CANVAS), Image.Resampling.BICUBIC)
     for number in range(_FACES):

@@ -205,6 +205,6 @@ def choose_model(
     # Attention can be added to trained weights, since its gates start with no effect.
     if not start or replace(config, attention=start.config.attention) == start.config:
         return config, start
-    if resumed:  # the bundled weights have changed since, and the checkpoint has its own
+    if resumed and init in bundled():  # those have changed since, and the checkpoint has its own
         return config, None
     raise OptionError(f"{init} is a different network from the one asked for")

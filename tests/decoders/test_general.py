@@ -140,3 +140,10 @@ def test_passes_that_run_away_leave_the_linear_image_and_spare_other_pages(
     (decoded,), (linear,) = (Decoder(initial=each).batch([encoded]) for each in (False, True))
     assert psnr(decoded[0].pixels, hard) > psnr(linear[0].pixels, hard) - 1.5
     assert psnr(decoded[1].pixels, easy) > psnr(linear[1].pixels, easy) + 1
+
+
+@pytest.mark.parametrize("sensing", [{"model": "adaptive"}, {"matrix": "walsh"}], ids=str)
+def test_detail_that_is_guessed_at_the_lowest_ratio_is_no_runaway(photo, sensing):
+    encoded = encode(photo[:256, :256, 1], "1/256", **sensing)
+    two, three = (decode(encoded, method="general", passes=passes) for passes in (2, 3))
+    assert (two != three).mean() > 0.1  # a picture that has run away stays the linear one

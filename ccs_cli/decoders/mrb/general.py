@@ -141,7 +141,7 @@ def _has_diverged(problem: Problem, core: _Cells) -> Tensor:
     """
     estimate, coverage = problem.estimate[..., *core], problem.coverage
     row = torch.arange(CELL**2, device=coverage.device)[:, None, None]
-    is_measured_detail = (coverage > 0) & (row > 0)
+    is_measured_detail = (coverage > _MIN_COVERAGE) & (row > 0)
 
     def energy(coefficients: Tensor, share: Tensor | float) -> Tensor:
         by_row = torch.linalg.vector_norm(coefficients, dim=(2, 3), keepdim=True).square() / share
@@ -255,7 +255,7 @@ class GeneralNetwork(Network):
     ) -> None:
         """Runs a pass on one region of `plane`, in place.
 
-        It marks in `diverged` the planes on which this pass does so. Marked planes keep their
+        It sets `diverged` for each plane on which the pass runs away. Such planes keep their
         linear estimate. The margin around the region only shows the network the current estimate
         there, and counts as not measured.
         """
@@ -294,7 +294,8 @@ class GeneralNetwork(Network):
         diverged = [torch.zeros_like(problem.passes, dtype=torch.bool) for _ in regions]
         for _ in range(0 if self._is_flat(plane) else passes):
             for region, marks in zip(regions, diverged, strict=True):
-                self._pass_on_region(plane, one_pass, region, marks)
+                if not marks.all():
+                    self._pass_on_region(plane, one_pass, region, marks)
                 after_region(len(regions))
             problem.passes.add_(1)
         # Only passes need the memory, which is as large as the plane.

@@ -66,7 +66,7 @@ _NOISE_WEIGHT = 4
 
 # The linear estimate, from which the first pass starts.
 LINEAR_ITERATIONS = 24  # at most
-QUICK_ITERATIONS = 14  # in training, and before a single pass. They cost under 0.1 dB
+QUICK_ITERATIONS = 14  # for training, teaching and a single pass, which lose under 0.1 dB by it
 _LINEAR_TOLERANCE = 1e-2  # the mean square of the normal equations' residual at which it stops
 _FLAT_PRIOR_ROW = 3  # coarser rows get no more variance than this one, which speeds convergence
 
@@ -219,7 +219,8 @@ class Pass(MRBStack):
         self.register_buffer("row_smoothing", _row_smoothing(), persistent=False)
 
     def block(self, config: ModelConfig, residual_weights: nn.Module, index: int) -> ReuseBlock:
-        has_peak_filter = config.peak_filters and index % 2 == 0  # in all, they would be too slow
+        # A peak filter in every block would be too slow.
+        has_peak_filter = config.peak_filters and index % 2 == 0
         return (_PeakBlock if has_peak_filter else _AmplifyingBlock)(config, residual_weights)
 
     def add_last_step(self, config: ModelConfig, residual_weights: Callable[[], nn.Module]) -> None:

@@ -15,10 +15,13 @@ _HOP = 32  # pixels between windows. It is also their number of frequencies a si
 _WINDOW = 2 * _HOP
 _NEIGHBOURS = 4  # a peak is judged against the frequencies within this distance
 _POWER_FLOOR = 0.05  # grey levels², added to a power before its logarithm is taken
-# The two gates are sigmoids of sums of log ratios of powers. The network learns corrections to
-# these starting values: for each gate two gains, and an offset.
-_STARTING_VALUES = 1.5, 0.0, -4.0, 0.5, 0.7, 0.0
-_CORRECTION_SCALES = 2, 2, 6, 2, 2, 6
+
+# A frequency is kept if it passes two gates. Each is a sigmoid of
+#     gain × log(the estimate's power / floor) + other gain × log(its corrected power / floor)
+# plus an offset. These are the two gains and the offset before training.
+_PEAK_GATE = 1.5, 0.0, -4.0  # its floor is the power of nearby frequencies
+_ALIASING_GATE = 0.5, 0.7, 0.0  # its floor is the power of the aliasing
+_CORRECTION_SCALES = 2, 2, 6  # factors of the corrections to those three, which the network learns
 
 
 def _waves_down() -> Tensor:
@@ -34,10 +37,11 @@ def _waves_down() -> Tensor:
 
 
 def _waves_across() -> Tensor:
-    """The same waves along lines, joined with those down into plane waves by the angle sums.
+    """A matrix (2 × window, 4 × hop) that completes the transform along lines.
 
-    It takes a window of the cosine down, and then one of the sine down. It gives the real parts of
-    the rising and the falling waves, and then their imaginary parts.
+    From the cosine and the sine part of the transform down, it makes the plane waves
+    exp(i(uy + vx)), called rising, and exp(i(uy − vx)), called falling. Its columns are the real
+    parts of both, and then their imaginary parts.
     """
     cos, sin = _waves_down().T.unflatten(1, (_HOP, 2)).unbind(2)
     return torch.cat([torch.cat([cos, cos, sin, -sin], 1), torch.cat([-sin, sin, cos, cos], 1)])
@@ -57,6 +61,7 @@ def _power(spectrum: Tensor) -> Tensor:
 
 
 def _log(power: Tensor) -> Tensor:
+    """The logarithm, which overwrites `power`."""
     return power.add_(_POWER_FLOOR).log_()
 
 
@@ -75,15 +80,15 @@ class PeakFilter(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.corrections = zeroed(nn.Linear(CONDITION, len(_STARTING_VALUES)))
+        self.corrections = zeroed(nn.Linear(CONDITION, len(_PEAK_GATE + _ALIASING_GATE)))
         frequency = torch.arange(_HOP)
         is_near = (frequency[:, None] - frequency).abs() <= _NEIGHBOURS
         constants = {
             "down": _waves_down(),
             "across": _waves_across(),
             "smoothing": F.normalize(is_near.float(), p=1, dim=1),
-            "starting_values": torch.tensor(_STARTING_VALUES),
-            "correction_scales": torch.tensor(_CORRECTION_SCALES),
+            "starting_values": torch.tensor(_PEAK_GATE + _ALIASING_GATE),
+            "correction_scales": torch.tensor(_CORRECTION_SCALES).repeat(2),
         }
         for name, constant in constants.items():
             self.register_buffer(name, constant, persistent=False)
@@ -102,15 +107,15 @@ class PeakFilter(nn.Module):
         lines = _overlap_added(windows.transpose(3, 4), 4).flatten(2, 3)
         return _overlap_added(matmul(self.down.T / 2, lines), 1)[:, :height, :width]
 
-    def _gate(self, estimate: Tensor, residual: Tensor, condition: Tensor) -> Tensor:
-        """For each frequency of the spectrum `residual`, the share to keep."""
+    def _gate(self, estimate: Tensor, residual_spectrum: Tensor, condition: Tensor) -> Tensor:
+        """For each frequency of the residual, the share to keep."""
         spectrum = self.spectrum(estimate)
         # These four are logarithms of powers. Aliasing is about the same in every window.
         estimated = _log(_power(spectrum))
-        corrected = _log(_power(spectrum.add_(residual)))
+        corrected = _log(_power(spectrum.add_(residual_spectrum)))
         nearby = times(estimated.unflatten(4, (2, _HOP)), self.smoothing.T).flatten(3)
         nearby = (self.smoothing @ nearby).view_as(estimated)
-        aliasing = _log(_power(residual).mean(1, keepdim=True).mean(3, keepdim=True))
+        aliasing = _log(_power(residual_spectrum).mean(1, keepdim=True).mean(3, keepdim=True))
 
         learned = self.starting_values + self.correction_scales * self.corrections(condition)
         for_peak, for_aliasing = learned.T[:, :, None, None, None, None].chunk(2)
@@ -123,7 +128,7 @@ class PeakFilter(nn.Module):
         return stands_out(nearby, *for_peak) * stands_out(aliasing, *for_aliasing)
 
     def forward(self, estimate: Tensor, residual: Tensor, condition: Tensor) -> Tensor:
-        """Filters planes (n, H, W). `residual` is the error of `estimate`, plus aliasing."""
+        """Filters planes (n, H, W). `residual` is what `estimate` lacks, plus aliasing."""
         spectrum = self.spectrum(residual)
         with in_float32(estimate):  # bfloat16 would bury faint peaks under the brightness
             gate = self._gate(estimate.detach(), spectrum.detach().float(), condition.float())

@@ -56,7 +56,7 @@ _CHROMA_ROWS = 1, 60  # how many of the lattice's first rows the chroma network 
 _CHROMA_WEIGHT = 0.3  # in the loss
 _SQUARED_ERROR_FLOOR = 1.5  # grey levels²; keeps flat crops from ruling the logarithm
 _DIVERGED_ERROR = 128  # grey levels RMS, which is worse than a plane of mid-grey
-_MOST_OVERDUE = -1000  # passes left; no scene waits that long for a successor
+_MOST_OVERDUE = -1000  # a value of `passes_left` below any real one
 _LEAST_REPORTED_ERROR = 0.0065  # grey levels²; a crop counts as 70 dB at most in the log
 _MATRIX_SIGMAS = 0, 0, 0, 0, 0, 0, 2, 10  # grey levels; few, since each needs a factorisation
 _VALIDATION_RATIO = 0.1
@@ -143,7 +143,7 @@ def _varied(passes: Tensor) -> Tensor:
 
 
 def _retire_diverged(groups: Sequence[_Scenes], squared_errors: Tensor) -> None:
-    """Makes scenes whose passes have run away the most overdue. More passes would overflow."""
+    """Marks scenes that have run away, to be replaced next. More passes would overflow."""
     by_group = squared_errors.split([len(scenes.truth) for scenes in groups])
     for scenes, errors in zip(groups, by_group, strict=True):
         worst = errors.view(len(scenes.passes_left), -1).amax(1)
