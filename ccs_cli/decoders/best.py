@@ -30,7 +30,7 @@ from ccs_cli.sensing.sensor import Measurements
 MAX_ROUNDS = 6  # with readings held out; one more follows with all of them
 # Those rounds stop once one lowers the mean squared miss by less than this share.
 _MIN_GAIN = 0.2
-_MORE_PASSES = 2  # than the default decoder makes; a taught network goes on gaining from them
+_MORE_PASSES = 1  # than the default decoder makes; a taught network goes on gaining from them
 _PRIOR_BLEND = np.array([0.1, 0.3, 0.25, 0.35])  # the weights of `_Pictures`, before any evidence
 _PRIOR_READINGS = 30.0  # that prior counts as this many held-out readings
 # The evidence for a blend is the number of held-out readings times the share of their squared

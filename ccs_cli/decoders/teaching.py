@@ -76,9 +76,10 @@ class TaughtCopy:
 
     def for_decoding(self) -> GeneralNetwork:
         """The network as it is now, in the form that decodes fastest."""
-        network = copy.deepcopy(self.network)
-        if self.sensing.noise.is_cpu:
-            network.tune_for_cpu()
+        if self.low_precision or not self.sensing.noise.is_cpu:
+            return self.network
+        network = copy.deepcopy(self.network)  # in 8 bits it could learn no more
+        network.tune_for_cpu()
         return network
 
     def _crop(self, framed: Tensor) -> Tensor:
