@@ -66,7 +66,8 @@ def test_the_loss_falls(photos, monkeypatch):
 
 def test_the_default_model_learns_in_a_few_steps(photos, monkeypatch):
     """At its real size. Every step gets the same crops, sensed in the same way."""
-    monkeypatch.setattr(trainer, "seed_device", lambda device, seed: torch.manual_seed(0))
+    # Seed 0 draws crops that are nearly flat, and leave little to learn.
+    monkeypatch.setattr(trainer, "seed_device", lambda device, seed: torch.manual_seed(1))
     figures = []
     options = {"steps": 12, "batch_size": 2, "crop": 32, "rate": 1e-2, "device": "cpu"}
     ccs_cli.train(
