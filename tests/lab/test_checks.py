@@ -314,3 +314,9 @@ def test_a_grating_in_pairs_is_not_taken_for_one_in_halves():
 
 def test_stars_are_not_refused_where_the_readings_are_too_few_to_show_them():
     assert simulation.correct(190, seed=14).imported().ratio < 0.06
+
+
+def test_noise_that_square_patterns_amplify_is_not_taken_for_a_bright_scene():
+    """Without allowing for the noise, the picture is 20 times as bright as the scene."""
+    noisy = simulation.correct(7, seed=15)
+    assert noisy.score(noisy.imported()) > 28
