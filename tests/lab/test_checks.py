@@ -320,3 +320,9 @@ def test_noise_that_square_patterns_amplify_is_not_taken_for_a_bright_scene():
     """Without allowing for the noise, the picture is 20 times as bright as the scene."""
     noisy = simulation.correct(7, seed=15)
     assert noisy.score(noisy.imported()) > 28
+
+
+def test_a_slight_error_in_brightness_does_not_bring_back_the_linear_image():
+    """The scene is bricks, under random patterns of 0 and 1. Its linear image scores 16 dB."""
+    bricks = simulation.correct(60, seed=15)
+    assert bricks.score(bricks.imported(noise=0.07)) > 21
