@@ -59,6 +59,16 @@ def test_tv_needs_few_products_with_the_matrix(small):
     assert operator.calls < 200
 
 
+def test_tv_does_not_wait_for_cells_that_were_not_measured(small):
+    image = torch.tensor(small[:64, :64, 1] - np.float32(127.5))
+    y = torch.zeros(256, 2, 8)
+    y[..., :2] = OPERATOR.sense(image)
+    operator = Counting(OPERATOR.matrix)
+    plane = solve_tv(operator, y, known=y != 0)
+    assert psnr(plane[:, :64], image) > 37
+    assert operator.calls < 500
+
+
 def test_tv_solves_a_batch_as_it_solves_each_plane_without_its_hidden_rows(small):
     planes = torch.tensor(small[:32, :64, :2] - np.float32(127.5)).permute(2, 0, 1)
     y, noise = OPERATOR.sense(planes), torch.tensor([0.0, 5.0])

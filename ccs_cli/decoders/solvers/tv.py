@@ -8,10 +8,11 @@ over-relaxation. As the rows of Φ are orthonormal, an iteration needs only one 
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ccs_cli.decoders.estimator import in_orthonormal_rows
-from ccs_cli.decoders.solvers.base import Solver, rms
+from ccs_cli.decoders.solvers.base import Solver
 from ccs_cli.operators.base import Operator
 from ccs_cli.sensing.sensor import Measurements
 
@@ -24,9 +25,8 @@ _PRIMAL_STEP = 3.0  # grey levels
 _DUAL_STEP = 1 / (8 * _PRIMAL_STEP)  # the longest that converges, as |D|² is at most 8
 _RELAXATION = 1.9  # how many of its own lengths each step is taken; it must be below 2
 
-_TOLERANCE = 0.001  # grey levels: it stops when the RMS step is smaller
-# Photos need 100 to 300. Areas that were not measured never settle, so they reach this limit.
-_MAX_ITERATIONS = 1000
+_TOLERANCE = 0.001  # grey levels: it stops when the RMS step in the measured cells is smaller
+_MAX_ITERATIONS = 1000  # photos need 100 to 300
 # A trial on held-out readings stops sooner. With few measurements, more iterations cost little.
 _TRIAL_ITERATIONS = 100
 _SMALL_TRIAL_ITERATIONS = 400
@@ -52,6 +52,12 @@ def _dual_step(dual: Tensor, plane: Tensor) -> Tensor:
     return moved.mul_(squared_length.clamp_(min=1).rsqrt_())
 
 
+def _in_measured_cells(y: Tensor, plane: Tensor) -> Tensor:
+    """1 for each pixel of a cell that has any measurement, and 0 for the others."""
+    is_measured = y.any(dim=-3).to(plane).reshape(-1, 1, *y.shape[-2:])
+    return F.interpolate(is_measured, plane.shape[-2:]).reshape(plane.shape)
+
+
 def solve_tv(
     operator: Operator,
     y: Tensor,
@@ -70,11 +76,15 @@ def solve_tv(
     gain = known * _PRIMAL_STEP / (_PRIMAL_STEP + inverse_mu)  # the share of a residual to remove
     plane = operator.adjoint(known * y)
     dual = plane.new_zeros(2, *plane.shape)
+    # Cells with no measurement never settle, and they become no-data anyway.
+    must_settle = _in_measured_cells(y, plane)
+    settled_length = _TOLERANCE * must_settle.norm()
     for iteration in range(iterations):
         estimate = _primal_step(plane, dual)
         estimate += operator.adjoint(gain * (y - operator.sense(estimate)))
         step = estimate - plane
-        if iteration and rms(step) < _TOLERANCE:  # the first step is 0, as the dual starts at 0
+        # The first step is 0, as the dual starts at 0.
+        if iteration and (must_settle * step).norm() <= settled_length:
             break
         dual.lerp_(_dual_step(dual, estimate + step), _RELAXATION)
         plane = torch.add(plane, step, alpha=_RELAXATION)
