@@ -11,8 +11,8 @@ import numpy as np
 Array = Any  # a numpy array or a torch tensor
 Sides = tuple[int, int]  # height and width
 
-# A call of oneDNN takes long to start, so it gets no product of fewer vectors than this.
-_MIN_ONEDNN_VECTORS = 64
+# A call of oneDNN takes long to start, so it gets no product of fewer multiply-adds than this.
+_MIN_ONEDNN_WORK = 1 << 23
 # The torch copies of numpy constants. Each is dropped when its numpy array is.
 _tensors: dict[tuple, Array] = {}
 
@@ -138,7 +138,7 @@ def times(x: Array, matrix: Array) -> Array:
     """Multiplies (..., k) by a constant (k, m) in one large product, not many small ones."""
     # torch's own product is MKL's, which has half the speed of oneDNN's on AMD's CPUs.
     vectors = x.reshape(-1, x.shape[-1])
-    is_large = len(vectors) >= _MIN_ONEDNN_VECTORS
+    is_large = len(vectors) * matrix.shape[0] * matrix.shape[1] >= _MIN_ONEDNN_WORK
     multiply = _onednn_product if is_large and _suits_onednn(x) else matmul
     product = multiply(vectors, like(matrix, x))
     return product.reshape(*x.shape[:-1], matrix.shape[1])

@@ -106,8 +106,9 @@ class BlockOperator(CellOperator):
         kept = powers > max(LEAST_GAIN**2, _LEAST_SINGULAR_RATIO**2 * powers[-1])
         gains = np.sqrt(powers[kept])
         vectors = rows @ vectors[:, kept] / gains if is_tall else vectors[:, kept]
-        basis = (vectors / gains).T @ rows
-        return vectors, gains, BlockOperator(basis.astype(np.float32), self.shape)
+        # float32 suffices from here on, since the measurements are combined in it too.
+        basis = (vectors / gains).T.astype(np.float32) @ self.matrix.astype(np.float32, copy=False)
+        return vectors, gains, BlockOperator(basis, self.shape)
 
     def decomposed(self, weights: np.ndarray | None = None) -> Decomposition:
         if self.orthogonal:

@@ -81,7 +81,7 @@ _ROUGH_SLACK = 0.04
 
 # Small patches are rounded and coded together, up to this many cells. Alone, most of their time
 # would be numpy's overhead for each call. A larger batch would leave the processor's cache.
-_BATCH_CELLS = 2048
+_BATCH_CELLS = 4096
 _Batch = list[tuple[Scene, int]]  # patches, each as its scene and its index there
 
 
