@@ -15,6 +15,7 @@ from ccs_cli.operators.arrays import (
     like,
     matmul,
     rows_last,
+    times,
 )
 from ccs_cli.operators.cells import LEAST_GAIN, USUAL_ERROR, CellOperator, Decomposition, grid_of
 from ccs_cli.operators.modulation import Modulation, is_orthonormal, recognise
@@ -75,8 +76,7 @@ class BlockOperator(CellOperator):
         self._decomposed_with = lru_cache(1)(self._decompose_with)
 
     def measure(self, cells: Array) -> Array:
-        y = matmul(cells.reshape(-1, cells.shape[-1]), like(self.matrix, cells).T)
-        return y.reshape(*cells.shape[:-1], -1)
+        return times(cells, like(self.matrix, cells).T)
 
     def spread(self, y: Array) -> Array:
         return matmul(y.reshape(-1, self.rows), like(self.matrix, y)).reshape(*y.shape[:-1], -1)
