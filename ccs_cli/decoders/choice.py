@@ -14,7 +14,7 @@ from ccs_cli.decoders.base import NoiseKnowledge
 from ccs_cli.decoders.estimator import Estimator, upload
 from ccs_cli.decoders.held_out import HeldOut, Trial, repeated
 from ccs_cli.images.planes import MID_GREY
-from ccs_cli.operators.base import MOST_NOISE
+from ccs_cli.operators.base import MEDIAN_OF_NORMAL, MOST_NOISE
 from ccs_cli.sensing.sensor import Measurements
 
 # One decoder is clearly better than another if it wins by this many standard errors.
@@ -30,7 +30,6 @@ _HIGHEST_PEAK = 1.25 * MID_GREY
 _MAX_RANGE_TRIALS = 2
 _MAX_GAIN = 8.0  # in one trial, so that a flat scene does not become its own rounding errors
 
-_MEDIAN_OF_NORMAL = 0.6745  # the median size of a standard normal number
 # A decoder's misses hold the noise and its own error, so their sigma is a ceiling for the noise.
 # These factors allow for chance: in the ceiling of the search, and in that of its result.
 _SEARCH_ALLOWANCE = 1.1
@@ -59,7 +58,7 @@ class Choice(NamedTuple):
 
 def _robust_sigma(misses: Tensor) -> float:
     """The sigma of the misses, from their median."""
-    return misses.abs().median().item() / _MEDIAN_OF_NORMAL
+    return misses.abs().median().item() / MEDIAN_OF_NORMAL
 
 
 def _is_negligible(misses: Tensor) -> bool:

@@ -96,13 +96,14 @@ class TaughtCopy:
         y = self.sensing.operator.sense(truth)
         y = y + self.sensing.noise * torch.randn(y.shape, generator=self.random).to(y)
         measured = replace(self.sensing, values=y)
-        problem, ((_, project),), (height, width), _ = self.network.plane_problem(
-            measured, iterations=QUICK_ITERATIONS
-        )
+        plane = self.network.plane_problem(measured, iterations=QUICK_ITERATIONS)
+        problem = plane.problem
+        (region,) = plane.regions
+        height, width = plane.size
         lattice = self.network.operator
         for _ in range(self.network.passes):
             with torch.enable_grad():
-                problem = self.network.decoder(problem, project, lattice, self.low_precision)
+                problem = self.network.decoder(problem, region.project, lattice, self.low_precision)
                 error = lattice.adjoint(problem.estimate)[:, :height, :width] - truth
                 self.optimiser.zero_grad()
                 # The logarithm lets calm and busy crops count alike, as they do in PSNR.

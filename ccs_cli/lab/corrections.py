@@ -12,8 +12,9 @@ import numpy as np
 
 from ccs_cli.lab.arranging import Places
 from ccs_cli.lab.light import EVIDENCE_PER_TERM, LEAST_GAIN_OF_TOTALS, find_light, noticeable_dark
-from ccs_cli.lab.robust import MEDIAN_OF_NORMAL, robust_sigma, running_median
+from ccs_cli.lab.robust import robust_sigma, running_median
 from ccs_cli.lab.structure import CHANCE, Excerpt, roughness, starts_bright
+from ccs_cli.operators.base import MEDIAN_OF_NORMAL
 
 # The constants of this file were chosen with tests/simulation.py.
 

@@ -3,8 +3,7 @@
 import numpy as np
 from scipy.ndimage import median_filter
 
-# The median of the absolute value of a standard normal number.
-MEDIAN_OF_NORMAL = 0.6745
+from ccs_cli.operators.base import MEDIAN_OF_NORMAL
 
 
 def quantile(values: np.ndarray, share: float = 0.5) -> np.ndarray:

@@ -18,6 +18,8 @@ from ccs_cli.operators.ratio import share_rows
 
 # The largest sigma of noise that any network is trained for, in grey levels.
 MOST_NOISE = 32.0
+# The median size of Gaussian noise, in sigmas.
+MEDIAN_OF_NORMAL = 0.6745
 # A correction takes at most this many steps of conjugate gradients, which bounds its time.
 _MOST_ITERATIONS = 40
 # It stops earlier once no measurement is off by this many grey levels.

@@ -149,10 +149,10 @@ def _has_diverged(problem: Problem, core: _Cells) -> Tensor:
 
     cells = estimate[0, 0].numel()
     implied = energy(problem.back_projection, coverage)
-    is_plausible = (
-        energy(estimate, 1) <= _MAX_ENERGY_RATIO * implied + cells * CELL**2 * _SPARE_POWER
-    )
-    return ~is_plausible & (cells * coverage.sum(1, keepdim=True) >= _MIN_MEASUREMENTS)
+    allowed = _MAX_ENERGY_RATIO * implied + cells * CELL**2 * _SPARE_POWER
+    is_plausible = energy(estimate, 1) <= allowed  # false for NaN too
+    measurements = cells * coverage.sum(1, keepdim=True)
+    return ~is_plausible & (measurements >= _MIN_MEASUREMENTS)
 
 
 class GeneralNetwork(Network):

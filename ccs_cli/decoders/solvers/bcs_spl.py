@@ -13,12 +13,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ccs_cli.decoders.solvers.base import PlaneSolver, rms
-from ccs_cli.operators.base import Operator
+from ccs_cli.operators.base import MEDIAN_OF_NORMAL, Operator
 from ccs_cli.operators.dct import dct_rows
 
 _SIDE = 8  # pixels: of the DCT's squares
 _SHIFT = _SIDE // 2  # pixels, down or across or both
-_MEDIAN_OVER_SIGMA = 0.6745  # the median size of a Gaussian variable, in sigmas
 _MIN_VARIANCE = 1e-6  # grey levels²; keeps the Wiener filter from dividing by 0
 
 # The threshold is λ × sigma × √(2 ln pixels). λ falls each time that the iteration settles. These
@@ -56,7 +55,7 @@ def _threshold(plane: Tensor, basis: Tensor, factor: float) -> Tensor:
         coefficients = blocks.flatten(2) @ basis.T
         if threshold is None:  # sigma is estimated from the finest quarter of the frequencies
             finest = coefficients[..., -(_SIDE**2) // 4 :]
-            threshold = sigmas * finest.abs().median().item() / _MEDIAN_OVER_SIGMA
+            threshold = sigmas * finest.abs().median().item() / MEDIAN_OF_NORMAL
         coefficients[..., 1:] = F.hardshrink(coefficients[..., 1:], threshold)
         restored = (coefficients @ basis).view(blocks.shape)
         total[part] += restored.transpose(1, 2).reshape(len(blocks) * _SIDE, -1)
