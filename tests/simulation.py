@@ -84,7 +84,7 @@ def _photos():
 def _photo(side, random):
     image = _photos()[random.integers(len(_photos()))]
     size = int(min(image.size) * random.uniform(0.5, 1))
-    left, top = (random.integers(length - size + 1) for length in image.size)
+    left, top = (int(random.integers(length - size + 1)) for length in image.size)
     part = image.crop((left, top, left + size, top + size))
     return np.asarray(part.resize((side, side), Image.Resampling.LANCZOS)) / 255
 

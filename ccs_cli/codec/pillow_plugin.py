@@ -80,7 +80,6 @@ class CcsImageFile(ImageFile.ImageFile):
     # object is an image of one frame.
     n_frames = 1
     is_animated = False
-    _min_frame = 0
     _frame = 0
     _draft_factor = 1  # the frame is decoded this many times smaller
 
@@ -125,7 +124,9 @@ class CcsImageFile(ImageFile.ImageFile):
         self.info.update({key: value for key, value in frame_info.items() if value})
 
     def seek(self, frame: int) -> None:
-        if self._seek_check(frame):
+        if not 0 <= frame < self.n_frames:
+            raise EOFError(f"the image has no frame {frame}")
+        if frame != self._frame:
             self._select(frame)
 
     def tell(self) -> int:

@@ -31,6 +31,7 @@ from ccs_cli.images.formats.streams import (
     is_file,
     kind_at,
     open_seekable,
+    rest_of,
     size_of,
 )
 from ccs_cli.images.metadata import prepare_for_storing
@@ -80,9 +81,7 @@ def _list_file(stream: Any, start: int, max_pages: int) -> Listing:
             "not a PNG, JPEG, TIFF, WebP, AVIF, HEIC, BMP, GIF or PNM image, or a damaged one"
         )
     if start:  # readers expect their file at position 0
-        from tifffile import FileHandle
-
-        stream = FileHandle(stream, name="image", offset=start, size=size - start)
+        stream = rest_of(stream, start)
     module = import_module(f"ccs_cli.images.formats.{_READER_MODULES[kind]}")
     return getattr(module, f"list_{kind}")(stream, max_pages)
 

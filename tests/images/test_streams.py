@@ -50,6 +50,19 @@ def test_files_in_a_row_are_pages(small, kind):
         read_image(stream, max_pixels=30 * 41 + 100)
 
 
+@pytest.mark.parametrize("compression", [None, "tiff_lzw"])
+def test_a_later_file_is_read_from_its_own_bytes(small, tmp_path, compression):
+    """Pillow reads Lab TIFFs, and would go to the descriptor of a file if it had one."""
+    files = []
+    for part in small[:30, :40], small[30:60, 40:80]:
+        lab = Image.fromarray(part).convert("LAB")
+        lab.save(file := BytesIO(), "tiff", compression=compression)
+        files.append(file.getvalue())
+    (path := tmp_path / "two.tif").write_bytes(b"".join(files))
+    for given_as in path, path.read_bytes():
+        np.testing.assert_array_equal(read_image(given_as)[1].pixels, pixels(files[1]))
+
+
 def test_what_else_follows_an_image_is_named(small):
     jpeg = saved(small, "jpeg")
     assert "9 bytes after" in read_image(jpeg + b"a trailer")[0].notice

@@ -5,8 +5,8 @@ import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from io import SEEK_END, BytesIO, TextIOBase
-from typing import IO, NamedTuple
+from io import SEEK_END, SEEK_SET, BufferedIOBase, BytesIO, TextIOBase
+from typing import IO, NamedTuple, cast
 
 from ccs_cli.errors import FormatError
 from ccs_cli.images.picture import Metadata, Picture
@@ -50,6 +50,27 @@ class Listing(NamedTuple):
     pages: Sequence[LazyPage]
     length: int  # bytes; another file may follow
     frames: int = 1  # above 1 for an animation
+
+
+class _Rest(BufferedIOBase):
+    """A stream from `start` on. It has no file descriptor, which would give the earlier bytes."""
+
+    def __init__(self, stream: IO[bytes], start: int) -> None:
+        self._stream, self._start = stream, start
+
+    def read(self, size: int | None = -1) -> bytes:
+        return self._stream.read(-1 if size is None else size)
+
+    def seek(self, offset: int, whence: int = SEEK_SET) -> int:
+        if whence == SEEK_SET:
+            offset += self._start
+        return self._stream.seek(offset, whence) - self._start
+
+
+def rest_of(stream: IO[bytes], start: int) -> IO[bytes]:
+    """Returns what follows `start` as a stream of its own, at position 0."""
+    stream.seek(start)
+    return cast(IO[bytes], _Rest(stream, start))
 
 
 def damage_error(reason: str) -> FormatError:
