@@ -51,7 +51,7 @@ def like(constant: Array, x: Array) -> Array:
         return np.asarray(constant, x.dtype)
     if isinstance(constant, np.ndarray):
         return _cached_tensor(constant, x.dtype, x.device)
-    return library(x).as_tensor(constant, dtype=x.dtype, device=x.device)
+    return constant.to(x)
 
 
 def gather(x: Array, indices: np.ndarray) -> Array:
