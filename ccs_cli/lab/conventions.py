@@ -4,6 +4,7 @@ The readings are taken as the user described them, unless another convention cle
 structure. That one is then taken with a notice, or refused if it contradicts what the user stated.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from fractions import Fraction
@@ -204,7 +205,9 @@ def _has_steady_totals(y: np.ndarray, group: int) -> bool:
     steps = np.nan_to_num(np.abs(np.diff([totals, differences])))
     # A photograph shows in the first groups despite spikes, and a grating in the sums of squares.
     sizes = steps[..., :_FIRST_GROUPS].sum((1, 2, 3)), np.sqrt(np.square(steps).sum((1, 2, 3)))
-    return any(of_totals < _STEADY_TOTALS * of_differences for of_totals, of_differences in sizes)
+    # Chance moves the logarithm of the ratio by one over the root of the number of groups.
+    most = _STEADY_TOTALS ** math.sqrt(max(_FIRST_GROUPS / groups.shape[2], 1))
+    return any(of_totals < most * of_differences for of_totals, of_differences in sizes)
 
 
 def _layouts_of(given: np.ndarray, way: Way, places: Places) -> list[Layout]:

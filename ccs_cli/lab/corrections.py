@@ -25,6 +25,9 @@ _FEWEST_GROUPS = 32
 _TRIGGER_PLACES = 6
 # Pairs that are out of step lose half their power, so mending them may add this much roughness.
 _MOST_NEW_ROUGHNESS = math.log(2) / 2
+# Readings are a grating's if all but this share of them together hold next to none of the energy.
+_STRONG_READINGS = 0.1
+_NEXT_TO_NONE = 0.01
 
 # A reading is suspect if its residual is this many sigmas of those within _SPIKE_REACH groups.
 _SPIKE_SIGMAS = 6.0
@@ -74,6 +77,14 @@ def _calmest_gap(excerpt: Excerpt, y: np.ndarray) -> tuple[int, float]:
         low, high = max(best - spacing + 1, 0), min(best + spacing - 1, y.shape[2] - 1)
 
 
+def _is_grating(excerpt: Excerpt, y: np.ndarray, start: int) -> bool:
+    """Whether a few of the readings from `start` on hold all that those say of the scene."""
+    residuals = excerpt.rig.residuals(excerpt.rig.filled(y))
+    energy = np.sort(residuals[..., start:] ** 2, axis=None)
+    weak = energy[: round((1 - _STRONG_READINGS) * len(energy))]
+    return bool(weak.sum() < _NEXT_TO_NONE * energy.sum())
+
+
 def _missed_trigger(excerpt: Excerpt, y: np.ndarray) -> int | None:
     """The index of the reading that was lost from the excerpt's readings `y`, if one was."""
     rig = excerpt.rig
@@ -91,6 +102,9 @@ def _missed_trigger(excerpt: Excerpt, y: np.ndarray) -> int | None:
     found = np.array([excerpt.roughness(with_gap(y, each)).mean() for each in nearby])
     place = nearby[np.argmax((found - found.min()) * excerpt.freedom < EVIDENCE_PER_TERM)]
     if found.min() > excerpt.roughness(y).mean() + _MOST_NEW_ROUGHNESS:
+        return None
+    # Moving a grating's few strong readings only draws another grating, which may be calmer.
+    if rig.group == 1 and _is_grating(excerpt, y, place):
         return None
     totals_agree = rig.group > 1 and gain > LEAST_GAIN_OF_TOTALS
     if totals_agree or excerpt.structure(with_gap(y, place)).beats(excerpt.structure(y)).all():

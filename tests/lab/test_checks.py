@@ -326,3 +326,9 @@ def test_a_slight_error_in_brightness_does_not_bring_back_the_linear_image():
     """The scene is bricks, under random patterns of 0 and 1. Its linear image scores 16 dB."""
     bricks = simulation.correct(60, seed=15)
     assert bricks.score(bricks.imported(noise=0.07)) > 21
+
+
+@pytest.mark.parametrize("number", [224, 263], ids=["no missed trigger", "no pairs"])
+def test_few_readings_show_no_mistake_by_chance(number):
+    """Both scenes have a side of 16 pixels. The first is stripes that are one pixel wide."""
+    assert_left_alone(simulation.correct(number, seed=3))
