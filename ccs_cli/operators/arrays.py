@@ -99,7 +99,7 @@ def separable(down: np.ndarray, planes: Array, across: np.ndarray) -> Array:
 
 def _onednn_product(x: Array, matrix: Array) -> Array:
     """`x @ matrix` by oneDNN, the library of fast CPU kernels that torch includes."""
-    return library(x).ops.mkldnn._linear_pointwise(x, matrix.T.contiguous(), None, "none", [], "")
+    return library(x).ops.mkldnn._linear_pointwise(x, matrix.T, None, "none", [], "")
 
 
 def kernel_works(kernel: Callable[[], Array], expected: Array, tolerance: float) -> bool:

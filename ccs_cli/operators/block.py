@@ -79,7 +79,7 @@ class BlockOperator(CellOperator):
         return times(cells, like(self.matrix, cells).T)
 
     def spread(self, y: Array) -> Array:
-        return matmul(y.reshape(-1, self.rows), like(self.matrix, y)).reshape(*y.shape[:-1], -1)
+        return times(y, self.matrix)
 
     @cached_property
     def orthogonal(self) -> "tuple[BlockOperator, Modulation | None] | None":
@@ -119,6 +119,11 @@ class BlockOperator(CellOperator):
             return super().decomposed(weights)
         if weights is not None:
             return self._decomposed_with(weights.astype(np.float32).tobytes(), weights.shape)
+        return self._unweighted
+
+    @cached_property
+    def _unweighted(self) -> Decomposition:
+        """`decomposed` for rows that all count alike."""
         vectors, gains, basis = self._svd
         to_basis = vectors / gains
         return Decomposition(basis, gains, lambda y: matmul(y, like(to_basis, y)))

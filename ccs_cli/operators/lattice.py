@@ -70,13 +70,12 @@ class Lattice(GridOperator):
         return rows_first(times(cells, self.matrix.T))
 
     def sense_core(self, window: np.ndarray, down: Span, across: Span) -> np.ndarray:
+        # Only at the plane's own edges does the window lack a border around its core.
+        added = _HALF if any(down.at_edges + across.at_edges) else 0
+        framed = mirror(window, added) if added else window
         cores = down.core_in_window, across.core_in_window
-        bordered = window[*(slice(max(core.start - _HALF, 0), core.stop + _HALF) for core in cores)]
-        # Only at the plane's own edges does the window lack that border.
-        lacking = np.array([down.at_edges, across.at_edges])
-        if lacking.any():
-            bordered = np.pad(bordered, _HALF * lacking, "symmetric")
-        return self.sense_bordered(bordered)
+        bordered = (slice(core.start + added - _HALF, core.stop + added + _HALF) for core in cores)
+        return self.sense_bordered(framed[*bordered])
 
     def sense_bordered(self, bordered: np.ndarray) -> np.ndarray:
         """Senses planes with a border of half a cell: (..., H+16, W+16) to (rows, ..., h, w)."""
