@@ -9,7 +9,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 import ccs_cli
-from ccs_cli.operators.arrays import like
+from ccs_cli.operators.arrays import has_onednn_product, like, times
 
 SHAPE = 32, 32
 OPERATORS = {
@@ -69,3 +69,26 @@ def test_a_constant_s_tensor_serves_training_and_dies_with_it(dtype):
     del constant
     gc.collect()
     assert tensor() is None
+
+
+class ProductWeights(TorchFunctionMode):
+    """Collects the matrices that oneDNN is given."""
+
+    def __init__(self):
+        self.seen = []
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        if "_linear_pointwise" in function.__name__:
+            self.seen.append(arguments[1])
+        return function(*arguments, **options or {})
+
+
+@pytest.mark.skipif(not has_onednn_product(), reason="needs oneDNN")
+def test_onednn_gets_a_matrix_with_no_gaps_and_no_needless_copy():
+    x, whole = torch.randn(256, 256), torch.randn(256, 512)
+    with torch.inference_mode(), ProductWeights() as weights:
+        for matrix in whole, whole[:, ::2]:
+            torch.testing.assert_close(times(x, matrix), x @ matrix, atol=1e-3, rtol=0)
+    of_whole, of_half = weights.seen
+    assert of_whole.data_ptr() == whole.data_ptr()
+    assert of_half.is_contiguous()
