@@ -255,7 +255,8 @@ def _shortlist(
         kept = {favourite.grouping} | {key for key in obeyed if singly and key[0] == 1}
         best = [each for each in best if each.grouping in kept]
     if stated in best and is_steady:  # a grating's readings add up alike in other layouts too
-        best = [each for each in best if each.grouping == stated.grouping]
+        as_stated = [each for each in best if each.grouping == stated.grouping]
+        best = as_stated + [each for each in best if each.way.group != stated.way.group]
     # Groups can add up alike by chance, as under the gsm patterns of a small and symmetric scene.
     if stated and is_steady and stated not in best and obeyed[stated.grouping][0] == is_bright:
         best.append(stated)

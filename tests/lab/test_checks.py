@@ -332,3 +332,9 @@ def test_a_slight_error_in_brightness_does_not_bring_back_the_linear_image():
 def test_few_readings_show_no_mistake_by_chance(number):
     """Both scenes have a side of 16 pixels. The first is stripes that are one pixel wide."""
     assert_left_alone(simulation.correct(number, seed=3))
+
+
+def test_three_phase_steps_are_found_where_fours_add_up_alike_too():
+    """The scene is a beam, whose readings soon fade to the mean light."""
+    is_right, words = simulation.outcome(simulation.mistaken(22, seed=16))
+    assert is_right and "--phases 3" in words
