@@ -133,9 +133,10 @@ class _Trials:
         is_measured = measured_noise is not None and measured_noise < _RESULT_ALLOWANCE * ceiling
         if measured_noise is not None and is_measured:
             ceiling = measured_noise
-        # A gain below 1 may come from the very noise that was ignored, so it makes none negligible.
-        to_grey_levels = max(gain, 1) * per_sigma
-        if to_grey_levels * ceiling < _NEGLIGIBLE_MISS:
+        # Ignored noise can widen the picture's range, and so lower the gain. Whether noise is
+        # negligible is therefore judged at a gain of at least 1.
+        miss_per_sigma = max(gain, 1) * per_sigma
+        if miss_per_sigma * ceiling < _NEGLIGIBLE_MISS:
             return (ceiling if is_measured else 0.0), noise_free
 
         noisy = self.run(decoder, gain, [fraction * ceiling for fraction in _TRIED[1:]])
@@ -145,7 +146,7 @@ class _Trials:
         posterior = _posterior(misses.cpu().double().numpy())
         most = _RESULT_ALLOWANCE * min(map(_robust_sigma, misses)) / per_sigma
         noise = min(float(posterior @ _CANDIDATES) * ceiling, most)
-        if posterior.argmax() == 0 and to_grey_levels * noise < _FAINT_NOISE:
+        if posterior.argmax() == 0 and miss_per_sigma * noise < _FAINT_NOISE:
             noise = 0.0
         best = misses.norm(dim=1).argmin(keepdim=True)
         return noise, Trial(pictures[best], misses[best])

@@ -112,13 +112,13 @@ def _unordered_scores(excess: Tensor, measured: Measurements, find_patterns: boo
     limit = _MAX_EXCESS_OVER_CONTRAST * excess.shape[1]
     if not find_patterns and (excess_energy < limit * _CONTRAST_FLOOR).all():
         return []
-    # Patterns of 0 and 1 magnify the least error in brightness. So the excess counts for no more
-    # than the change to the plane that would remove it.
-    change = measured.operator.correction(excess, lambda residual: residual)[:, None]
+    # Patterns of 0 and 1 magnify even a slight error in brightness. So the excess counts for no
+    # more than the change to the plane that would remove it.
+    change = measured.operator.correction(excess)[:, None]
     down, across = excess.shape[2:]
     cell_pixels = change[0].numel() / (down * across)
-    by_cell = cell_pixels * F.adaptive_avg_pool2d(change.square(), (down, across))
-    excess_energy = excess_energy.minimum(_local_mean(by_cell))
+    change_energy = cell_pixels * F.adaptive_avg_pool2d(change.square(), (down, across))
+    excess_energy = excess_energy.minimum(_local_mean(change_energy))
     linear = measured.operator.initial(measured.values)
     coefficients = full_lattice().sense(padded(linear, CELL, "replicate"))
     contrast = F.interpolate(_local_energy(coefficients[:, 1:]) / CELL**2, excess.shape[2:])

@@ -205,9 +205,10 @@ def _has_steady_totals(y: np.ndarray, group: int) -> bool:
     steps = np.nan_to_num(np.abs(np.diff([totals, differences])))
     # A photograph shows in the first groups despite spikes, and a grating in the sums of squares.
     sizes = steps[..., :_FIRST_GROUPS].sum((1, 2, 3)), np.sqrt(np.square(steps).sum((1, 2, 3)))
-    # Chance moves the logarithm of the ratio by one over the root of the number of groups.
-    most = _STEADY_TOTALS ** math.sqrt(max(_FIRST_GROUPS / groups.shape[2], 1))
-    return any(of_totals < most * of_differences for of_totals, of_differences in sizes)
+    # Few groups are likelier to give a low ratio by chance, so they must meet a lower limit. The
+    # logarithm of the ratio varies as one over the root of their number.
+    max_ratio = _STEADY_TOTALS ** math.sqrt(max(_FIRST_GROUPS / groups.shape[2], 1))
+    return any(of_totals < max_ratio * of_differences for of_totals, of_differences in sizes)
 
 
 def _layouts_of(given: np.ndarray, way: Way, places: Places) -> list[Layout]:
@@ -256,6 +257,7 @@ def _shortlist(
         best = [each for each in best if each.grouping in kept]
     if stated in best and is_steady:  # a grating's readings add up alike in other layouts too
         as_stated = [each for each in best if each.grouping == stated.grouping]
+        # Other sizes of group stay, since three phase steps can add up alike in fours too.
         best = as_stated + [each for each in best if each.way.group != stated.way.group]
     # Groups can add up alike by chance, as under the gsm patterns of a small and symmetric scene.
     if stated and is_steady and stated not in best and obeyed[stated.grouping][0] == is_bright:

@@ -25,9 +25,12 @@ _FEWEST_GROUPS = 32
 _TRIGGER_PLACES = 6
 # Pairs that are out of step lose half their power, so mending them may add this much roughness.
 _MOST_NEW_ROUGHNESS = math.log(2) / 2
-# Readings are a grating's if all but this share of them together hold next to none of the energy.
-_STRONG_READINGS = 0.1
-_NEXT_TO_NONE = 0.01
+# A reading is strong if it has over this share of the energy of the strongest.
+_STRONG = 0.5
+# Of a grating's readings, under this share are strong,
+_MOST_STRONG_READINGS = 0.1
+# and those hold over this share of the energy. A beam's readings fade gradually instead.
+_LEAST_STRONG_ENERGY = 0.99
 
 # A reading is suspect if its residual is this many sigmas of those within _SPIKE_REACH groups.
 _SPIKE_SIGMAS = 6.0
@@ -77,12 +80,12 @@ def _calmest_gap(excerpt: Excerpt, y: np.ndarray) -> tuple[int, float]:
         low, high = max(best - spacing + 1, 0), min(best + spacing - 1, y.shape[2] - 1)
 
 
-def _is_grating(excerpt: Excerpt, y: np.ndarray, start: int) -> bool:
-    """Whether a few of the readings from `start` on hold all that those say of the scene."""
-    residuals = excerpt.rig.residuals(excerpt.rig.filled(y))
-    energy = np.sort(residuals[..., start:] ** 2, axis=None)
-    weak = energy[: round((1 - _STRONG_READINGS) * len(energy))]
-    return bool(weak.sum() < _NEXT_TO_NONE * energy.sum())
+def _is_grating(excerpt: Excerpt, y: np.ndarray) -> bool:
+    """Whether a few readings of about one size hold nearly all the detail of the scene."""
+    energy = np.square(excerpt.rig.residuals(excerpt.rig.filled(y))).sum((0, 1))
+    is_strong = energy > _STRONG * energy.max()
+    are_few = is_strong.mean() < _MOST_STRONG_READINGS
+    return bool(are_few and energy[is_strong].sum() > _LEAST_STRONG_ENERGY * energy.sum())
 
 
 def _missed_trigger(excerpt: Excerpt, y: np.ndarray) -> int | None:
@@ -103,8 +106,8 @@ def _missed_trigger(excerpt: Excerpt, y: np.ndarray) -> int | None:
     place = nearby[np.argmax((found - found.min()) * excerpt.freedom < EVIDENCE_PER_TERM)]
     if found.min() > excerpt.roughness(y).mean() + _MOST_NEW_ROUGHNESS:
         return None
-    # Moving a grating's few strong readings only draws another grating, which may be calmer.
-    if rig.group == 1 and _is_grating(excerpt, y, place):
+    # Moving a grating's few strong readings only draws another pattern, calmer by chance.
+    if rig.group == 1 and _is_grating(excerpt, y):
         return None
     totals_agree = rig.group > 1 and gain > LEAST_GAIN_OF_TOTALS
     if totals_agree or excerpt.structure(with_gap(y, place)).beats(excerpt.structure(y)).all():

@@ -99,7 +99,7 @@ def separable(down: np.ndarray, planes: Array, across: np.ndarray) -> Array:
 
 def _onednn_product(x: Array, matrix: Array) -> Array:
     """`x @ matrix` by oneDNN, the library of fast CPU kernels that torch includes."""
-    # It is quick on a matrix that lies by rows or by columns, and 100 times slower on any other.
+    # It is quick on a row-major or column-major matrix, and 100 times slower on any other.
     weight = matrix.T if matrix.is_contiguous() else matrix.T.contiguous()
     return library(x).ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
 

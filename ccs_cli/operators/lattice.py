@@ -70,7 +70,8 @@ class Lattice(GridOperator):
         return rows_first(times(cells, self.matrix.T))
 
     def sense_core(self, window: np.ndarray, down: Span, across: Span) -> np.ndarray:
-        # Only at the plane's own edges does the window lack a border around its core.
+        # Only at the plane's own edges does the window lack a border around its core. All four
+        # sides are then mirrored, and those that are not needed are cut off again.
         added = _HALF if any(down.at_edges + across.at_edges) else 0
         framed = mirror(window, added) if added else window
         cores = down.core_in_window, across.core_in_window

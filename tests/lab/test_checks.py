@@ -338,3 +338,11 @@ def test_three_phase_steps_are_found_where_fours_add_up_alike_too():
     """The scene is a beam, whose readings soon fade to the mean light."""
     is_right, words = simulation.outcome(simulation.mistaken(22, seed=16))
     assert is_right and "--phases 3" in words
+
+
+@pytest.mark.parametrize("lost", [10, 40])
+def test_a_missed_trigger_is_found_in_the_few_strong_readings_of_a_beam(lost):
+    beam = np.exp(-((ACROSS - 30) ** 2 + (DOWN - 35) ** 2) / 128)
+    right = camera(beam, "walsh signed", 1.0, noise_level=0)
+    score, notices = linear_psnr(right, np.append(np.delete(right.readings, lost), 0))
+    assert "a reading was lost" in notices and score > 30

@@ -53,7 +53,7 @@ def _dual_step(dual: Tensor, plane: Tensor) -> Tensor:
 
 
 def _in_measured_cells(y: Tensor, plane: Tensor) -> Tensor:
-    """1 for each pixel of a cell that has any measurement, and 0 for the others."""
+    """0 for the pixels of a cell whose `y` is all zeros, as if not measured; otherwise 1."""
     is_measured = y.any(dim=-3).to(plane).reshape(-1, 1, *y.shape[-2:])
     return F.interpolate(is_measured, plane.shape[-2:]).reshape(plane.shape)
 

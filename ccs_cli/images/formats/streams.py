@@ -53,17 +53,23 @@ class Listing(NamedTuple):
 
 
 class _Rest(BufferedIOBase):
-    """A stream from `start` on. It has no file descriptor, which would give the earlier bytes."""
+    """A stream from `start` on. It has no `fileno`, by which Pillow would read the first file."""
 
     def __init__(self, stream: IO[bytes], start: int) -> None:
         self._stream, self._start = stream, start
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
 
     def read(self, size: int | None = -1) -> bytes:
         return self._stream.read(-1 if size is None else size)
 
     def seek(self, offset: int, whence: int = SEEK_SET) -> int:
         if whence == SEEK_SET:
-            offset += self._start
+            offset = self._start + max(offset, 0)
         return self._stream.seek(offset, whence) - self._start
 
 
