@@ -69,7 +69,7 @@ _NOT_PADDING = re.compile(rb"[^\0\s\xff]|\xff\xd8")
 _pillow_lock = threading.RLock()
 
 
-def _list_file(stream: Any, start: int, max_pages: int) -> Listing:
+def _list_file(stream: IO[bytes], start: int, max_pages: int) -> Listing:
     """Lists up to `max_pages` pages of the image file that begins at `start` of a stream."""
     kind, size = kind_at(stream, start), size_of(stream)
     if not size:

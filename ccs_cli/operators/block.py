@@ -76,6 +76,7 @@ class BlockOperator(CellOperator):
         self._decomposed_with = lru_cache(1)(self._decompose_with)
 
     def measure(self, cells: Array) -> Array:
+        # It is transposed after `like`, so that this and `spread` share one copy on the device.
         return times(cells, like(self.matrix, cells).T)
 
     def spread(self, y: Array) -> Array:

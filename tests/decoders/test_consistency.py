@@ -92,7 +92,7 @@ def test_the_general_decoder_leaves_no_pattern_outside_its_file(photo, kind, see
     encoded = encode(image, **rate)
     (levels,) = Decoder().levels(encoded)
     assert worst_excess_of_fixed_sensing(encoded, levels) < 0.11
-    # It does not give way on patterns. These lose under 6.5 dB; docs/results.md has many more.
+    # It does not give way on patterns. docs/results.md gives the worst loss on a larger sample.
     linear = sample_psnr(Decoder(initial=True).decode(encoded), image)
     assert sample_psnr(np.rint(levels).clip(0, 255), image) > linear - 6.5
 
